@@ -1,0 +1,10 @@
+# Your own images, laid out as ROOT/<domain>/<class>/*:
+#   fastdg train custom data.root=ROOT
+# Add data.target=DOMAIN to hold one domain out and measure on it.
+method: teach_dcaug
+data: {target: null, image_size: 224, batch_per_domain: 32}
+model: {name: resnet50.a1_in1k, pretrained: true, freeze_bn: true, dropout: 0.1}
+train: {steps: 2000, eval_every: 200}
+optim: {name: adam, lr: 5e-5, weight_decay: 1e-6}
+teacher: {decay: 0.99}
+sfa: {warmup: 200}

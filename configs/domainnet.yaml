@@ -1,0 +1,29 @@
+# DomainNet under the DomainBed protocol, as the DCAug paper uses it.
+method: teach_dcaug
+data: {root: data/domain_net, target: clipart, image_size: 224, batch_per_domain: 32}
+model: {name: resnet50.tv_in1k, pretrained: true, freeze_bn: true}
+train: {steps: 15000, eval_every: 1000}
+optim: {name: adam, lr: 5e-5}
+teacher: {decay: 0.999}
+
+rows:
+  # The authors' settings for each target.
+  - when: {data.target: clipart}
+    set: {optim.lr: 3e-5, model.dropout: 0.1, optim.weight_decay: 1e-4, dcaug.lam: 0.8}
+  - when: {data.target: infograph}
+    set: {optim.lr: 3e-5, model.dropout: 0.1, optim.weight_decay: 1e-4, dcaug.lam: 0.8}
+  - when: {data.target: painting}
+    set: {optim.lr: 3e-5, model.dropout: 0.1, optim.weight_decay: 1e-6, dcaug.lam: 0.8}
+  - when: {data.target: quickdraw}
+    set: {optim.lr: 3e-5, model.dropout: 0.1, optim.weight_decay: 1e-6, dcaug.lam: 0.5}
+  - when: {data.target: real}
+    set: {optim.lr: 3e-5, model.dropout: 0.1, optim.weight_decay: 1e-6, dcaug.lam: 0.8}
+  - when: {data.target: sketch}
+    set: {optim.lr: 3e-5, model.dropout: 0.1, optim.weight_decay: 1e-6, dcaug.lam: 0.5}
+  # Where the domain reward has another λ.
+  - when: {data.target: painting, dcaug.reward: domain}
+    set: {dcaug.lam: 0.5}
+  - when: {data.target: quickdraw, dcaug.reward: domain}
+    set: {dcaug.lam: 0.8}
+  - when: {data.target: sketch, dcaug.reward: domain}
+    set: {dcaug.lam: 0.8}

@@ -1,0 +1,18 @@
+# OfficeHome under the DomainBed protocol, as the DCAug paper uses it.
+method: teach_dcaug
+data: {root: data/office_home, target: Art, image_size: 224, batch_per_domain: 32}
+model: {name: resnet50.tv_in1k, pretrained: true, freeze_bn: true}
+train: {steps: 5000, eval_every: 200}
+optim: {name: adam, lr: 5e-5}
+teacher: {decay: 0.999}
+
+rows:
+  # The authors' settings for each target.
+  - when: {data.target: Art}
+    set: {optim.lr: 3e-5, model.dropout: 0.5, optim.weight_decay: 1e-6, dcaug.lam: 0.2}
+  - when: {data.target: Clipart}
+    set: {optim.lr: 1e-5, model.dropout: 0.5, optim.weight_decay: 1e-4, dcaug.lam: 0.2}
+  - when: {data.target: Product}
+    set: {optim.lr: 1e-5, model.dropout: 0.5, optim.weight_decay: 1e-4, dcaug.lam: 0.2}
+  - when: {data.target: Real World}
+    set: {optim.lr: 1e-5, model.dropout: 0.5, optim.weight_decay: 1e-6, dcaug.lam: 0.2}

@@ -1,0 +1,30 @@
+# PACS under the DomainBed protocol, as the DCAug paper uses it.
+method: teach_dcaug
+data: {root: data/PACS, target: art_painting, image_size: 224, batch_per_domain: 32}
+model: {name: resnet50.tv_in1k, pretrained: true, freeze_bn: true}
+train: {steps: 5000, eval_every: 200}
+optim: {name: adam, lr: 5e-5}
+teacher: {decay: 0.999}
+
+rows:
+  # The authors' settings for each target.
+  - when: {data.target: art_painting}
+    set: {optim.lr: 5e-5, model.dropout: 0.1, optim.weight_decay: 1e-6, dcaug.lam: 0.2}
+  - when: {data.target: cartoon}
+    set: {optim.lr: 3e-5, model.dropout: 0.5, optim.weight_decay: 1e-6, dcaug.lam: 0.5}
+  - when: {data.target: photo}
+    set: {optim.lr: 3e-5, model.dropout: 0, optim.weight_decay: 1e-4, dcaug.lam: 0.5}
+  - when: {data.target: sketch}
+    set: {optim.lr: 1e-5, model.dropout: 0.5, optim.weight_decay: 1e-6, dcaug.lam: 0.2}
+  # Where the domain reward has another λ.
+  - when: {data.target: cartoon, dcaug.reward: domain}
+    set: {dcaug.lam: 0.2}
+  # Their ERM has settings of its own.
+  - when: {data.target: art_painting, method: erm}
+    set: {optim.lr: 3e-5, model.dropout: 0, optim.weight_decay: 1e-6}
+  - when: {data.target: cartoon, method: erm}
+    set: {optim.lr: 5e-5, model.dropout: 0.5, optim.weight_decay: 1e-4}
+  - when: {data.target: photo, method: erm}
+    set: {optim.lr: 5e-5, model.dropout: 0.5, optim.weight_decay: 1e-4}
+  - when: {data.target: sketch, method: erm}
+    set: {optim.lr: 3e-5, model.dropout: 0.5, optim.weight_decay: 1e-6}

@@ -1,0 +1,16 @@
+# PACS with the SFA paper's network and settings.
+method: sfa_a
+data: {root: data/PACS, target: art_painting, image_size: 224, batch_per_domain: 14} # 42 images a step
+model: {name: resnet18.tv_in1k, pretrained: true, freeze_bn: false, feature_scale: 8}
+train: {steps: 3500, eval_every: 200}
+optim: {name: sgd, lr: 0.001, backbone_lr_scale: 1, momentum: 0.9, weight_decay: 5e-4}
+sfa: {gamma: 1, update_every: 12, warmup: 500}
+dcaug: {domain_lr: 5e-5} # not in the paper: the domain classifier uses Adam, which SGD's rate does not suit
+
+rows:
+  # The adaptive variant trains its features at twice the rate.
+  - when: {sfa.adaptive: true}
+    set: {optim.backbone_lr_scale: 2}
+  # The paper's ERM does not normalise its feature.
+  - when: {method: erm}
+    set: {model.feature_scale: null}

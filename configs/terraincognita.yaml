@@ -1,0 +1,21 @@
+# TerraIncognita under the DomainBed protocol, as the DCAug paper uses it.
+method: teach_dcaug
+data: {root: data/terra_incognita, target: location_100, image_size: 224, batch_per_domain: 32}
+model: {name: resnet50.tv_in1k, pretrained: true, freeze_bn: true}
+train: {steps: 5000, eval_every: 200}
+optim: {name: adam, lr: 5e-5}
+teacher: {decay: 0.999}
+
+rows:
+  # The authors' settings for each target.
+  - when: {data.target: location_100}
+    set: {optim.lr: 3e-5, model.dropout: 0.1, optim.weight_decay: 1e-4, dcaug.lam: 0.8}
+  - when: {data.target: location_38}
+    set: {optim.lr: 5e-5, model.dropout: 0.1, optim.weight_decay: 1e-6, dcaug.lam: 0.8}
+  - when: {data.target: location_43}
+    set: {optim.lr: 5e-5, model.dropout: 0, optim.weight_decay: 1e-6, dcaug.lam: 0.5}
+  - when: {data.target: location_46}
+    set: {optim.lr: 5e-5, model.dropout: 0.5, optim.weight_decay: 1e-4, dcaug.lam: 0.8}
+  # Where the domain reward has another λ.
+  - when: {data.target: location_100, dcaug.reward: domain}
+    set: {dcaug.lam: 0.5}

@@ -1,0 +1,34 @@
+# VLCS under the DomainBed protocol, as the DCAug paper uses it.
+method: teach_dcaug
+data: {root: data/VLCS, target: Caltech101, image_size: 224, batch_per_domain: 32}
+model: {name: resnet50.tv_in1k, pretrained: true, freeze_bn: true}
+train: {steps: 5000, eval_every: 200}
+optim: {name: adam, lr: 5e-5}
+teacher: {decay: 0.999}
+
+rows:
+  # The authors' settings for each target.
+  - when: {data.target: Caltech101}
+    set: {optim.lr: 1e-5, model.dropout: 0.5, optim.weight_decay: 1e-4, dcaug.lam: 0.2}
+  - when: {data.target: LabelMe}
+    set: {optim.lr: 1e-5, model.dropout: 0.5, optim.weight_decay: 1e-4, dcaug.lam: 0.5}
+  - when: {data.target: SUN09}
+    set: {optim.lr: 1e-5, model.dropout: 0.5, optim.weight_decay: 1e-6, dcaug.lam: 0.5}
+  - when: {data.target: VOC2007}
+    set: {optim.lr: 1e-5, model.dropout: 0.5, optim.weight_decay: 1e-6, dcaug.lam: 0.5}
+  # Where the domain reward has another λ.
+  - when: {data.target: LabelMe, dcaug.reward: domain}
+    set: {dcaug.lam: 0.2}
+  - when: {data.target: SUN09, dcaug.reward: domain}
+    set: {dcaug.lam: 0.2}
+  - when: {data.target: VOC2007, dcaug.reward: domain}
+    set: {dcaug.lam: 0.8}
+  # Their ERM has settings of its own.
+  - when: {data.target: Caltech101, method: erm}
+    set: {optim.lr: 3e-5, model.dropout: 0, optim.weight_decay: 1e-6}
+  - when: {data.target: LabelMe, method: erm}
+    set: {optim.lr: 5e-5, model.dropout: 0.5, optim.weight_decay: 1e-4}
+  - when: {data.target: SUN09, method: erm}
+    set: {optim.lr: 5e-5, model.dropout: 0.5, optim.weight_decay: 1e-4}
+  - when: {data.target: VOC2007, method: erm}
+    set: {optim.lr: 3e-5, model.dropout: 0.5, optim.weight_decay: 1e-6}

@@ -1,0 +1,16 @@
+# VLCS with the SFA paper's network and settings.
+method: sfa_a
+data: {root: data/VLCS, target: Caltech101, image_size: 224, batch_per_domain: 14} # 42 images a step
+model: {name: alexnet, pretrained: true, freeze_bn: false, feature_scale: 8}
+train: {steps: 4000, eval_every: 200}
+optim: {name: sgd, lr: 0.0002, backbone_lr_scale: 0.5, momentum: 0.9, weight_decay: 5e-4}
+sfa: {gamma: 1, update_every: 20, warmup: 500}
+dcaug: {domain_lr: 5e-5} # not in the paper: the domain classifier uses Adam, which SGD's rate does not suit
+
+rows:
+  # The adaptive variant trains its features at twice the rate.
+  - when: {sfa.adaptive: true}
+    set: {optim.backbone_lr_scale: 1}
+  # The paper's ERM does not normalise its feature.
+  - when: {method: erm}
+    set: {model.feature_scale: null}

@@ -1,0 +1,24 @@
+"""A GPU trainer for domain generalization: DCAug and SFA."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+__version__ = "0.1.0"
+__all__ = ["SFA", "augment", "data", "load", "select_views"]
+
+if TYPE_CHECKING:
+    from fastdg import augment, data
+    from fastdg.methods.dcaug import select_views
+    from fastdg.methods.sfa import SFA
+    from fastdg.results.model_file import load
+
+_HOMES = {"SFA": "methods.sfa", "select_views": "methods.dcaug", "load": "results.model_file"}
+
+
+def __getattr__(name: str) -> Any:
+    # Imported on first use, so that `fastdg --help` does not wait for torch.
+    if name in _HOMES:
+        return getattr(import_module(f"fastdg.{_HOMES[name]}"), name)
+    if name in __all__:
+        return import_module(f"fastdg.{name}")
+    raise AttributeError(f"module 'fastdg' has no attribute {name!r}")

@@ -1,0 +1,74 @@
+"""Draws the stages of the weak view, and of the policy that goes on top of it."""
+
+from collections.abc import Sequence
+from functools import cache
+
+import numpy as np
+from numpy.typing import NDArray
+from torchvision.transforms import AutoAugment, AutoAugmentPolicy
+
+from fastdg.augment.spaces import STEPS, Range, search_space
+from fastdg.augment.stages import Stage
+from fastdg.config.schema import AugmentConfig
+
+Rng = np.random.Generator
+SubPolicy = Sequence[tuple[str, float, int | None]]  # twice (operation, probability, level)
+
+JITTER = ("Brightness", "Contrast", "Color", "Hue")
+AUTOAUGMENT_LEVELS = 10
+
+
+def draw_weak(config: AugmentConfig, count: int, rng: Rng) -> list[Stage]:
+    """Flip, colour jitter in each image's own order, grey. The loader has already cropped."""
+    stages = _sometimes("Flip", config.flip, count, rng)
+    if config.jitter:
+        for column in rng.random((count, len(JITTER))).argsort(axis=1).T:
+            stages.append(Stage(JITTER, [JITTER[i] for i in column], rng.uniform(-config.jitter, config.jitter, count)))
+    return stages + _sometimes("Gray", config.gray, count, rng)
+
+
+def draw_policy(config: AugmentConfig, size: int, count: int, rng: Rng) -> list[Stage]:
+    if config.policy == "none":
+        return []
+    space = search_space(config.space, size)
+    if config.policy == "autoaugment":
+        return _autoaugment(space, count, rng)
+
+    names = list(space)
+    stages = []
+    for _ in range(config.num_ops if config.policy == "randaugment" else 1):
+        ops = [names[i] for i in rng.integers(len(names), size=count)]
+        if config.policy == "randaugment":
+            shares = np.full(count, config.magnitude / (STEPS - 1))
+        elif config.space == "wider":
+            shares = rng.random(count)
+        else:
+            shares = rng.integers(STEPS, size=count) / (STEPS - 1)
+        stages.append(_stage(space, ops, shares, rng))
+    return stages
+
+
+def _sometimes(op: str, probability: float, count: int, rng: Rng) -> list[Stage]:
+    ops = [op if draw < probability else "Identity" for draw in rng.random(count)]
+    return [Stage(("Identity", op), ops, np.zeros(count))] if probability else []
+
+
+def _stage(space: dict[str, Range], ops: list[str], shares: NDArray[np.float64], rng: Rng) -> Stage:
+    draws = zip(ops, shares, rng.random(len(ops)) < 0.5, strict=True)
+    return Stage(tuple(space), ops, np.array([space[op].at(share, negate) for op, share, negate in draws], np.float64))
+
+
+@cache
+def _imagenet_policy() -> list[SubPolicy]:
+    return list(AutoAugment(AutoAugmentPolicy.IMAGENET).policies)
+
+
+def _autoaugment(space: dict[str, Range], count: int, rng: Rng) -> list[Stage]:
+    policy = _imagenet_policy()
+    chosen = [policy[i] for i in rng.integers(len(policy), size=count)]
+    stages = []
+    for entries in zip(*chosen, strict=True):
+        ops = [op if rng.random() < probability else "Identity" for op, probability, _ in entries]
+        shares = np.array([(level or 0) / (AUTOAUGMENT_LEVELS - 1) for _, _, level in entries])
+        stages.append(_stage(space | {"Invert": Range()}, ops, shares, rng))
+    return stages

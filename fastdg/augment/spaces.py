@@ -1,0 +1,39 @@
+"""The three search spaces: each operation's magnitudes, from the mildest to the strongest."""
+
+from dataclasses import dataclass
+
+STEPS = 31
+
+
+@dataclass(frozen=True)
+class Range:
+    start: float = 0
+    stop: float = 0
+    signed: bool = False  # half of the draws are negated
+    whole: bool = False  # a step is rounded to the nearest whole number
+
+    def at(self, share: float, negate: bool) -> float:
+        magnitude = self.start + share * (self.stop - self.start)
+        magnitude = round(magnitude) if self.whole else magnitude
+        return -magnitude if self.signed and negate else magnitude
+
+
+def _space(shear: float, translate: float, rotate: float, enhance: float, posterize: Range) -> dict[str, Range]:
+    return {
+        **dict.fromkeys(("ShearX", "ShearY"), Range(0, shear, signed=True)),
+        **dict.fromkeys(("TranslateX", "TranslateY"), Range(0, translate, signed=True)),
+        "Rotate": Range(0, rotate, signed=True),
+        **dict.fromkeys(("Color", "Contrast", "Sharpness", "Brightness"), Range(0, enhance, signed=True)),
+        "Posterize": posterize,
+        "Solarize": Range(255, 0),
+        **dict.fromkeys(("AutoContrast", "Equalize", "Gray"), Range()),
+    }
+
+
+def search_space(name: str, size: int) -> dict[str, Range]:
+    """`size` is the image's side, which the translations follow."""
+    return {
+        "default": _space(0.3, 0.45 * size, 30, 0.9, Range(8, 4, whole=True)) | {"Identity": Range()},
+        "wide": _space(0.99, 32 * size / 224, 135, 0.99, Range(8, 2, whole=True)) | {"Identity": Range()},
+        "wider": _space(1, size, 135, 10, Range(0, 8)) | {"Brightness": Range(-1, 10)},
+    }[name]

@@ -1,0 +1,73 @@
+"""A stage gives each sample one operation. There are two ways to run one, with the same result."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from fastdg.augment.operations import FUNCTIONS, OPERATIONS, Function, encode, identity
+from fastdg.errors import suggest
+from fastdg.transfer import upload
+
+
+@dataclass(frozen=True)
+class Stage:
+    """Drawn on the host, so running it never has to read the device."""
+
+    candidates: tuple[str, ...]  # what might have been drawn: the same at every step
+    ops: list[str]  # [B]
+    magnitudes: NDArray[np.float64]  # [B]
+
+    def functions(self) -> tuple[tuple[Function, ...], NDArray[np.int64]]:
+        """The candidates' distinct functions, and each sample's position among them."""
+        functions = tuple(dict.fromkeys(FUNCTIONS[op] for op in self.candidates))
+        return functions, np.array([functions.index(FUNCTIONS[op]) for op in self.ops], np.int64)
+
+
+def run_grouped(images: Tensor, stage: Stage) -> Tensor:
+    """Each function on its own samples only: the least work, with shapes that change at every step."""
+    functions, which = stage.functions()
+    order = np.argsort(which, kind="stable")
+    counts = np.bincount(which, minlength=len(functions)).tolist()
+    groups = upload(order, images.device).split(counts)
+    parameters = upload(encode(stage.ops, stage.magnitudes)[order], images.device).split(counts)
+    result = images.clone()
+    for function, rows, values in zip(functions, groups, parameters, strict=True):
+        if len(rows) and function is not identity:
+            result.index_copy_(0, rows, function(images.index_select(0, rows), values))
+    return result
+
+
+def every_function(images: Tensor, functions: tuple[Function, ...], which: Tensor, parameters: Tensor) -> Tensor:
+    result = images
+    for position, function in enumerate(functions):
+        result = torch.where((which == position)[:, None, None, None], function(images, parameters), result)
+    return result
+
+
+def run_dense(images: Tensor, stage: Stage, kernel: Callable[..., Tensor] = every_function) -> Tensor:
+    """Every function on every sample: fixed shapes, so a compiled `kernel` fuses it into a few passes."""
+    functions, which = stage.functions()
+    parameters = encode(stage.ops, stage.magnitudes)
+    return kernel(images, functions, upload(which, images.device), upload(parameters, images.device))
+
+
+def apply(images: Tensor, ops: Sequence[str], magnitudes: Tensor | Sequence[float]) -> Tensor:
+    """Applies `ops[i]` with `magnitudes[i]` to `images[i]`. Images are uint8 [B, 3, H, W], in and out."""
+    if images.dtype != torch.uint8 or images.ndim != 4 or images.shape[1] != 3:
+        raise ValueError(f"images must be uint8 [B, 3, H, W], not {images.dtype} {list(images.shape)}")
+    values = np.array(magnitudes.tolist() if isinstance(magnitudes, Tensor) else magnitudes, np.float64)
+    if len(ops) != len(images) or values.shape != (len(images),):
+        raise ValueError(
+            f"{len(images)} images need as many operations and magnitudes, not {len(ops)} and {list(values.shape)}"
+        )
+    if not np.isfinite(values).all():
+        raise ValueError("magnitudes must be finite")
+    for op in ops:
+        if op not in FUNCTIONS:
+            raise ValueError(f"unknown operation '{op}'. {suggest(str(op), OPERATIONS)}")
+    with torch.autocast(images.device.type, enabled=False):  # half precision cannot hold a pixel's position
+        return run_grouped(images, Stage(OPERATIONS, list(ops), values))

@@ -1,0 +1,49 @@
+"""`fastdg train CONFIG [key=value …]`"""
+
+import argparse
+from collections.abc import Callable
+from textwrap import fill
+from typing import Any
+
+from fastdg.config import load_config
+from fastdg.config.loading import shipped_names
+from fastdg.config.presets import PRESETS
+
+
+def register(add_parser: Callable[..., argparse.ArgumentParser]) -> None:
+    lists = {"shipped configs": shipped_names(), "methods": list(PRESETS)}
+    parser = add_parser(
+        "train",
+        help="train one model",
+        description="Train one model, select a step by source validation, and measure it on the target domain.",
+        epilog="\n".join(fill(f"{title}: {', '.join(names)}", subsequent_indent="  ") for title, names in lists.items())
+        + "\n\nexample:\n  fastdg train pacs data.root=data/PACS data.target=sketch out=runs/first",
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
+    parser.add_argument("config", metavar="CONFIG", help="a YAML file, or the name of a shipped config")
+    parser.add_argument("settings", metavar="key=value", nargs="*", default=[], help="keys that win over the config")
+    parser.set_defaults(run=run)
+
+
+def run(arguments: argparse.Namespace) -> None:
+    config = load_config(arguments.config, arguments.settings)
+    # Imported late, so that --help and a misspelt key are answered without waiting for torch.
+    from fastdg.cli.progress import show_progress
+    from fastdg.engine.run import train
+
+    print(summary(train(config, show_progress), str(config.out)))
+
+
+def summary(result: dict[str, Any], folder: str) -> str:
+    by_domain = ", ".join(f"{name} {accuracy:.1%}" for name, accuracy in result["val_by_domain"].items())
+    target = "none held out" if result["target"] is None else f"{result['target_accuracy']:.1%} ({result['target']})"
+    how = f"{result['device_name']}, {result['precision']}, {result['backend']} loader"
+    rows = {
+        "method": f"{result['method']}, seed {result['seed']}" + (", on synthetic data" * result["synthetic_data"]),
+        "selected step": result["selected_step"],
+        "source validation": f"{result['val_accuracy']:.1%} ({by_domain})",
+        "target accuracy": target,
+        "speed": f"{result['images_per_second']:,.1f} images/s ({how})",
+        "saved in": folder,
+    }
+    return "\n".join(f"{name:<19}{value}" for name, value in rows.items())

@@ -1,0 +1,92 @@
+"""Turns dotted settings into a `Config`, or into a message that names the key and what it may be."""
+
+import math
+from collections.abc import Iterator, Mapping
+from dataclasses import Field, fields, is_dataclass
+from typing import Any, cast, get_args
+
+from omegaconf import OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+
+from fastdg.config.presets import Settings
+from fastdg.config.schema import Config
+from fastdg.errors import UserError, first_line, suggest
+
+TYPE_WORDS = {int: "a whole number", float: "a number", bool: "true or false", str: "text", type(None): "null"}
+
+
+def _leaves(schema: Any, prefix: str = "") -> Iterator[tuple[str, Field[Any]]]:
+    for item in fields(schema):
+        if is_dataclass(item.type):
+            yield from _leaves(item.type, f"{prefix}{item.name}.")
+        else:
+            yield prefix + item.name, item
+
+
+KEYS = dict(_leaves(Config))
+
+
+def flatten(tree: Mapping[Any, Any], prefix: str = "") -> Settings:
+    """{"optim": {"lr": 1}} -> {"optim.lr": 1}"""
+    flat: Settings = {}
+    for name, value in tree.items():
+        flat |= flatten(value, f"{prefix}{name}.") if isinstance(value, Mapping) else {f"{prefix}{name}": value}
+    return flat
+
+
+def types_of(key: str) -> tuple[Any, ...]:
+    if key not in KEYS:
+        # `lr=…` or `train.lr=…` means the key that ends so, and `optim=…` one of that section's.
+        related = [known for known in KEYS if known.split(".")[-1] == key.split(".")[-1]]
+        related = related or [known for known in KEYS if known.startswith(f"{key}.")]
+        raise UserError(f"unknown key '{key}'. {suggest(key, related or KEYS)}")
+    return get_args(KEYS[key].type) or (KEYS[key].type,)
+
+
+def checked(key: str, value: object) -> Any:
+    """`value` as the type of `key`, if it is allowed there."""
+    types = types_of(key)
+    holder = OmegaConf.structured(Config)
+    try:
+        OmegaConf.update(holder, key, value)
+        typed = OmegaConf.select(holder, key, throw_on_missing=True)
+    except OmegaConfBaseException as error:
+        if str in types and isinstance(value, str):
+            raise UserError(f"{key}={value} cannot be read: {first_line(error)}.") from None
+        raise UserError(f"{key} must be {' or '.join(TYPE_WORDS[t] for t in types)}, not {value!r}.") from None
+
+    limits = KEYS[key].metadata
+    if "choices" in limits and typed not in limits["choices"]:
+        choices = (str(choice).lower() for choice in limits["choices"])
+        raise UserError(f"unknown {key} '{typed}'. {suggest(str(typed), choices)}")
+    if "range" in limits and typed is not None:
+        wording, holds = limits["range"]
+        if not (math.isfinite(typed) and holds(typed)):
+            raise UserError(f"{key}={value} is out of range: it must be {wording}.")
+    if typed == "":
+        raise UserError(f"{key} is empty. Give it a value{', or null' if type(None) in types else ''}.")
+    return typed
+
+
+def build(settings: Settings) -> Config:
+    tree = OmegaConf.structured(Config)
+    for key, value in settings.items():
+        OmegaConf.update(tree, key, value)
+    return cast(Config, OmegaConf.to_object(tree))
+
+
+def check_combination(config: Config) -> None:
+    """Refuses settings that are each in range but cannot work together."""
+    augment, sfa = config.augment, config.sfa
+    if config.dcaug.reward != "none" and augment.policy == "none":
+        raise UserError(
+            f"dcaug.reward={config.dcaug.reward} chooses between two views, but augment.policy=none makes only one. "
+            "Set augment.policy=trivial, or start from method=dcaug_label."
+        )
+    if augment.policy in ("randaugment", "autoaugment") and augment.space == "wider":
+        raise UserError(
+            f"augment.policy={augment.policy} needs a space with magnitude steps, and the wider one is continuous. "
+            "Set augment.space=default or wide."
+        )
+    if sfa.enabled and not (sfa.alpha or sfa.beta or sfa.adaptive):
+        raise UserError("SFA has no noise term left. Set sfa.alpha, sfa.beta or sfa.adaptive, or sfa.enabled=false.")

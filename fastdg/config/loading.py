@@ -1,0 +1,138 @@
+"""Reads a config. Later wins: defaults, the method's preset, the base file, the file, `key=value` arguments.
+
+Each file's rows apply right after its own keys.
+"""
+
+import logging
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+import yaml
+from omegaconf import OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+
+from fastdg.config.checks import KEYS, build, check_combination, checked, flatten, types_of
+from fastdg.config.presets import METHOD_KEYS, PRESETS, Settings
+from fastdg.config.schema import Config
+from fastdg.errors import UserError, first_line, suggest
+
+log = logging.getLogger(__name__)
+
+SHIPPED = Path(__file__).parents[1] / "configs"
+
+
+@dataclass
+class Layer:
+    """Settings that apply when every key of `when` has that value."""
+
+    settings: Settings
+    when: Settings
+
+
+def shipped_names() -> list[str]:
+    return sorted(path.stem for path in SHIPPED.glob("*.yaml"))
+
+
+def load_config(source: str | Path, arguments: Sequence[str] = ()) -> Config:
+    """`source` is a YAML file or the name of a shipped one; `arguments` are `key=value`."""
+    path = _locate(str(source), Path())
+    given = dict(map(_parse_argument, arguments))
+    settings = _resolve([*_read_layers(path), Layer(given, when={})])
+    config = build(settings)
+    check_combination(config)
+    if config.out is None:
+        config.out = f"runs/{path.stem}-{config.method}-{config.data.target or 'all'}-seed{config.seed}"
+    return config
+
+
+def to_yaml(config: Config) -> str:
+    return OmegaConf.to_yaml(asdict(config))
+
+
+def _resolve(layers: list[Layer]) -> Settings:
+    unconditional = _merge([layer for layer in layers if not layer.when])
+    facts = {key: item.default for key, item in KEYS.items()} | unconditional
+    active = [layer for layer in layers if all(facts[key] == value for key, value in layer.when.items())]
+    settings = _merge(active)
+
+    from_rows = _merge([layer for layer in active if layer.when])
+    if used := [f"{key}={value}" for key, value in from_rows.items() if settings.get(key) == value]:
+        log.info("from the config's rows: %s", " ".join(used))
+    return settings
+
+
+def _merge(layers: list[Layer]) -> Settings:
+    merged: Settings = {}
+    for layer in layers:
+        if "method" in merged and layer.settings.get("method", merged["method"]) != merged["method"]:
+            # Otherwise `train RUN/config.yaml method=erm` would train the old method under the new name.
+            merged = {key: value for key, value in merged.items() if key not in METHOD_KEYS}
+        merged |= layer.settings
+    return PRESETS[str(merged.get("method", Config.method))] | merged
+
+
+def _parse_argument(argument: str) -> tuple[str, object]:
+    key, equals, text = argument.partition("=")
+    if not equals:
+        raise UserError(f"'{argument}' is not key=value. Write settings like optim.lr=5e-5, with no spaces around '='.")
+    # Not parsed as YAML: a domain may be called 007 or no.
+    words: Settings = {"null": None, "true": True, "false": False} if bool in types_of(key) else {"null": None}
+    return key, checked(key, words.get(text.lower(), text))
+
+
+def _locate(source: str, folder: Path) -> Path:
+    path = folder / Path(source).expanduser()
+    if path.is_file():
+        return path
+    # `configs/pacs.yaml` works outside a checkout too.
+    name = source.removeprefix("configs/").removesuffix(".yaml")
+    if name in shipped_names():
+        return SHIPPED / f"{name}.yaml"
+    raise UserError(
+        f"no config '{source}': {path.absolute()} is not a file, and no shipped config has that name. "
+        f"{suggest(Path(source).stem, shipped_names())}"
+    )
+
+
+def _read_layers(path: Path, children: tuple[Path, ...] = ()) -> list[Layer]:
+    if path.resolve() in children:
+        raise UserError(f"{path} is its own base. Remove one `base:` line.")
+    try:
+        tree = _read_yaml(path)
+        base, rows = tree.pop("base", None), tree.pop("rows", None) or []
+        if not isinstance(rows, list) or not all(map(_is_row, rows)):
+            raise UserError("`rows` must be a list of {when: {key: value}, set: {key: value}}.")
+        layers = [Layer(_settings(tree), when={})]
+        layers += [Layer(_settings(row["set"]), when=_settings(row["when"])) for row in rows]
+    except UserError as error:
+        raise UserError(f"{path}: {error}") from None
+    if base is None:
+        return layers
+    return _read_layers(_locate(str(base), path.parent), (*children, path.resolve())) + layers
+
+
+def _is_row(row: object) -> bool:
+    return isinstance(row, dict) and set(row) == {"when", "set"} and all(isinstance(v, dict) for v in row.values())
+
+
+def _settings(tree: dict[Any, Any]) -> Settings:
+    sections = {key.partition(".")[0] for key in KEYS if "." in key}
+    # A section whose keys are all commented out reads as null.
+    flat = {key: value for key, value in flatten(tree).items() if not (key in sections and value is None)}
+    return {key: checked(key, value) for key, value in flat.items()}
+
+
+def _read_yaml(path: Path) -> dict[Any, Any]:
+    try:
+        with path.open("rb") as file:  # as bytes, so that the parser reads the byte-order mark
+            tree = OmegaConf.to_container(OmegaConf.load(file), resolve=True)
+    except yaml.MarkedYAMLError as error:
+        where = f"line {error.problem_mark.line + 1}: " if error.problem_mark else ""
+        raise UserError(f"{where}{error.problem}.") from None
+    except (OSError, yaml.YAMLError, OmegaConfBaseException) as error:
+        raise UserError(f"cannot be read as UTF-8 YAML: {first_line(error)}.") from None
+    if not isinstance(tree, dict):
+        raise UserError("expected lines of `key: value`.")
+    return tree

@@ -1,0 +1,23 @@
+"""A `method` is a preset of other keys. The engine reads those keys, never the method's name."""
+
+Settings = dict[str, object]
+
+_WIDER: Settings = {"augment.policy": "trivial", "augment.space": "wider"}
+_TEACH_DCAUG: Settings = {**_WIDER, "dcaug.reward": "label", "teacher.final": True}
+_SFA_A: Settings = {"sfa.enabled": True, "sfa.adaptive": True}
+
+PRESETS: dict[str, Settings] = {
+    "erm": {},
+    "randaugment": {"augment.policy": "randaugment", "augment.space": "default"},
+    "autoaugment": {"augment.policy": "autoaugment", "augment.space": "default"},
+    "trivial_wide": {"augment.policy": "trivial", "augment.space": "wide"},
+    "trivial_wider": _WIDER,
+    "dcaug_label": {**_WIDER, "dcaug.reward": "label"},
+    "dcaug_domain": {**_WIDER, "dcaug.reward": "domain"},
+    "teach_dcaug": _TEACH_DCAUG,
+    "sfa_s": {"sfa.enabled": True},
+    "sfa_a": _SFA_A,
+    "teach_dcaug_sfa": {**_TEACH_DCAUG, **_SFA_A},
+}
+
+METHOD_KEYS = frozenset(key for preset in PRESETS.values() for key in preset)

@@ -1,0 +1,139 @@
+"""Every key, with its type, default and allowed values. docs/config.md says what each one means."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
+
+from fastdg.config.presets import PRESETS
+
+T = TypeVar("T")
+
+
+def one_of(default: T, *others: T) -> T:
+    return field(default=default, metadata={"choices": (default, *others)})
+
+
+def _bounded(default: T, wording: str, holds: Callable[[Any], bool]) -> T:
+    return field(default=default, metadata={"range": (wording, holds)})
+
+
+def at_least(least: float, default: T) -> T:
+    return _bounded(default, f"at least {least}", lambda value: value >= least)
+
+
+def between(least: float, most: float, default: T) -> T:
+    return _bounded(default, f"from {least} to {most}", lambda value: least <= value <= most)
+
+
+def positive(default: T) -> T:
+    return _bounded(default, "above 0", lambda value: value > 0)
+
+
+def below_one(default: T) -> T:
+    return _bounded(default, "at least 0 and below 1", lambda value: 0 <= value < 1)
+
+
+@dataclass
+class DataConfig:
+    root: str | None = None
+    target: str | None = None
+    image_size: int = between(8, 4096, default=224)
+    batch_per_domain: int = at_least(1, default=32)
+    holdout: float = _bounded(0.2, "above 0 and below 1", lambda value: 0 < value < 1)
+    backend: str = one_of("auto", "dali", "torch")
+    threads: int | None = between(1, 1024, default=None)
+
+
+@dataclass
+class AugmentConfig:
+    crop: bool = True
+    crop_area: float = between(0.01, 1, default=0.7)
+    flip: float = between(0, 1, default=0.5)
+    jitter: float = between(0, 0.5, default=0.3)
+    gray: float = between(0, 1, default=0.1)
+    policy: str = one_of("none", "trivial", "randaugment", "autoaugment")
+    space: str = one_of("wider", "wide", "default")
+    num_ops: int = between(1, 16, default=1)
+    magnitude: int = between(0, 30, default=9)
+
+
+@dataclass
+class ModelConfig:
+    name: str = "resnet50.tv_in1k"
+    pretrained: bool | str = True
+    dropout: float = below_one(0.0)
+    freeze_bn: bool = True
+    feature_scale: float | None = positive(None)
+
+
+@dataclass
+class TrainConfig:
+    steps: int = at_least(1, default=5000)
+    eval_every: int = at_least(1, default=200)
+    log_every: int = at_least(1, default=50)
+    device: str = one_of("auto", "cpu", "cuda")
+    precision: str = one_of("auto", "fp32", "bf16", "fp16")
+    compile: bool | str = field(default="auto", metadata={"choices": ("auto", True, False)})
+
+
+@dataclass
+class OptimConfig:
+    name: str = one_of("adam", "adamw", "sgd")
+    lr: float = positive(5e-5)
+    backbone_lr_scale: float = at_least(0, default=1.0)
+    weight_decay: float = at_least(0, default=0.0)
+    momentum: float = below_one(0.9)
+
+
+@dataclass
+class DCAugConfig:
+    reward: str = one_of("none", "label", "domain", "mixed", "mixed_ema")
+    lam: float = between(0, 1, default=0.5)
+    per_sample: bool = True
+    domain_model: str = "auto"
+    domain_pretrained: bool | str = "auto"
+    domain_lr: float | None = positive(None)
+
+    @property
+    def needs_domains(self) -> bool:
+        return self.reward in ("domain", "mixed", "mixed_ema")
+
+
+@dataclass
+class TeacherConfig:
+    decay: float = below_one(0.999)
+    final: bool = False
+
+
+@dataclass
+class SFAConfig:
+    enabled: bool = False
+    alpha: bool = True
+    beta: bool = True
+    adaptive: bool = False
+    sigma: float = at_least(0, default=1.0)
+    sigma_beta: float | None = at_least(0, default=None)
+    sigma_is: str = one_of("variance", "deviation")
+    distribution: str = one_of("normal", "laplace", "uniform")
+    layer: str = "auto"
+    gamma: float = at_least(0, default=1.0)
+    warmup: int = at_least(0, default=500)
+    update_every: int = at_least(1, default=12)
+    discount: float = between(0, 0.95, default=0.3)
+    covariance_of: str = one_of("clean", "noisy")
+    noisy_updates_bn: bool = False
+
+
+@dataclass
+class Config:
+    method: str = one_of(*PRESETS)
+    seed: int = between(0, 2**32 - 1, default=0)
+    out: str | None = None
+    data: DataConfig = field(default_factory=DataConfig)
+    augment: AugmentConfig = field(default_factory=AugmentConfig)
+    model: ModelConfig = field(default_factory=ModelConfig)
+    train: TrainConfig = field(default_factory=TrainConfig)
+    optim: OptimConfig = field(default_factory=OptimConfig)
+    dcaug: DCAugConfig = field(default_factory=DCAugConfig)
+    teacher: TeacherConfig = field(default_factory=TeacherConfig)
+    sfa: SFAConfig = field(default_factory=SFAConfig)

@@ -1,0 +1,27 @@
+"""Warnings about settings that will run, but not do what their user hopes."""
+
+import logging
+
+from fastdg.config import Config
+from fastdg.engine.learners import has_teacher
+
+log = logging.getLogger(__name__)
+
+MOST_UNTRAINED = 0.05  # of the teacher's final weights, the share that may still be the first step's
+
+
+def advise(config: Config) -> None:
+    steps, decay, sfa = config.train.steps, config.teacher.decay, config.sfa
+    untrained = decay ** (steps - 1)
+    if (has_teacher(config, "label") or has_teacher(config, "domain")) and untrained > MOST_UNTRAINED:
+        log.warning(
+            "train.steps=%d is too short for teacher.decay=%s: at the end, %.0f%% of the teacher is still the first "
+            "step's weights. Train for longer, or set teacher.decay=%.4g",
+            *(steps, decay, 100 * untrained, max(0, 1 - 10 / steps)),
+        )
+    if sfa.enabled and sfa.warmup >= steps:
+        log.warning("sfa.warmup=%d covers all %d steps, so SFA never starts. Lower sfa.warmup", sfa.warmup, steps)
+    elif sfa.enabled and sfa.adaptive and sfa.warmup + sfa.update_every > steps:
+        log.warning("the run ends before sfa.update_every=%d batches have given ξ a covariance", sfa.update_every)
+    if sfa.enabled and not config.model.pretrained and config.model.feature_scale is None:
+        log.warning("from random weights, SFA can collapse unless the feature is normalised. Set model.feature_scale=8")

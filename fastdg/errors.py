@@ -1,0 +1,30 @@
+"""The failures that are shown as one message, without a traceback."""
+
+from collections.abc import Iterable
+from difflib import get_close_matches
+
+MOST_LISTED = 16
+
+
+class UserError(ValueError):
+    """A mistake in what was asked for. The message names the cause and the cure."""
+
+
+class TrainingError(RuntimeError):
+    """A run that began and cannot go on."""
+
+
+def suggest(name: str, choices: Iterable[str]) -> str:
+    """The sentences that end an "unknown name" message: the nearest choice, and all of them if they are few."""
+    choices = list(choices)
+    folded = {choice.casefold(): choice for choice in choices}
+    few = len(choices) <= MOST_LISTED
+    nearest = get_close_matches(name.casefold(), folded, n=1, cutoff=0.5 if few else 0)
+    hint = f"Did you mean '{folded[nearest[0]]}'?" if nearest else ""
+    return f"{hint} The choices are: {', '.join(choices)}.".strip() if few else hint
+
+
+def first_line(error: BaseException) -> str:
+    """A library's error, short enough to quote."""
+    lines = str(error).strip().splitlines()
+    return lines[0].rstrip(".") if lines else type(error).__name__

@@ -1,0 +1,33 @@
+"""The teacher: an exponential moving average of a student."""
+
+import copy
+
+import torch
+from torch import Tensor
+
+from fastdg.models.classifier import Classifier
+
+
+class EMA:
+    """teacher ← β · teacher + (1 − β) · student, in fp32: at β = 0.999 a half-precision average stops moving."""
+
+    def __init__(self, student: Classifier, decay: float) -> None:
+        self.model = copy.deepcopy(student).eval().requires_grad_(False)
+        self.decay = decay
+        self.updates = 0
+        self._own, self._students = _averaged(self.model), _averaged(student)
+
+    @torch.no_grad()
+    def update(self) -> None:
+        if self.updates == 0:
+            torch._foreach_copy_(self._own, self._students)
+        else:
+            torch._foreach_lerp_(self._own, self._students, 1 - self.decay)
+        self.updates += 1
+
+
+def _averaged(model: Classifier) -> list[Tensor]:
+    """The weights, and BN's statistics if they move: averaged weights need the statistics that go with them."""
+    norms = [] if model.config.freeze_bn else model.batch_norms()
+    statistics = [value for norm in norms for value in (norm.running_mean, norm.running_var) if value is not None]
+    return [*model.parameters(), *statistics]

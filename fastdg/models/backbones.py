@@ -1,0 +1,147 @@
+"""Feature extractors by name: any of timm's, torchvision's AlexNet, and the SFA paper's digits network."""
+
+import logging
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import timm
+import torch
+import torchvision
+from safetensors import SafetensorError
+from safetensors.torch import load_file
+from timm.models import get_pretrained_cfg, is_model, list_models, list_pretrained, split_model_name_tag
+from torch import Tensor, nn
+
+from fastdg.errors import UserError, first_line, suggest
+
+log = logging.getLogger(__name__)
+
+DIGITS, ALEXNET = "digits_cnn", "alexnet"
+
+
+@dataclass(frozen=True)
+class Backbone:
+    network: nn.Module  # normalised images -> features [N, F]
+    head_name: str  # what the original model calls its classifier
+    sfa_layer: str | None  # the paper's "penultimate" layer, where it can be told
+    mean: tuple[float, ...] = (0.485, 0.456, 0.406)
+    std: tuple[float, ...] = (0.229, 0.224, 0.225)
+
+
+class DigitsCNN(nn.Module):
+    def __init__(self) -> None:
+        super().__init__()
+        self.blocks = nn.Sequential(
+            *(
+                nn.Sequential(nn.Conv2d(width, 64, 3, padding=1), nn.ReLU(), nn.MaxPool2d(2))
+                for width in (3, 64, 64, 64)
+            )
+        )
+
+    def forward(self, images: Tensor) -> Tensor:
+        return torch.flatten(self.blocks(images), 1)
+
+
+def create_backbone(name: str, pretrained: bool | str, image_size: int, key: str = "model.pretrained") -> Backbone:
+    """`pretrained` may be a safetensors file. `key` is the setting that it came from, for messages."""
+    _check_name(name)
+    weights = _read_weights(Path(pretrained).expanduser(), key) if isinstance(pretrained, str) else None
+    if name == DIGITS and pretrained is True:
+        log.warning("%s has no pretrained weights, so it starts from random ones", DIGITS)
+
+    try:
+        if name == DIGITS:
+            backbone = Backbone(DigitsCNN(), "fc", "blocks.2")
+        elif name == ALEXNET:
+            backbone = _alexnet(pretrained is True)
+        else:
+            backbone = _timm(name, pretrained is True, weights, image_size)
+        if weights is not None:
+            _check_covers(weights, backbone.network)
+            if name in (DIGITS, ALEXNET):
+                backbone.network.load_state_dict(weights, strict=False)
+    except Exception as error:  # the hub, the network and timm share no error type
+        if weights is not None:
+            raise UserError(f"{key}={pretrained} does not fit {name}: {' '.join(str(error).split()[:40])}") from None
+        if not pretrained:
+            raise UserError(f"cannot build {name} at data.image_size={image_size}: {first_line(error)}.") from None
+        raise UserError(
+            f"cannot download the weights of {name}: {first_line(error)}. Fetch them elsewhere and set "
+            f"{key}=FILE.safetensors, or set {key}=false to start from random weights.{_other_weights(name)}"
+        ) from None
+    return backbone
+
+
+def domain_backbone_for(name: str) -> str:
+    """DCAug's domain classifier is a ResNet-18: with the classifier's training recipe, where timm has that."""
+    if name == DIGITS:
+        return DIGITS
+    same_recipe = f"resnet18.{split_model_name_tag(name)[1]}"
+    return same_recipe if same_recipe in list_pretrained("resnet18.*") else "resnet18.tv_in1k"
+
+
+def _check_name(name: str) -> None:
+    if name in (DIGITS, ALEXNET):
+        return
+    architecture, tag = split_model_name_tag(name)
+    if not is_model(architecture):
+        known = [DIGITS, ALEXNET, *(list_pretrained() if tag else list_models())]
+        raise UserError(f"unknown model '{name}'. {suggest(name, known)}")
+    if tag and name not in (tagged := list_pretrained(f"{architecture}.*")):
+        raise UserError(f"unknown model '{name}'. {suggest(name, tagged or [architecture])}")
+
+
+def _other_weights(name: str) -> str:
+    others = [other for other in list_pretrained(f"{split_model_name_tag(name)[0]}.*") if other != name]
+    return f" Other weights for this architecture: {', '.join(sorted(others)[:4])}." if others else ""
+
+
+def _read_weights(path: Path, key: str) -> dict[str, Tensor]:
+    if not path.is_file():
+        raise UserError(f"{key} must be true, false or a weights file, and {path.absolute()} is not a file.")
+    try:
+        return load_file(path)
+    except (SafetensorError, OSError) as error:
+        raise UserError(
+            f"{key}={path} is not a safetensors file ({first_line(error)}). Pickles such as .pt and .pth can run "
+            "code and are not read: save the state dict with safetensors.torch.save_file."
+        ) from None
+
+
+def _check_covers(weights: dict[str, Tensor], network: nn.Module) -> None:
+    """timm loads a model without its classifier leniently, and would accept a file that holds none of its weights."""
+    missing = [name for name in network.state_dict() if name not in weights and "num_batches_tracked" not in name]
+    if missing:
+        raise ValueError(f"it lacks {len(missing)} of the model's tensors, such as {missing[0]}.")
+
+
+def _alexnet(download: bool) -> Backbone:
+    network = torchvision.models.alexnet(weights="IMAGENET1K_V1" if download else None)
+    network.classifier[6] = nn.Identity()
+    return Backbone(network, "classifier.6", "features.8")
+
+
+def _timm(name: str, download: bool, weights: dict[str, Tensor] | None, image_size: int) -> Backbone:
+    options: dict[str, Any] = {}
+    if (published := get_pretrained_cfg(name)) and published.fixed_input_size:
+        options["img_size"] = image_size
+    if weights is not None:  # through timm, which resizes position embeddings
+        options["pretrained_cfg_overlay"] = {"state_dict": dict(weights), "custom_load": False, "source": ""}
+    network: Any = timm.create_model(name, pretrained=download or weights is not None, num_classes=0, **options)
+    card = network.pretrained_cfg
+    card.pop("state_dict", None)
+    head = card["classifier"] or "head"
+    return Backbone(
+        network, head if isinstance(head, str) else head[0], _penultimate(network), card["mean"], card["std"]
+    )
+
+
+def _penultimate(network: Any) -> str | None:
+    """The output of the stage before the last, or three quarters of the way through a transformer of one stage."""
+    stages = getattr(network, "feature_info", [])
+    stages = list(getattr(stages, "info", stages))
+    if len(stages) < 2:
+        return None
+    one_stage = len({stage["reduction"] for stage in stages}) == 1
+    return str(stages[len(stages) * 3 // 4 - 1 if one_stage else -2]["module"])

@@ -1,0 +1,83 @@
+"""A backbone with its normalisation and a linear head: images in, logits out."""
+
+import copy
+from typing import Self
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.nn.modules.batchnorm import _BatchNorm
+
+from fastdg.config.schema import ModelConfig
+from fastdg.errors import UserError, first_line
+from fastdg.models.backbones import create_backbone
+
+
+class Normalize(nn.Module):
+    """Takes uint8 images, or floats from 0 to 1."""
+
+    mean: Tensor
+    std: Tensor
+
+    def __init__(self, mean: tuple[float, ...], std: tuple[float, ...]) -> None:
+        super().__init__()
+        self.register_buffer("mean", torch.tensor(mean).view(3, 1, 1), persistent=False)
+        self.register_buffer("std", torch.tensor(std).view(3, 1, 1), persistent=False)
+
+    def forward(self, images: Tensor) -> Tensor:
+        images = images.contiguous(memory_format=torch.channels_last)
+        return ((images if images.is_floating_point() else images / 255) - self.mean) / self.std
+
+
+class Head(nn.Linear):
+    """Always in fp32: it costs next to nothing, and DCAug compares small differences between losses."""
+
+    def __init__(self, features: int, classes: int, dropout: float, feature_scale: float | None) -> None:
+        super().__init__(features, classes)
+        self.dropout, self.feature_scale = dropout, feature_scale
+
+    def forward(self, features: Tensor) -> Tensor:
+        with torch.autocast(features.device.type, enabled=False):
+            features = features.to(self.weight.dtype)
+            if self.feature_scale is not None:
+                features = self.feature_scale * F.normalize(features, dim=1)
+            return F.linear(F.dropout(features, self.dropout, self.training), self.weight, self.bias)
+
+
+class Classifier(nn.Module):
+    def __init__(self, config: ModelConfig, classes: list[str], image_size: int, key: str = "model.pretrained") -> None:
+        super().__init__()
+        backbone = create_backbone(config.name, config.pretrained, image_size, key)
+        self.config, self.classes, self.image_size = config, classes, image_size
+        self.head_name, self.sfa_layer = backbone.head_name, backbone.sfa_layer
+        self.normalize = Normalize(backbone.mean, backbone.std)
+        self.backbone = backbone.network
+        try:
+            with torch.no_grad():
+                features = self.backbone.eval()(self.probe())
+        except (RuntimeError, AssertionError) as error:
+            raise UserError(f"{config.name} cannot take data.image_size={image_size}: {first_line(error)}.") from None
+        self.head = Head(features.shape[1], len(classes), config.dropout, config.feature_scale)
+        self.train()
+
+    def forward(self, images: Tensor) -> Tensor:
+        logits: Tensor = self.head(self.backbone(self.normalize(images)))
+        return logits
+
+    def train(self, mode: bool = True) -> Self:
+        super().train(mode)
+        if self.config.freeze_bn:
+            for norm in self.batch_norms():
+                norm.training = False
+        return self
+
+    def batch_norms(self) -> list[_BatchNorm]:
+        return [module for module in self.modules() if isinstance(module, _BatchNorm)]
+
+    def probe(self) -> Tensor:
+        """An input for finding shapes and connections."""
+        return self.normalize.mean.new_zeros(1, 3, self.image_size, self.image_size)
+
+    def alias(self) -> Self:
+        """Other module objects around the very same weights, so that two modes need no switching at every step."""
+        return copy.deepcopy(self, {id(tensor): tensor for tensor in (*self.parameters(), *self.buffers())})

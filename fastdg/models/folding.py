@@ -1,0 +1,83 @@
+"""Folds frozen batch norm into the convolution before it, which saves a pass over every activation.
+
+    BN(conv(x; w)) = conv(x; w · s) + (shift − mean · s),    s = scale / √(variance + ε)
+
+The folded weight is worked out in each forward pass, so BN's scale and shift still get their gradients. Modules
+change class in place, and every parameter keeps its name.
+"""
+
+from collections import Counter, defaultdict
+from typing import Any
+
+import torch
+from timm.layers.norm_act import BatchNormAct2d
+from torch import Tensor, nn
+
+from fastdg.models.classifier import Classifier
+
+
+class FoldedConv(nn.Conv2d):
+    absorbed: tuple[Any]  # the batch norm, in a tuple so that it is not registered a second time
+
+    def forward(self, x: Tensor) -> Tensor:
+        (norm,) = self.absorbed
+        scale = norm.weight * torch.rsqrt(norm.running_var + norm.eps)
+        offset = norm.running_mean if self.bias is None else norm.running_mean - self.bias
+        y: Tensor = self._conv_forward(x, self.weight * scale[:, None, None, None], norm.bias - offset * scale)
+        return y
+
+
+class AbsorbedNorm(nn.BatchNorm2d):
+    def forward(self, x: Tensor) -> Tensor:
+        return x
+
+
+class AbsorbedNormAct(BatchNormAct2d):
+    def forward(self, x: Tensor) -> Tensor:
+        activated: Tensor = self.act(self.drop(x))
+        return activated
+
+
+ABSORBED: dict[type, type] = {nn.BatchNorm2d: AbsorbedNorm, BatchNormAct2d: AbsorbedNormAct}
+
+
+def fold_frozen_bn(model: Classifier, keep: nn.Module | None = None) -> None:
+    """Folds each pair where that is exact. The output of the module `keep` stays what it was."""
+    if model.config.freeze_bn:
+        for conv, norm in _exact_pairs(model, keep):
+            conv.__class__, norm.__class__ = FoldedConv, ABSORBED[type(norm)]
+            conv.absorbed = (norm,)
+
+
+def _exact_pairs(model: Classifier, keep: nn.Module | None) -> list[tuple[Any, Any]]:
+    """A pair is exact if each runs once and nothing else reads the convolution's output. Autograd's graph tells."""
+    read: dict[nn.Module | None, list[Any]] = defaultdict(list)  # by module, a graph node for each call
+    made: dict[nn.Module | None, list[Any]] = defaultdict(list)
+    norms = [m for m in model.batch_norms() if type(m) in ABSORBED and m.affine and m.track_running_stats]
+    convs = [m for m in model.modules() if type(m) is nn.Conv2d]
+    hooks = [m.register_forward_pre_hook(lambda m, inputs: read[m].append(inputs[0].grad_fn)) for m in norms]
+    for module in {*convs, keep} - {None}:
+        assert module is not None
+        hooks.append(module.register_forward_hook(lambda m, _, out: made[m].append(getattr(out, "grad_fn", None))))
+    was_training = model.training
+    with torch.enable_grad():
+        readers = _count_readers(model.eval()(model.probe()).grad_fn)
+    model.train(was_training)
+    for hook in hooks:
+        hook.remove()
+
+    readers.update(made[keep])
+    source = {made[conv][0]: conv for conv in convs if len(made[conv]) == 1 and readers[made[conv][0]] == 1}
+    return [(source[read[norm][0]], norm) for norm in norms if len(read[norm]) == 1 and read[norm][0] in source]
+
+
+def _count_readers(last: Any) -> Counter[Any]:
+    readers: Counter[Any] = Counter()
+    pending = [last]
+    while pending:
+        for node, _ in pending.pop().next_functions:
+            if node is not None:
+                readers[node] += 1
+                if readers[node] == 1:
+                    pending.append(node)
+    return readers

@@ -1,0 +1,23 @@
+"""Every random draw is a function of (seed, step, purpose), so there is no generator state to carry or save."""
+
+from enum import IntEnum
+
+import numpy as np
+
+
+class Purpose(IntEnum):
+    """Separate streams: two methods with one seed see the same files, crops and weak views."""
+
+    FILES = 0
+    CROPS = 1
+    WEAK = 2
+    WIDER = 3
+    TORCH = 4  # initial weights at step 0; dropout and SFA's noise afterwards
+
+
+def generator(seed: int, step: int, purpose: Purpose) -> np.random.Generator:
+    return np.random.default_rng([seed, step, purpose])
+
+
+def torch_seed(seed: int, step: int) -> int:
+    return int(generator(seed, step, Purpose.TORCH).integers(2**63))
