@@ -15,6 +15,7 @@ from fastdg.data.loader import choose_backend, make_loader
 from fastdg.data.split import Split, split_index
 from fastdg.data.synthetic import ROOT_NAME, synthetic_root
 from fastdg.engine.advice import advise
+from fastdg.engine.allocator import keep_freed_memory
 from fastdg.engine.batches import training_batches
 from fastdg.engine.evaluation import Evaluator
 from fastdg.engine.loop import Progress, fit
@@ -44,6 +45,8 @@ def train(config: Config, progress: Callable[[int], AbstractContextManager[Progr
     split = split_index(index, config.data.target, config.seed, config.data.holdout)
     backend = choose_backend(config.data.backend)
     runtime = choose_runtime(config.train)
+    if runtime.device.type == "cpu":
+        keep_freed_memory()
     step = Step(config, split, runtime)
     advise(config)
     _describe(config, split, step, backend)

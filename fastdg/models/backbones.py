@@ -34,7 +34,7 @@ class DigitsCNN(nn.Module):
         super().__init__()
         self.blocks = nn.Sequential(
             *(
-                nn.Sequential(nn.Conv2d(width, 64, 3, padding=1), nn.ReLU(), nn.MaxPool2d(2))
+                nn.Sequential(nn.Conv2d(width, 64, 3, padding=1), nn.ReLU(inplace=True), nn.MaxPool2d(2))
                 for width in (3, 64, 64, 64)
             )
         )
