@@ -18,6 +18,8 @@ def suggest(name: str, choices: Iterable[str]) -> str:
     """The sentences that end an "unknown name" message: the nearest choice, and all of them if they are few."""
     choices = list(choices)
     folded = {choice.casefold(): choice for choice in choices}
+    if len(choices) == 1:
+        return f"Did you mean '{choices[0]}'?"
     few = len(choices) <= MOST_LISTED
     nearest = get_close_matches(name.casefold(), folded, n=1, cutoff=0.5 if few else 0)
     hint = f"Did you mean '{folded[nearest[0]]}'?" if nearest else ""

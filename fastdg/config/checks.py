@@ -2,7 +2,8 @@
 
 import math
 from collections.abc import Iterator, Mapping
-from dataclasses import Field, fields, is_dataclass
+from dataclasses import Field, fields, is_dataclass, make_dataclass
+from functools import cache
 from typing import Any, cast, get_args
 
 from omegaconf import OmegaConf
@@ -43,13 +44,18 @@ def types_of(key: str) -> tuple[Any, ...]:
     return get_args(KEYS[key].type) or (KEYS[key].type,)
 
 
+@cache
+def _holder_of(kind: Any) -> type:
+    return make_dataclass("Holder", [("value", kind)])
+
+
 def checked(key: str, value: object) -> Any:
     """`value` as the type of `key`, if it is allowed there."""
     types = types_of(key)
-    holder = OmegaConf.structured(Config)
+    holder = OmegaConf.structured(_holder_of(KEYS[key].type))
     try:
-        OmegaConf.update(holder, key, value)
-        typed = OmegaConf.select(holder, key, throw_on_missing=True)
+        OmegaConf.update(holder, "value", value)
+        typed = holder.value
     except OmegaConfBaseException as error:
         if str in types and isinstance(value, str):
             raise UserError(f"{key}={value} cannot be read: {first_line(error)}.") from None

@@ -47,10 +47,13 @@ class TorchLoader:
 
     def _submit(self, row: int, box: Ints) -> Future[Tensor]:
         on_device = self.jpeg_on_device and self.index.encoding[row] == Encoding.JPEG
-        return self._pool.submit(self._read, row) if on_device else self._pool.submit(self._decode_on_host, row, box)
+        return self._pool.submit(self._read if on_device else self._decode_on_host, row, box)
 
-    def _read(self, row: int) -> Tensor:
-        return torch.frombuffer(bytearray(Path(self.index.path(row)).read_bytes()), dtype=torch.uint8)
+    def _read(self, row: int, box: Ints) -> Tensor:
+        try:
+            return torch.frombuffer(bytearray(Path(self.index.path(row)).read_bytes()), dtype=torch.uint8)
+        except (OSError, ValueError):  # gone or emptied since it was indexed, which the other path explains
+            return self._decode_on_host(row, box)
 
     def _decode_on_host(self, row: int, box: Ints) -> Tensor:
         left, top, width, height = box.tolist()
