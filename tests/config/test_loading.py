@@ -1,0 +1,93 @@
+import re
+
+import pytest
+import yaml
+
+from fastdg.config import load_config, to_yaml
+from fastdg.config.checks import KEYS
+from fastdg.errors import UserError
+from tests.support.runs import CHECKOUT
+
+
+def from_text(tmp_path, text, *arguments, encoding="utf-8"):
+    (tmp_path / "mine.yaml").write_bytes(text.encode(encoding))
+    return load_config(tmp_path / "mine.yaml", arguments)
+
+
+def test_an_argument_wins_over_the_row_and_the_preset():
+    config = load_config("pacs", ["data.target=sketch", "optim.lr=2e-4", "teacher.final=false"])
+    assert (config.optim.lr, config.model.dropout, config.teacher.final) == (2e-4, 0.5, False)
+
+
+def test_a_target_without_a_row_gets_the_files_own_values():
+    config = load_config("configs/pacs.yaml", ["data.target=my_camera"])
+    assert (config.optim.lr, config.model.dropout, config.dcaug.lam) == (5e-5, 0, 0.5)
+
+
+def test_a_file_wins_over_the_rows_of_its_base(tmp_path):
+    config = from_text(tmp_path, "base: pacs\ndata: {target: sketch}\noptim.lr: 7e-5\n")
+    assert (config.optim.lr, config.model.dropout) == (7e-5, 0.5)
+    assert config.out == "runs/mine-teach_dcaug-sketch-seed0"
+
+
+def test_a_resolved_config_reads_back_the_same_and_can_change_method(tmp_path):
+    config = load_config("vlcs", ["data.target=007", "method=teach_dcaug_sfa", "data.root=no", "model.pretrained=w"])
+    assert (config.data.target, config.data.root) == ("007", "no")
+    assert from_text(tmp_path, to_yaml(config)) == config
+    erm = from_text(tmp_path, to_yaml(config), "method=erm")
+    assert (erm.sfa.enabled, erm.dcaug.reward, erm.augment.policy, erm.teacher.final) == (False, "none", "none", False)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_yaml_as_editors_save_it(tmp_path, encoding):
+    config = from_text(tmp_path, "# é\r\noptim:\r\n  lr: 5e-5\r\nsfa:\r\n  # gamma: 2\r\n", encoding=encoding)
+    assert config.optim.lr == 5e-5 and config.sfa.gamma == 1
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("optim:\n  lr: 1\n bad", "line 3"),
+        ("seed: 1\nseed: 2\n", "line 2: found duplicate key"),
+        ("optim: {rl: 1}", "mine.yaml: unknown key 'optim.rl'. Did you mean 'optim.lr'?"),
+        ("- seed", "expected lines of `key: value`"),
+        ("base: mine.yaml", "its own base"),
+        ("base: pasc", "Did you mean 'pacs'?"),
+        ("rows: [{set: {seed: 1}}]", "`rows` must be a list"),
+        ("train: {steps: 1.5}", "train.steps must be a whole number"),
+        ("seed: !!python/object/apply:os.getpid []", "line 1"),
+    ],
+)
+def test_a_bad_file_is_explained(tmp_path, text, message):
+    with pytest.raises(UserError, match=re.escape(message)):
+        from_text(tmp_path, text)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("lr=1", "Did you mean 'optim.lr'?"),
+        ("optim=adam", "optim.name"),
+        ("seed", "not key=value"),
+        ("optim.lr=nan", "must be above 0"),
+        ("optim.lr=fast", "must be a number"),
+        ("teacher.decay=1", "below 1"),
+        ("train.precision=bf61", "Did you mean 'bf16'?"),
+        ("train.compile=maybe", "auto, true, false"),
+        ("data.target=", "or null"),
+        ("augment.policy=none", "makes only one"),
+        ("method=randaugment augment.space=wider", "continuous"),
+        ("method=sfa_s sfa.alpha=false sfa.beta=false", "no noise term"),
+    ],
+)
+def test_a_bad_argument_is_explained(arguments, message):
+    with pytest.raises(UserError, match=re.escape(message)):
+        load_config("pacs", arguments.split())
+
+
+def test_the_manual_lists_every_key_with_its_default():
+    rows = dict(
+        re.findall(r"^\| `([a-z_.]+)` \| `([^`]*)` \|", (CHECKOUT / "docs/config.md").read_text(), re.MULTILINE)
+    )
+    listed = {key: yaml.safe_load(text) for key, text in rows.items()}
+    assert listed == {key: item.default for key, item in KEYS.items()}

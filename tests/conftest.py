@@ -1,0 +1,79 @@
+import json
+import os
+from pathlib import Path
+
+import pytest
+import torch
+
+# Triton reads this when it is imported. Without a GPU, its interpreter runs the kernels' own code.
+if not torch.cuda.is_available():
+    os.environ["TRITON_INTERPRET"] = "1"
+
+SHARED = Path(__file__).resolve().parents[2] / "shared" / "data"
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("needs a CUDA device")
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def device(request, monkeypatch):
+    if request.param == "cpu":
+        return torch.device("cpu")
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)  # the references are true fp32
+    return torch.device("cuda", 0)
+
+
+@pytest.fixture
+def triton_device(device):
+    """A device on which the kernels can run in this process."""
+    pytest.importorskip("triton")
+    if device.type == "cpu" and torch.cuda.is_available():
+        pytest.skip("Triton's interpreter is off on a machine with a GPU: `make test-gpu` runs the kernels there")
+    return device
+
+
+@pytest.fixture
+def use_kernels(triton_device, monkeypatch):
+    """Makes the product call the Triton kernels on the CPU too."""
+    from fastdg.kernels import dispatch
+
+    monkeypatch.setattr(dispatch, "TRITON_DEVICES", ("cpu", "cuda"))
+    dispatch.use_triton.cache_clear()
+    yield
+    dispatch.use_triton.cache_clear()
+
+
+@pytest.fixture(params=["dali", "torch"])
+def backend(request):
+    if request.param == "dali":
+        pytest.importorskip("nvidia.dali")
+    return request.param
+
+
+@pytest.fixture(scope="session")
+def pacs_mini():
+    if not (SHARED / "pacs-mini").is_dir():
+        pytest.skip(f"real-data test: {SHARED / 'pacs-mini'} is not there")
+    return SHARED / "pacs-mini"
+
+
+@pytest.fixture(scope="session")
+def pacs_holdout(pacs_mini):
+    return json.loads((SHARED / "pacs-mini-holdout.json").read_text())
+
+
+@pytest.fixture(scope="session")
+def digits(tmp_path_factory):
+    """Four styles of synthetic digits, JPEG and PNG, ten of each class."""
+    from fastdg.data.synthetic import draw_digits
+
+    root = tmp_path_factory.mktemp("digits")
+    draw_digits(root, per_class=10)
+    return root

@@ -1,0 +1,146 @@
+"""What makes the step fast: no read from the device, whole compiled graphs, and half precision."""
+
+import numpy as np
+import pytest
+import torch
+from torch._dynamo.testing import CompileCounterWithBackend
+from torch._subclasses.fake_tensor import DataDependentOutputException, FakeTensorMode
+
+from fastdg.augment import OPERATIONS
+from fastdg.augment.stages import Stage, run_dense, run_grouped
+from fastdg.engine import learners
+from fastdg.engine.batches import Batch
+from fastdg.engine.runtime import Runtime
+from tests.support.runs import make_batch, make_step
+from tests.support.weights import relative_error
+
+CPU = torch.device("cpu")
+RESNET = "model.name=test_resnet dcaug.domain_model=test_resnet model.dropout=0.1"
+SFA = "sfa.warmup=1 sfa.update_every=2"
+EVERYTHING = f"method=teach_dcaug_sfa dcaug.reward=mixed_ema {RESNET} {SFA}"
+
+
+@pytest.fixture(autouse=True)
+def fresh_compiler():
+    torch.compiler.reset()
+
+
+def run_without_values(settings, precision):
+    """Fake tensors have shapes but no values, so any read of one raises."""
+    _, step = make_step(CPU, settings, precision)
+    with FakeTensorMode(allow_non_fake_inputs=True):
+        for number in (1, 2, 3):
+            labels = torch.zeros(96, dtype=torch.int64)
+            figures = step(Batch(number, torch.zeros(96, 3, 32, 32, dtype=torch.uint8), labels, labels))
+    return figures
+
+
+@pytest.mark.parametrize(
+    ("settings", "precision"),
+    [
+        (EVERYTHING, "bf16"),
+        (f"method=teach_dcaug_sfa {SFA} optim.name=sgd augment.policy=autoaugment augment.space=default", "fp16"),
+    ],
+)
+def test_step_never_reads_the_device(settings, precision, monkeypatch):
+    # Kornia reads its argument checks on the CPU alone. The next test runs its own code for other devices.
+    monkeypatch.setattr("kornia.enhance.adjust._check_async", lambda holds, *_, **__: torch._assert_async(holds))
+    assert run_without_values(settings, precision)["loss"].shape == ()
+
+
+@pytest.mark.parametrize("run", [run_grouped, run_dense])
+def test_no_operation_reads_or_leaves_the_images_device(run):
+    images = torch.empty(len(OPERATIONS), 3, 8, 8, dtype=torch.uint8, device="meta")
+    assert run(images, Stage(OPERATIONS, list(OPERATIONS), np.ones(len(images)))).is_meta
+
+
+def test_a_read_would_be_caught(monkeypatch):
+    monkeypatch.setattr(learners.EMA, "update", lambda self: self.model.head.bias.sum().item())
+    with pytest.raises(DataDependentOutputException):
+        run_without_values("method=teach_dcaug", "fp32")
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("precision", ["bf16", "fp16"])
+@pytest.mark.parametrize("compiled", [False, True])
+def test_step_never_synchronises_on_cuda(precision, compiled):
+    device = torch.device("cuda", 0)
+    _, step = make_step(device, EVERYTHING, precision, compiled)
+    batches = [make_batch(number, 32, device) for number in range(1, 13)]
+    for batch in batches[:8]:
+        step(batch)
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        losses = [step(batch)["loss"] for batch in batches[8:]]
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert torch.stack(losses).isfinite().all()
+
+
+@pytest.mark.parametrize("settings", [EVERYTHING, f"method=sfa_a model.name=test_vit augment.jitter=0 {SFA}"])
+def test_each_part_compiles_whole_and_once(settings, monkeypatch):
+    counter = CompileCounterWithBackend("aot_eager")
+    _, eager = make_step(CPU, settings)
+    monkeypatch.setattr(
+        Runtime, "compile", lambda _, f: torch.compile(f, fullgraph=True, dynamic=False, backend=counter)
+    )
+    _, compiled = make_step(CPU, settings, compiled=True)
+    graphs = []
+    for number in (1, 2, 3, 4):
+        batch = make_batch(number, 32, CPU)
+        assert compiled(batch)["loss"].item() == pytest.approx(eager(batch)["loss"].item(), rel=1e-4)
+        graphs.append(counter.frame_count)
+    assert graphs[0] >= 4 and len(set(graphs)) == 1
+
+
+def test_generated_code_trains_like_eager_code(device):
+    settings = f"method=teach_dcaug_sfa {SFA} dcaug.lam=0.2 augment.jitter=0 augment.gray=0 augment.flip=0"
+    (_, eager), (_, compiled) = make_step(device, settings), make_step(device, settings, compiled=True)
+    for number in (1, 2, 3):
+        batch = make_batch(number, 32, device)
+        assert (compiled.views(batch)[1].float() - eager.views(batch)[1]).abs().max() <= 1
+        assert compiled(batch)["loss"].item() == pytest.approx(eager(batch)["loss"].item(), rel=1e-2)
+
+
+@pytest.mark.parametrize("precision", ["bf16", "fp16"])
+@pytest.mark.parametrize("optimizer", ["adam", "sgd"])
+def test_half_precision_follows_fp32(precision, optimizer, device):
+    settings = f"method=teach_dcaug dcaug.lam=0.1 optim.name={optimizer} optim.lr=1e-4"
+    (_, full), (_, half) = make_step(device, settings), make_step(device, settings, precision)
+    learner, dtypes = half.learners["label"], []
+    learner.model.backbone.register_forward_hook(lambda _m, _i, features: dtypes.append(features.dtype))
+    half.scaler = torch.amp.GradScaler(device.type, init_scale=256, enabled=half.scaler.is_enabled())
+    batch = make_batch(1, 32, device)
+    assert half(batch)["loss"].item() == pytest.approx(full(batch)["loss"].item(), rel=2e-2)
+    assert dtypes == [{"bf16": torch.bfloat16, "fp16": torch.float16}[precision]]
+    assert half.scaler.is_enabled() == (precision == "fp16")
+    gradients = [[p.grad for p in step.learners["label"].model.parameters()] for step in (half, full)]
+    assert relative_error(*gradients) < 0.3
+    assert {p.dtype for p in (*learner.model.parameters(), *learner.teacher.model.parameters())} == {torch.float32}
+
+
+@pytest.mark.parametrize("optimizer", ["adam", "sgd"])
+def test_an_overflow_skips_the_update_and_lowers_the_scale(optimizer, device):
+    _, step = make_step(device, f"method=erm optim.name={optimizer}", "fp16")
+    step.scaler = torch.amp.GradScaler(device.type, init_scale=2.0**40, backoff_factor=2.0**-32)
+    model = step.learners["label"].model
+    before = [p.detach().clone() for p in model.parameters()]
+    step(make_batch(1, 32, device))
+    assert relative_error(model.parameters(), before) == 0 and step.scaler.get_scale() == 256
+    step(make_batch(2, 32, device))
+    assert 0 < relative_error(model.parameters(), before) < 0.2
+
+
+def test_scoring_takes_both_views_at_once_without_dropout():
+    _, step = make_step(CPU, "method=dcaug_label model.dropout=0.5")
+    calls = []
+    for model in (*step.dcaug.judges.values(), step.learners["label"].model):
+        model.head.register_forward_hook(lambda head, _i, logits: calls.append((len(logits), head.training)))
+    step(make_batch(1, 32, CPU))
+    assert calls == [(18, False), (18, False), (9, True)]
+
+
+def test_weights_are_channels_last_and_the_optimiser_fused():
+    learner = make_step(CPU, "method=erm")[1].learners["label"]
+    assert learner.model.backbone.blocks[1][0].weight.is_contiguous(memory_format=torch.channels_last)
+    assert all(group["fused"] for group in learner.optimizer.param_groups)

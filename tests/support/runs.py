@@ -1,0 +1,52 @@
+import json
+import subprocess
+import sys
+from pathlib import Path
+from types import SimpleNamespace
+
+import torch
+
+from fastdg.cli import main
+from fastdg.config import load_config
+from fastdg.engine.batches import Batch
+from fastdg.engine.runtime import Runtime
+from fastdg.engine.step import Step
+from tests.support.images import as_batch, picture
+
+CHECKOUT = Path(__file__).resolve().parents[2]
+CLASSES, DOMAINS, PER_DOMAIN = ["a", "b", "c", "d"], ["x", "y", "z"], 3
+
+
+def make_step(device, settings, precision="fp32", compiled=False):
+    """A step for four classes and three domains, on the digits network unless `settings` say otherwise."""
+    config = load_config("demo", ["augment.flip=0.5", *settings.split()])
+    split = SimpleNamespace(classes=CLASSES, train=dict.fromkeys(DOMAINS))
+    return config, Step(config, split, Runtime(device, precision, compiled))
+
+
+def make_batch(step, size, device):
+    count = len(DOMAINS) * PER_DOMAIN
+    images = as_batch([picture(100 * step + i, size, size) for i in range(count)])
+    labels = torch.randint(len(CLASSES), (count,), generator=torch.Generator().manual_seed(step))
+    domains = torch.arange(len(DOMAINS)).repeat_interleave(PER_DOMAIN)
+    return Batch(step, images.to(device), labels.to(device), domains.to(device))
+
+
+def short_run(root, out):
+    sizes = "data.batch_per_domain=4 train.steps=6 train.eval_every=2 train.log_every=2 train.device=cpu"
+    methods = "sfa.warmup=1 sfa.update_every=2 teacher.decay=0.5"
+    return ["demo", f"data.root={root}", f"out={out}", *sizes.split(), *methods.split()]
+
+
+def train(root, out, settings=""):
+    """A short run of the command, in this process. Returns its result."""
+    assert main(["train", *short_run(root, out), *settings.split()]) == 0
+    return json.loads((out / "result.json").read_text())
+
+
+def metrics(out):
+    return [json.loads(line) for line in (out / "metrics.jsonl").read_text().splitlines()]
+
+
+def python(*arguments, cwd=CHECKOUT, **options):
+    return subprocess.run([sys.executable, *map(str, arguments)], cwd=cwd, capture_output=True, text=True, **options)
