@@ -45,14 +45,14 @@ def types_of(key: str) -> tuple[Any, ...]:
 
 
 @cache
-def _holder_of(kind: Any) -> type:
-    return make_dataclass("Holder", [("value", kind)])
+def _holder_for(key: str) -> type:
+    return make_dataclass("Holder", [("value", KEYS[key].type)])
 
 
 def checked(key: str, value: object) -> Any:
     """`value` as the type of `key`, if it is allowed there."""
     types = types_of(key)
-    holder = OmegaConf.structured(_holder_of(KEYS[key].type))
+    holder = OmegaConf.structured(_holder_for(key))
     try:
         OmegaConf.update(holder, "value", value)
         typed = holder.value
@@ -93,6 +93,10 @@ def check_combination(config: Config) -> None:
         raise UserError(
             f"augment.policy={augment.policy} needs a space with magnitude steps, and the wider one is continuous. "
             "Set augment.space=default or wide."
+        )
+    if config.train.cuda_graphs and config.train.reuse_scoring is True:
+        raise UserError(
+            "train.reuse_scoring=true rewrites activations that train.cuda_graphs=true has to own. Turn one off."
         )
     if sfa.enabled and not (sfa.alpha or sfa.beta or sfa.adaptive):
         raise UserError("SFA has no noise term left. Set sfa.alpha, sfa.beta or sfa.adaptive, or sfa.enabled=false.")

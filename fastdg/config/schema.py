@@ -13,6 +13,10 @@ def one_of(default: T, *others: T) -> T:
     return field(default=default, metadata={"choices": (default, *others)})
 
 
+def auto_or_bool() -> bool | str:
+    return field(default="auto", metadata={"choices": ("auto", True, False)})
+
+
 def _bounded(default: T, wording: str, holds: Callable[[Any], bool]) -> T:
     return field(default=default, metadata={"range": (wording, holds)})
 
@@ -42,6 +46,7 @@ class DataConfig:
     holdout: float = _bounded(0.2, "above 0 and below 1", lambda value: 0 < value < 1)
     backend: str = one_of("auto", "dali", "torch")
     threads: int | None = between(1, 1024, default=None)
+    cache_gb: float = at_least(0, default=2.0)
 
 
 @dataclass
@@ -73,7 +78,10 @@ class TrainConfig:
     log_every: int = at_least(1, default=50)
     device: str = one_of("auto", "cpu", "cuda")
     precision: str = one_of("auto", "fp32", "bf16", "fp16")
-    compile: bool | str = field(default="auto", metadata={"choices": ("auto", True, False)})
+    compile: bool | str = auto_or_bool()
+    cuda_graphs: bool = False
+    reuse_scoring: bool | str = auto_or_bool()
+    profile: bool = False
 
 
 @dataclass

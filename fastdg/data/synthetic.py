@@ -1,7 +1,6 @@
 """The demo's data: synthetic digits in four styles, drawn from pen strokes and written as ordinary image files."""
 
 import logging
-import os
 from collections.abc import Callable
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -9,6 +8,8 @@ from tempfile import TemporaryDirectory
 import numpy as np
 from numpy.typing import NDArray
 from PIL import Image, ImageDraw, ImageFilter
+
+from fastdg.cache_folder import cache_folder
 
 log = logging.getLogger(__name__)
 
@@ -101,7 +102,7 @@ def draw_digits(root: Path, per_class: int) -> None:
 
 def synthetic_root() -> Path:
     """The set's folder in the user's cache, drawn if it is not there. It appears whole or not at all."""
-    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "fastdg"
+    cache = cache_folder()
     root = cache / "synthetic-digits-v1"
     if not root.is_dir():
         log.info("drawing synthetic digits in %s", root)

@@ -16,6 +16,7 @@ from fastdg.data.plan import training_request
 from fastdg.data.split import Split
 from fastdg.engine.runtime import Runtime
 from fastdg.randomness import Purpose, generator
+from fastdg.timing import timed
 from fastdg.transfer import upload
 
 
@@ -34,8 +35,12 @@ def training_batches(
     area = config.augment.crop_area if config.augment.crop else None
     requests = (training_request(index, split, per_domain, area, config.seed, step) for step in steps)
     domains = np.arange(len(split.train), dtype=np.int64).repeat(per_domain)
-    for step, (request, images) in zip(steps, loader.load(requests), strict=True):
+    loaded = loader.load(requests)
+    for step in steps:
+        with timed("waiting for data"):
+            request, images = next(loaded)
         yield Batch(step, images, upload(split.label[request.rows], images.device), upload(domains, images.device))
+    next(loaded, None)  # a loader that has run to its end can be used again
 
 
 class Views:
@@ -48,6 +53,8 @@ class Views:
     def __call__(self, batch: Batch) -> tuple[Tensor, Tensor]:
         config, count = self.config, len(batch.images)
         rng = partial(generator, config.seed, batch.step)
-        weak = reduce(self.run, draw_weak(config.augment, count, rng(Purpose.WEAK)), batch.images)
-        policy = draw_policy(config.augment, config.data.image_size, count, rng(Purpose.WIDER))
-        return weak, reduce(self.run, policy, weak)
+        with timed("weak view"):
+            weak = reduce(self.run, draw_weak(config.augment, count, rng(Purpose.WEAK)), batch.images)
+        with timed("wider view"):
+            policy = draw_policy(config.augment, config.data.image_size, count, rng(Purpose.WIDER))
+            return weak, reduce(self.run, policy, weak)

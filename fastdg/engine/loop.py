@@ -10,8 +10,10 @@ from fastdg.engine.batches import Batch
 from fastdg.engine.evaluation import Evaluation
 from fastdg.engine.meters import Figures, Throughput, diverged
 from fastdg.engine.step import Step
+from fastdg.engine.trace import Trace
 from fastdg.results.model_file import save_model
 from fastdg.results.run_folder import RunFolder
+from fastdg.timing import timed
 
 
 class Progress(Protocol):
@@ -35,6 +37,7 @@ def fit(
     validate: Callable[[], Evaluation],
     folder: RunFolder,
     progress: Progress,
+    trace: Trace,
 ) -> Outcome:
     """Leaves the model of the first step with the best validation accuracy in the folder."""
 
@@ -44,6 +47,8 @@ def fit(
 
     figures, throughput = Figures(), Throughput(train_step.runtime.synchronize)
     best: tuple[int, Evaluation] | None = None
+    if 0 in trace.switches:
+        trace.switch()
     for batch in batches:
         step = batch.step
         figures.add(step, train_step(batch))
@@ -54,7 +59,7 @@ def fit(
         if evaluate or step % config.log_every == 0:
             record(step=step, **figures.take_means(), images_per_second=throughput.rate())
         if evaluate:
-            with throughput.paused():
+            with throughput.paused(), timed("evaluation"):
                 scores = validate()
                 if not math.isfinite(scores.loss):
                     raise diverged(f"the validation loss is {scores.loss}", step)
@@ -62,6 +67,9 @@ def fit(
                 if best is None or scores.accuracy > best[1].accuracy:
                     best = step, scores
                     save_model(train_step.final_model, folder.model, step)
+        if step in trace.switches:
+            with throughput.paused():
+                trace.switch()
         if step == 1 < config.steps:
             throughput.restart()
 

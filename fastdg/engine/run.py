@@ -6,10 +6,12 @@ import platform
 import sys
 from collections.abc import Callable
 from contextlib import AbstractContextManager, ExitStack, closing
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from fastdg.config import Config
+from fastdg.data.cache import CachedLoader
 from fastdg.data.index import Index, build_index
 from fastdg.data.loader import choose_backend, make_loader
 from fastdg.data.split import Split, split_index
@@ -21,6 +23,7 @@ from fastdg.engine.evaluation import Evaluator
 from fastdg.engine.loop import Progress, fit
 from fastdg.engine.runtime import choose_runtime
 from fastdg.engine.step import Step
+from fastdg.engine.trace import Trace
 from fastdg.errors import UserError
 from fastdg.results.model_file import restore_weights
 from fastdg.results.run_folder import RunFolder
@@ -59,11 +62,12 @@ def train(config: Config, progress: Callable[[int], AbstractContextManager[Progr
             stack.enter_context(closing(make_loader(backend, index, config.data, size, runtime.device)))
             for size in (batch_size, 2 * batch_size)
         )
-        evaluate = Evaluator(index, split, other, 2 * batch_size, runtime)
+        evaluate = Evaluator(index, split, CachedLoader(other, config.data.cache_gb * 1e9), 2 * batch_size, runtime)
         batches = training_batches(config, index, split, loader, range(1, config.train.steps + 1))
         model = step.final_model
-        with progress(config.train.steps) as display:
-            outcome = fit(config.train, step, batches, lambda: evaluate(model, split.validation), folder, display)
+        validate = partial(evaluate, model, split.validation)
+        with progress(config.train.steps) as display, closing(Trace(config, folder.trace)) as trace:
+            outcome = fit(config.train, step, batches, validate, folder, display, trace)
 
         # The target is decoded for the first time here, with the choice made and the saved model read back.
         restore_weights(model, folder.model)
@@ -83,6 +87,8 @@ def train(config: Config, progress: Callable[[int], AbstractContextManager[Progr
             "device_name": runtime.device_name(),
             "precision": runtime.precision,
             "compiled": runtime.compiled,
+            "cuda_graphs": runtime.cuda_graphs,
+            "reused_scoring": bool(step.shared),
             "kernels": step.kernels,
             "world_size": 1,
             "synthetic_data": config.data.root == ROOT_NAME,

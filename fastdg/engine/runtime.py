@@ -1,18 +1,22 @@
 """Where and how a run computes: device, precision and compilation, with each `auto` decided."""
 
 import logging
+import os
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 import torch
+from torch._inductor.runtime.cache_dir_utils import default_cache_dir
 
+from fastdg.cache_folder import cache_folder
 from fastdg.config.schema import TrainConfig
 from fastdg.errors import UserError, first_line
 
 log = logging.getLogger(__name__)
 
 HALF = {"bf16": torch.bfloat16, "fp16": torch.float16}
+CACHE_VARIABLE = "TORCHINDUCTOR_CACHE_DIR"
 
 
 @dataclass(frozen=True)
@@ -20,13 +24,20 @@ class Runtime:
     device: torch.device
     precision: str
     compiled: bool
+    cuda_graphs: bool = False
+    reuse_scoring: bool = False
 
     def autocast(self) -> torch.autocast:
         # The cache would hand weights that were cast for scoring, without gradients, to the training pass.
         return torch.autocast(self.device.type, HALF.get(self.precision), self.precision in HALF, cache_enabled=False)
 
     def compile(self, function: Callable[..., Any]) -> Callable[..., Any]:
-        return torch.compile(function, dynamic=False) if self.compiled else function
+        mode = "reduce-overhead" if self.cuda_graphs else None
+        return torch.compile(function, dynamic=False, mode=mode) if self.compiled else function
+
+    def begin_step(self) -> None:
+        if self.cuda_graphs:  # otherwise torch guesses where a step ends, and overwrites the views while in use
+            torch.compiler.cudagraph_mark_step_begin()
 
     def synchronize(self) -> None:
         if self.device.type == "cuda":
@@ -54,10 +65,26 @@ def choose_runtime(config: TrainConfig) -> Runtime:
             raise UserError(f"torch.compile does not work here ({problem}). Set train.compile=false.")
         log.warning("torch.compile does not work here (%s), so the step is not compiled", problem)
         compiled = False
-    return Runtime(device, precision if config.precision == "auto" else config.precision, compiled)
+    if config.cuda_graphs and not (on_gpu and compiled):
+        log.warning("train.cuda_graphs needs a compiled step on a GPU, so it is off")
+    graphs = config.cuda_graphs and on_gpu and compiled
+    reuse = not (on_gpu or compiled) if config.reuse_scoring == "auto" else bool(config.reuse_scoring)
+    return Runtime(device, precision if config.precision == "auto" else config.precision, compiled, graphs, reuse)
+
+
+def _keep_compiled_code() -> None:
+    """torch's own cache is in the temporary folder, which a cluster empties after every job."""
+    if os.environ.get(CACHE_VARIABLE, default_cache_dir()) == default_cache_dir():
+        folder = cache_folder() / "compiled"
+        try:
+            folder.mkdir(parents=True, exist_ok=True)
+            os.environ[CACHE_VARIABLE] = str(folder)
+        except OSError as error:
+            log.warning("cannot write to %s (%s), so compiled code is kept in /tmp", folder, error.strerror)
 
 
 def _compile_problem(device: torch.device) -> str | None:
+    _keep_compiled_code()
     try:
         torch.compile(lambda x: x + 1)(torch.zeros(1, device=device))
     except Exception as error:  # no C compiler, no Triton, or a card too old for it

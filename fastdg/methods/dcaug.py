@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from fastdg.kernels.select import select
+from fastdg.timing import timed
 
 Task = Literal["label", "domain"]
 
@@ -40,9 +41,11 @@ class DCAug:
 
     @torch.no_grad()
     def __call__(self, weak: Tensor, wider: Tensor, truth: Mapping[Task, Tensor]) -> tuple[Tensor, Tensor]:
-        both = torch.cat([weak, wider])
-        student, teacher = ((model(both).unflatten(0, (2, -1)), truth[j.task]) for j, model in self.judges.items())
-        images, chose_wider, _ = select(weak, wider, student, teacher, self.lam, self.per_sample)
+        with timed("scoring"):
+            both = torch.cat([weak, wider])
+            student, teacher = ((model(both).unflatten(0, (2, -1)), truth[j.task]) for j, model in self.judges.items())
+        with timed("selection"):
+            images, chose_wider, _ = select(weak, wider, student, teacher, self.lam, self.per_sample)
         return images, chose_wider
 
 

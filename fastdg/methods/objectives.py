@@ -1,29 +1,37 @@
 """What a classifier minimises on the images chosen for it."""
 
 from collections.abc import Callable
-from typing import Protocol
+from typing import Any, Protocol
 
 import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import Tensor
 
 from fastdg.config.schema import SFAConfig
 from fastdg.methods.sfa import SFA
 from fastdg.models.classifier import Classifier
 from fastdg.models.cutting import Layer, cut
+from fastdg.timing import timed
 
-Compile = Callable[[nn.Module], Callable[..., Tensor]]
+Compile = Callable[[Callable[..., Any]], Callable[..., Any]]
+Features = tuple[Tensor, ...]  # the pooled feature [B, F], then whatever else the loss needs from the backbone
 
 
 class Objective(Protocol):
-    def __call__(self, images: Tensor, labels: Tensor, step: int) -> Tensor: ...
+    def features(self, images: Tensor) -> Features:
+        """The backbone's clean pass."""
+
+    def loss(self, features: Features, labels: Tensor, step: int) -> Tensor: ...
 
 
 class ERMObjective:
     def __init__(self, model: Classifier, compile: Compile) -> None:
-        self.forward = compile(model)
+        self.backbone, self.head = compile(model.features), model.head
 
-    def __call__(self, images: Tensor, labels: Tensor, step: int) -> Tensor:
-        return F.cross_entropy(self.forward(images), labels)
+    def features(self, images: Tensor) -> Features:
+        return (self.backbone(images),)
+
+    def loss(self, features: Features, labels: Tensor, step: int) -> Tensor:
+        return F.cross_entropy(self.head(features[0]), labels)
 
 
 class SFAObjective:
@@ -33,7 +41,7 @@ class SFAObjective:
     """
 
     def __init__(self, model: Classifier, layer: Layer, config: SFAConfig, compile: Compile) -> None:
-        self.config = config
+        self.config, self.head = config, model.head
         self.below, self.above = map(compile, cut(model, layer.name))
         self.above_noisy = self.above
         if model.batch_norms() and not (model.config.freeze_bn or config.noisy_updates_bn):
@@ -57,9 +65,16 @@ class SFAObjective:
             channel_dim=layer.channel_dim,
         ).to(model.head.weight.device)
 
-    def __call__(self, images: Tensor, labels: Tensor, step: int) -> Tensor:
+    def features(self, images: Tensor) -> Features:
         z, *around = self.below(images)
-        loss = F.cross_entropy(self.above(z, *around), labels)
+        return self.above(z, *around), z, *around
+
+    def loss(self, features: Features, labels: Tensor, step: int) -> Tensor:
+        clean, z, *around = features
+        loss = F.cross_entropy(self.head(clean), labels)
         if step <= self.config.warmup:
             return loss
-        return loss + self.config.gamma * F.cross_entropy(self.above_noisy(self.sfa(z, labels), *around), labels)
+        z_hat = self.sfa(z, labels)
+        with timed("forward"):
+            noisy = self.above_noisy(z_hat, *around)
+        return loss + self.config.gamma * F.cross_entropy(self.head(noisy), labels)

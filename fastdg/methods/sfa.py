@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from fastdg.errors import suggest
 from fastdg.kernels.covariance import ClassCovariance, fit_buffers
 from fastdg.kernels.noise import DISTRIBUTIONS, Noise, add_noise, per_pixel
+from fastdg.timing import timed
 
 
 class SFA(nn.Module):
@@ -68,16 +69,16 @@ class SFA(nn.Module):
                 f"expected {self.channels} channels in dimension {dim} and a label for each sample, "
                 f"not features {list(z.shape)} and labels {list(labels.shape)}"
             )
-        if self.covariance is None:
-            return add_noise(z, None, self.noise, dim)
-        if self.covariance_of == "clean":
-            return add_noise(z, self._xi(self.covariance, z, labels, dim), self.noise, dim)
-        noisy = add_noise(z, None, self.noise, dim)
+        xi = self._xi(self.covariance, z, labels, dim) if self.covariance and self.covariance_of == "clean" else None
+        with timed("SFA noise"):
+            noisy = add_noise(z, xi, self.noise, dim)
+        if self.covariance is None or xi is not None:
+            return noisy
         return (noisy + per_pixel(self._xi(self.covariance, noisy, labels, dim), z.ndim, dim)).to(z.dtype)
 
     def _xi(self, covariance: ClassCovariance, z: Tensor, labels: Tensor, dim: int) -> Tensor:
         """Algorithm 1's order: this batch counts toward Σ before ξ is drawn."""
-        with torch.no_grad(), torch.autocast(z.device.type, enabled=False):
+        with timed("covariance"), torch.no_grad(), torch.autocast(z.device.type, enabled=False):
             pixels = [d for d in range(1, z.ndim) if d != dim]
             self.window = torch.cat([self.window, z.mean(pixels, dtype=torch.float32) if pixels else z.float()])
             self.window_labels = torch.cat([self.window_labels, labels])

@@ -61,8 +61,12 @@ class Classifier(nn.Module):
         self.train()
 
     def forward(self, images: Tensor) -> Tensor:
-        logits: Tensor = self.head(self.backbone(self.normalize(images)))
+        logits: Tensor = self.head(self.features(images))
         return logits
+
+    def features(self, images: Tensor) -> Tensor:
+        pooled: Tensor = self.backbone(self.normalize(images))
+        return pooled
 
     def train(self, mode: bool = True) -> Self:
         super().train(mode)

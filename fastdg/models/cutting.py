@@ -63,13 +63,13 @@ class _PathTracer(fx.Tracer):
 
 
 def cut(model: Classifier, layer: str) -> tuple[nn.Module, nn.Module]:
-    """`below(images)` gives (z, *others) and `above(z, *others)` the logits, both with the model's own weights.
+    """`below(images)` gives (z, *others) and `above(z, *others)` the pooled feature, with the model's own weights.
 
     The others are the values that go around the layer, such as a residual block's shortcut.
     """
     path = f"backbone.{layer}"
     try:
-        nodes = list(_PathTracer(path).trace(model).nodes)
+        *nodes, head, _ = list(_PathTracer(path).trace(model).nodes)
     except Exception as error:  # tracing runs the backbone's own code on stand-ins, and that may raise anything
         raise UserError(
             f"{model.config.name} cannot be cut at sfa.layer '{layer}' ({first_line(error)}). "
@@ -89,6 +89,7 @@ def cut(model: Classifier, layer: str) -> tuple[nn.Module, nn.Module]:
     copies = {node: above.call_function(_private, (value,)) for node, value in zip(crossing, inputs, strict=True)}
     for node in late:
         copies[node] = above.node_copy(node, copies.__getitem__)
+    above.output(copies[head.all_input_nodes[0]])
     return fx.GraphModule(model, below), fx.GraphModule(model, above)
 
 

@@ -27,10 +27,11 @@ class RunFolder:
         self.path = path
         self.config, self.metrics = path / "config.yaml", path / "metrics.jsonl"
         self.model, self.result = path / MODEL_FILE, path / "result.json"
+        self.trace = path / "trace.json"
 
     def finished_result(self, config: Config) -> dict[str, Any] | None:
         """The result, if this very run has finished here. Refuses a folder where training would destroy a file."""
-        present = [file for file in (self.config, self.metrics, self.model, self.result) if file.exists()]
+        present = [file for file in (self.config, self.metrics, self.model, self.trace, self.result) if file.exists()]
         if present and not (self.config.is_file() and self.config.read_bytes().startswith(CONFIG_HEADER)):
             raise UserError(f"{present[0]} was not written by fastdg and would be overwritten. Choose another `out`.")
         if not self.result.exists():
@@ -67,6 +68,7 @@ class RunFolder:
             if self.config.exists():
                 log.warning("%s holds a run that did not finish. Starting again from step 1", self.path)
             self.model.unlink(missing_ok=True)
+            self.trace.unlink(missing_ok=True)
             write_atomically(self.config, CONFIG_HEADER + to_yaml(config).encode())
             write_atomically(self.metrics, b"")
             yield

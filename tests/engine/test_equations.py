@@ -53,6 +53,17 @@ VARIANTS = {
     "alexnet": (f"method=sfa_a model.name=alexnet data.image_size=64 sfa.update_every=1 {SGD}", "features.8"),
     "teach_dcaug_sfa": (f"method=teach_dcaug_sfa {RESNET}", "layer3"),
     "sfa on the domain reward": ("method=dcaug_domain sfa.enabled=true", "blocks.2"),
+    "both, inside a vit block": (f"method=teach_dcaug_sfa {VIT} sfa.layer=blocks.2.mlp.fc1", "blocks.2.mlp.fc1"),
+}
+
+# name: the classifiers whose scoring pass can be their training pass
+REUSABLE = {
+    "dcaug_label": ["label"],
+    "dcaug_domain": ["domain"],
+    "mixed reward": ["domain", "label"],
+    "one choice a batch": ["label"],
+    "teach_dcaug_sfa": ["label"],
+    "both, inside a vit block": ["label"],
 }
 
 
@@ -189,6 +200,14 @@ def compare(config, step, layer, seen, device):
 def test_step_follows_the_papers(variant, weights, seen):
     settings, layer = VARIANTS[variant]
     config, step = make_step(torch.device("cpu"), f"{COMMON} {settings.format(weights=weights)}")
+    compare(config, step, layer, seen, torch.device("cpu"))
+
+
+@pytest.mark.parametrize("variant", REUSABLE)
+def test_step_follows_the_papers_when_it_reuses_the_scoring_pass(variant, weights, seen):
+    settings, layer = VARIANTS[variant]
+    config, step = make_step(torch.device("cpu"), f"{COMMON} {settings.format(weights=weights)}", reuse_scoring=True)
+    assert list(step.shared) == REUSABLE[variant]
     compare(config, step, layer, seen, torch.device("cpu"))
 
 

@@ -1,6 +1,8 @@
 """Whole runs: what is selected, what is reported, and that the target has no say in either."""
 
+import json
 import shutil
+from collections import Counter
 from statistics import fmean
 
 import pytest
@@ -11,6 +13,7 @@ from safetensors.torch import load_file
 
 import fastdg
 from fastdg.cli import main
+from fastdg.data.loader import choose_backend
 from fastdg.data.split import hold_out
 from tests.support.images import as_batch, picture, write_tree
 from tests.support.runs import metrics, train
@@ -95,11 +98,34 @@ def test_log_lines_are_means_since_the_last_line(digits, tmp_path):
         assert thirds[1][key] == pytest.approx(fmean(line[key] for line in each[3:]))
 
 
+def test_the_validation_cache_and_the_profiler_change_nothing(digits, tmp_path):
+    train(digits, tmp_path / "first", "data.cache_gb=0")
+    train(digits, tmp_path / "second", "data.cache_gb=0.0001 train.profile=true")
+    assert_same_training(tmp_path / "first", tmp_path / "second")
+    events = Counter(event["name"] for event in json.loads((tmp_path / "second/trace.json").read_text())["traceEvents"])
+    once_a_step = "waiting for data, weak view, wider view, scoring, selection, SFA noise, covariance, backward, EMA"
+    assert {events[stage] for stage in [*once_a_step.split(", "), "optimiser"]} == {5}
+    assert events["evaluation"] == 3 and not (tmp_path / "first/trace.json").exists()
+
+
 @pytest.mark.gpu
-@pytest.mark.parametrize("precision", ["bf16", "fp16"])
-def test_a_run_on_cuda_takes_the_fast_path_and_learns(digits, tmp_path, backend, precision):
-    settings = f"train.device=cuda train.compile=auto train.precision={precision} data.backend={backend}"
+@pytest.mark.parametrize(
+    "variant",
+    [
+        "train.precision=bf16",
+        "train.precision=fp16",
+        "data.backend=torch",
+        "train.cuda_graphs=true",
+        "train.reuse_scoring=true",
+        "train.profile=true",
+    ],
+)
+def test_a_run_on_cuda_takes_the_fast_path_and_learns(digits, tmp_path, variant):
+    torch.compiler.reset()
+    settings = f"train.device=cuda train.compile=auto {variant}"
     sizes = "data.batch_per_domain=14 train.steps=300 train.eval_every=100 sfa.warmup=150 teacher.decay=0.9"
     result = train(digits, tmp_path, f"{settings} {sizes}")
-    assert (result["device"], result["compiled"], result["backend"]) == ("cuda", True, backend)
+    assert (result["device"], result["compiled"]) == ("cuda", True)
+    assert result["backend"] == ("torch" if "backend" in variant else choose_backend("auto"))
+    assert (result["cuda_graphs"], result["reused_scoring"]) == ("graphs" in variant, "reuse" in variant)
     assert result["kernels"] == {"select": "triton", "noise": "triton"} and result["val_accuracy"] > 0.6

@@ -29,7 +29,7 @@ def test_the_default_layer_is_the_papers(name, layer, channels, channel_dim):
 @pytest.mark.parametrize("name", ["test_resnet", "test_vit", "digits_cnn"])
 def test_the_halves_make_the_whole_at_any_layer(name):
     model, images = classifier(name, 32), torch.rand(2, 3, 32, 32)
-    whole, tried, outputs = model(images), 0, []
+    whole, tried, outputs = model.features(images), 0, []
     for layer in [layer for layer, _ in model.backbone.named_modules() if layer and not layer.startswith("blocks.4")]:
         try:
             module = find_layer(model, layer).module

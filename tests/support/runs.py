@@ -17,11 +17,11 @@ CHECKOUT = Path(__file__).resolve().parents[2]
 CLASSES, DOMAINS, PER_DOMAIN = ["a", "b", "c", "d"], ["x", "y", "z"], 3
 
 
-def make_step(device, settings, precision="fp32", compiled=False):
+def make_step(device, settings, precision="fp32", compiled=False, **options):
     """A step for four classes and three domains, on the digits network unless `settings` say otherwise."""
     config = load_config("demo", ["augment.flip=0.5", *settings.split()])
     split = SimpleNamespace(classes=CLASSES, train=dict.fromkeys(DOMAINS))
-    return config, Step(config, split, Runtime(device, precision, compiled))
+    return config, Step(config, split, Runtime(device, precision, compiled, **options))
 
 
 def make_batch(step, size, device):

@@ -1,0 +1,43 @@
+"""`train.profile=true`: a few steps of a run as a trace, with its stages named."""
+
+import logging
+from contextlib import ExitStack
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+from torch.profiler import profile, record_function
+
+from fastdg.config import Config
+from fastdg.results.atomic import write_atomically
+from fastdg.timing import watched_by
+
+log = logging.getLogger(__name__)
+
+SETTLING, TRACED = 10, 5  # steps
+
+
+class Trace:
+    """`switch` is called after each step of `switches`: the first call starts the trace and the second writes it."""
+
+    def __init__(self, config: Config, path: Path) -> None:
+        steps = config.train.steps
+        self.last = min(steps, config.sfa.enabled * config.sfa.warmup + SETTLING + TRACED)
+        self.first = max(min(2, steps), self.last - TRACED + 1)  # step 1 compiles
+        self.switches = (self.first - 1, self.last) if config.train.profile else ()
+        self.path = path
+        self._profiler: profile | None = None
+        self._running = ExitStack()
+
+    def switch(self) -> None:
+        if self._profiler is None:
+            self._profiler = self._running.enter_context(profile())
+            self._running.enter_context(watched_by(record_function))
+            return
+        self.close()
+        with TemporaryDirectory() as folder:
+            self._profiler.export_chrome_trace(f"{folder}/trace.json")
+            write_atomically(self.path, Path(folder, "trace.json").read_bytes())
+        log.info("wrote a trace of steps %d to %d to %s", self.first, self.last, self.path)
+
+    def close(self) -> None:
+        self._running.close()

@@ -1,0 +1,32 @@
+import os
+
+import pytest
+import torch
+
+from fastdg.config.schema import TrainConfig
+from fastdg.engine.runtime import choose_runtime
+from fastdg.errors import UserError
+from tests.support.runs import python
+
+
+def test_auto_on_each_device(device):
+    runtime = choose_runtime(TrainConfig(device=device.type))
+    on_gpu = device.type == "cuda"
+    assert (runtime.precision != "fp32", runtime.compiled, runtime.reuse_scoring) == (on_gpu, on_gpu, not on_gpu)
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="needs a machine without a GPU")
+def test_no_fallback_is_silent(caplog):
+    assert not choose_runtime(TrainConfig(cuda_graphs=True)).cuda_graphs
+    assert "runs on the CPU" in caplog.text and "train.cuda_graphs needs" in caplog.text
+    with pytest.raises(UserError, match="no CUDA device"):
+        choose_runtime(TrainConfig(device="cuda"))
+
+
+def test_compiled_code_is_kept_in_the_cache_folder(tmp_path):
+    script = (
+        "from fastdg.engine.run import *; from fastdg.config.schema import *; choose_runtime(TrainConfig(compile=True))"
+    )
+    environment = {name: value for name, value in os.environ.items() if name != "TORCHINDUCTOR_CACHE_DIR"}
+    python("-c", script, env=environment | {"XDG_CACHE_HOME": str(tmp_path)}, check=True)
+    assert any((tmp_path / "fastdg/compiled/fxgraph").iterdir())
