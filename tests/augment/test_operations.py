@@ -3,10 +3,10 @@ import pytest
 import torch
 from PIL import Image
 
+from bench.pillow_ops import PILLOW
 from fastdg.augment import OPERATIONS, apply
 from fastdg.augment.stages import Stage, run_dense
 from tests.support.images import as_batch, mean_errors, picture
-from tests.support.pillow import PILLOW
 
 RANGES = {
     **dict.fromkeys(("ShearX", "ShearY"), (-1, 1)),

@@ -5,11 +5,11 @@ import numpy as np
 import pytest
 from torchvision.transforms import AutoAugment
 
+from bench.pillow_ops import PILLOW
 from fastdg.augment.policies import draw_policy, draw_weak
 from fastdg.augment.stages import run_grouped
 from fastdg.config.schema import AugmentConfig
 from tests.support.images import as_batch, mean_errors, picture
-from tests.support.pillow import PILLOW
 
 COUNT = 20_000
 

@@ -1,21 +1,25 @@
-"""What each operation means: Pillow, through torchvision where the specification names it."""
+"""Each operation in Pillow. The baselines augment with these, and the tests hold fastdg's operations to them."""
 
 import math
+from collections.abc import Callable
 
 import torchvision.transforms.functional as TF
 from PIL import Image, ImageEnhance, ImageOps
 
 
-def _affine(image, translate=(0, 0), shear=(0, 0)):
-    return TF.affine(image, 0, list(translate), 1, list(shear), TF.InterpolationMode.BILINEAR)
+def _affine(
+    image: Image.Image, translate: tuple[int, int] = (0, 0), shear: tuple[float, float] = (0, 0)
+) -> Image.Image:
+    moved: Image.Image = TF.affine(image, 0, list(translate), 1, list(shear), TF.InterpolationMode.BILINEAR)
+    return moved
 
 
-PILLOW = {
+PILLOW: dict[str, Callable[..., Image.Image]] = {
     "ShearX": lambda image, m: _affine(image, shear=(math.degrees(m), 0)),
     "ShearY": lambda image, m: _affine(image, shear=(0, math.degrees(m))),
     "TranslateX": lambda image, m: _affine(image, translate=(int(m), 0)),
     "TranslateY": lambda image, m: _affine(image, translate=(0, int(m))),
-    "Rotate": lambda image, m: image.rotate(m, Image.BILINEAR),
+    "Rotate": lambda image, m: image.rotate(m, Image.Resampling.BILINEAR),
     "Color": lambda image, m: ImageEnhance.Color(image).enhance(1 + m),
     "Contrast": lambda image, m: ImageEnhance.Contrast(image).enhance(1 + m),
     "Sharpness": lambda image, m: ImageEnhance.Sharpness(image).enhance(1 + m),

@@ -1,0 +1,104 @@
+import argparse
+import json
+import sys
+import time
+import traceback
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import asdict, replace
+from functools import partial
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+from bench import agreement, end_to_end, fused, inputs, machine
+from bench.setting import SIZES, Setting
+from bench.table import Figure, Row, markdown
+from fastdg.config import load_config
+from fastdg.engine.allocator import keep_freed_memory
+from fastdg.engine.runtime import choose_runtime
+from fastdg.errors import UserError, first_line, suggest
+from fastdg.results.atomic import write_atomically
+
+Part = Callable[[Setting], Iterable[Row]]
+
+LAST_START = 45  # seconds before the time is up
+
+
+def limits(setting: Setting) -> Iterator[Row]:
+    products = Figure(f"{setting.runtime.precision} matrix products", [setting.matrix_rate / 1e9], "GFLOP/s")
+    yield Row("the machine", [products, Figure("memory bandwidth", [setting.bandwidth / 1e9], "GB/s")])
+
+
+def parts(setting: Setting) -> dict[str, Part]:
+    """In the order in which they run. A later one may give its time as a share of an earlier one's step."""
+    cases = {f"{c.method}/{c.network}/{c.data}": partial(end_to_end.measure, case=c) for c in end_to_end.cases(setting)}
+    others = [inputs.decoding, fused.covariance, fused.kernels, inputs.executors]
+    return {"limits": limits, **cases, **{part.__name__: part for part in others}, "agreement": agreement.measure}
+
+
+def parse(argv: list[str] | None) -> argparse.Namespace:
+    parser = argparse.ArgumentParser("python -m bench", description="Measure fastdg beside two baselines.")
+    parser.add_argument("--only", nargs="+", metavar="PART", help="the parts whose names begin so, such as dcaug_label")
+    parser.add_argument("--out", type=Path, default=Path("runs/bench.json"), help="default: %(default)s")
+    parser.add_argument("--minutes", type=float, default=8, help="leave out the parts that would start too late")
+    parser.add_argument("--pacs", type=Path, metavar="ROOT", help="real PACS files, in place of generated ones")
+    parser.add_argument("--pretrained", action="store_true", help="download a1_in1k weights, in place of random ones")
+    parser.add_argument("--device", default="auto", help="as train.device")
+    parser.add_argument("--precision", default="auto", help="as train.precision, for fastdg and the careful baseline")
+    for size in ("image-size", "per-domain", "rounds", "turn"):
+        parser.add_argument(f"--{size}", type=int, metavar="N", help="in place of this device's size")
+    return parser.parse_args(argv)
+
+
+def run(arguments: argparse.Namespace, folder: Path) -> int:
+    start = time.monotonic()
+    keys = [f"train.device={arguments.device}", f"train.precision={arguments.precision}"]
+    runtime = choose_runtime(load_config("pacs", keys).train)
+    if runtime.device.type == "cpu":
+        keep_freed_memory()
+    sizes = SIZES[runtime.device.type]
+    given = {name: value for name, value in vars(arguments).items() if hasattr(sizes, name) and value is not None}
+    if any(value < 1 for value in given.values()):
+        raise UserError(f"sizes must be at least 1, not {given}.")
+    setting = Setting(runtime, replace(sizes, **given), folder, arguments.pacs, arguments.pretrained)
+    chosen = parts(setting)
+    for wanted in arguments.only or ():
+        if not any(name.startswith(wanted) for name in chosen):
+            raise UserError(f"unknown part '{wanted}'. {suggest(wanted, chosen)}")
+    chosen = {name: part for name, part in chosen.items() if name.startswith(tuple(arguments.only or [""]))}
+
+    about = machine.describe(runtime) | {"sizes": asdict(setting.sizes), "arguments": sys.argv[1:]}
+    arguments.out.parent.mkdir(parents=True, exist_ok=True)
+    rows: list[Row] = []
+    for name, part in chosen.items():
+        print(f"{time.monotonic() - start:4.0f} s  {name}", file=sys.stderr)
+        try:
+            if time.monotonic() - start > 60 * arguments.minutes - LAST_START:
+                rows.append(Row(name, problem="not run: out of time. Raise --minutes"))
+            else:
+                rows.extend(part(setting))
+        except UserError:
+            raise
+        except Exception as error:  # on a machine that is new to fastdg, the other parts are still worth having
+            traceback.print_exc()
+            rows.append(Row(name, problem=f"failed: {first_line(error)}"))
+        report = about | {"seconds": time.monotonic() - start, "rows": list(map(asdict, rows))}
+        write_atomically(arguments.out, json.dumps(report, indent=1, ensure_ascii=False).encode())
+
+    where = f"{about['device']}, {about['cores']} cores of {about['processor']}, {runtime.precision}"
+    print(f"{where}, {setting.sizes.image_size} px\n\n{markdown(rows)}")
+    print(f"{time.monotonic() - start:4.0f} s  wrote {arguments.out}", file=sys.stderr)
+    return int(any(row.problem.startswith("failed") for row in rows))
+
+
+def main(argv: list[str] | None = None) -> int:
+    arguments = parse(argv)
+    with TemporaryDirectory(prefix="fastdg-bench-") as folder:
+        try:
+            return run(arguments, Path(folder))
+        except UserError as error:
+            print(f"error: {error}", file=sys.stderr)
+            return 2
+
+
+if __name__ == "__main__":
+    raise SystemExit(main())

@@ -1,0 +1,152 @@
+"""A trainer in a process of its own, so that it has its own allocator, its own peak of memory and its own start."""
+
+import gc
+import multiprocessing
+import resource
+import time
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from concurrent.futures import ProcessPoolExecutor
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from bench.baseline_data import BaselineLoader
+from bench.baseline_step import BaselineStep
+from bench.machine import seconds
+from bench.setting import open_data
+from fastdg.config import Config
+from fastdg.data.cache import CachedLoader
+from fastdg.data.loader import choose_backend, make_loader
+from fastdg.engine.allocator import keep_freed_memory
+from fastdg.engine.batches import training_batches
+from fastdg.engine.evaluation import Evaluator
+from fastdg.engine.runtime import choose_runtime
+from fastdg.engine.step import Step
+from fastdg.timing import watched_by
+
+BASELINES = ("plain", "careful")
+
+
+@dataclass(frozen=True)
+class Turn:
+    seconds: float  # a step
+    stages: dict[str, float]  # seconds a step
+    peak_bytes: int
+
+
+class StageClock:
+    """On a GPU it reads the device's own clock, so `waiting for data` is time in which the device had no work."""
+
+    def __init__(self, device: torch.device) -> None:
+        self.on_gpu = device.type == "cuda"
+        self.spans: list[tuple[str, Any, Any]] = []
+
+    @contextmanager
+    def __call__(self, stage: str) -> Iterator[None]:
+        start = self._now()
+        yield
+        self.spans.append((stage, start, self._now()))
+
+    def totals(self) -> dict[str, float]:
+        totals: dict[str, float] = defaultdict(float)
+        for stage, start, end in self.spans:
+            totals[stage] += start.elapsed_time(end) / 1000 if self.on_gpu else end - start
+        return totals
+
+    def _now(self) -> Any:
+        if not self.on_gpu:
+            return time.perf_counter()
+        event = torch.cuda.Event(enable_timing=True)
+        event.record()
+        return event
+
+
+class Trainer:
+    """Built as `fastdg train` builds it, or as a baseline. It has taken its first step when it is returned."""
+
+    def __init__(self, name: str, config: Config) -> None:
+        start = time.perf_counter()
+        if name in BASELINES:
+            config.train.compile = False
+        self.config, self.runtime = config, choose_runtime(config.train)
+        self.index, self.split = index, split = open_data(config)
+        self.batch_size, device = config.data.batch_per_domain * len(split.train), self.runtime.device
+        self.step: Any
+        self.batches: Iterator[Any]
+        if name in BASELINES:
+            self.batches = iter(BaselineLoader(config, index, split, device, config.train.steps))
+            self.step = BaselineStep(config, len(split.classes), len(split.train), self.runtime, name == "careful")
+        else:
+            if device.type == "cpu":
+                keep_freed_memory()
+            self.step = Step(config, split, self.runtime)
+            self.backend = choose_backend(config.data.backend)
+            loader = make_loader(self.backend, index, config.data, self.batch_size, device)
+            self.batches = training_batches(config, index, split, loader, range(1, config.train.steps + 1))
+        self.turn(0, 1)
+        self.first_step = time.perf_counter() - start
+
+    def turn(self, untimed: int, timed: int) -> Turn:
+        for _ in range(untimed):
+            self.step(next(self.batches))
+        clock = StageClock(self.runtime.device)
+        with watched_by(clock):
+            elapsed = seconds(lambda: self.step(next(self.batches)), self.runtime, timed)
+        stages = {stage: total / timed for stage, total in clock.totals().items()}
+        if not clock.on_gpu:
+            return Turn(elapsed, stages, 1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss)
+        torch.cuda.empty_cache()  # the next arm needs the room
+        return Turn(elapsed, stages, torch.cuda.max_memory_allocated())
+
+    def evaluation_rates(self, rounds: int) -> dict[str, list[float]]:
+        """Images a second, when each evaluation decodes and when it need not."""
+        size, parts = 2 * self.batch_size, self.split.validation
+        loader = make_loader(self.backend, self.index, self.config.data, size, self.runtime.device)
+        loaders = {"cached": CachedLoader(loader, self.config.data.cache_gb * 1e9), "decoding": loader}
+        rates: dict[str, list[float]] = defaultdict(list)
+        for name, source in [*loaders.items()] * (1 + rounds):
+            evaluate = Evaluator(self.index, self.split, source, size, self.runtime)
+            elapsed = seconds(lambda: evaluate(self.step.final_model, parts), self.runtime)  # noqa: B023
+            rates[name].append(sum(map(len, parts.values())) / elapsed)
+        return {name: values[1:] for name, values in rates.items()}
+
+
+_trainer: list[Trainer] = []  # in the arm's process
+
+
+def _start(name: str, config: Config) -> float:
+    _trainer.append(Trainer(name, config))
+    return _trainer[0].first_step
+
+
+def _call(method: Callable[..., Any], *arguments: Any) -> Any:
+    return method(_trainer[0], *arguments)
+
+
+def _stop() -> None:
+    _trainer.clear()
+    gc.collect()  # ends the loaders' workers and threads
+
+
+class Arm:
+    def __init__(self, name: str, config: Config) -> None:
+        # Forking from a server saves importing torch for every arm, but CUDA does not survive a fork.
+        context = multiprocessing.get_context("spawn" if torch.cuda.is_available() else "forkserver")
+        context.set_forkserver_preload([__name__])
+        self._process = ProcessPoolExecutor(1, context)
+        try:
+            self.first_step = self._process.submit(_start, name, config).result()
+        except Exception:
+            self._process.shutdown()
+            raise
+
+    def call(self, method: Callable[..., Any], *arguments: Any) -> Any:
+        """Calls a method of `Trainer` in the arm's process."""
+        return self._process.submit(_call, method, *arguments).result()
+
+    def close(self) -> None:
+        self._process.submit(_stop)
+        self._process.shutdown()

@@ -1,0 +1,110 @@
+"""From files to updated weights: fastdg beside the baselines, and where its step's time goes."""
+
+import math
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack, closing
+from dataclasses import replace
+from statistics import fmean, median
+
+import torch
+from torch.utils.flop_counter import FlopCounterMode
+
+from bench.arms import BASELINES, Arm, Trainer, Turn
+from bench.baseline_data import PREFETCH
+from bench.machine import CORES
+from bench.setting import Case, Setting, open_data
+from bench.table import Figure, Row
+from fastdg.engine.batches import Batch
+from fastdg.engine.runtime import Runtime
+from fastdg.engine.step import Step
+from fastdg.errors import first_line
+
+# Settings that are not the default on that device, as further arms of the headline case.
+LEVERS = {"cpu": ["train.reuse_scoring=false"], "cuda": ["train.cuda_graphs=true", "train.reuse_scoring=true"]}
+PACS_RUN = {"steps": 5000, "evaluated images": 25 * 1588 + 1639}  # with art_painting as the target
+
+
+def headline(setting: Setting) -> Case:
+    return Case("pacs", setting.sizes.network, "dcaug_label")
+
+
+def everything_on(setting: Setting) -> Case:
+    """The baselines' dense covariances would take 2.9 GB and most of the time here, so fastdg runs it alone."""
+    return Case("domainnet", setting.sizes.large, "teach_dcaug_sfa")
+
+
+def cases(setting: Setting) -> list[Case]:
+    first = headline(setting)
+    larger = replace(first, data="domainnet") if setting.runtime.device.type == "cuda" else first
+    others = [replace(first, method=method) for method in ("erm", "dcaug_domain", "sfa_a", "teach_dcaug_sfa")]
+    return list(dict.fromkeys([first, replace(larger, network=setting.sizes.large), everything_on(setting), *others]))
+
+
+def measure(setting: Setting, case: Case) -> Iterator[Row]:
+    is_headline, title, batch = case == headline(setting), setting.title(case), setting.batch_size(case)
+    names = ["fastdg", *(BASELINES if case != everything_on(setting) else ())]
+    names += LEVERS[setting.runtime.device.type] if is_headline else []
+    with ExitStack() as stack:
+        arms = {}
+        for name in names:
+            try:
+                arms[name] = stack.enter_context(closing(Arm(name, setting.config(case, *[name] * ("=" in name)))))
+            except Exception as error:
+                if "=" not in name:  # an opt-in lever that fails must not cost the other arms their figures
+                    raise
+                yield Row(f"{title}, with {name}", problem=f"failed: {first_line(error)}")
+        turns = _take_turns(setting, arms)
+        evaluation = arms["fastdg"].call(Trainer.evaluation_rates, setting.sizes.rounds) if is_headline else {}
+
+    ours = [turn.seconds for turn in turns["fastdg"]]
+    step = setting.step_seconds[case] = median(ours)
+    rates = [Figure(name, [batch / turn.seconds for turn in taken], "images/s") for name, taken in turns.items()]
+    ratios = [
+        Figure(f"over {name}", [turn.seconds / own for turn, own in zip(taken, ours, strict=True)], "×")
+        for name, taken in list(turns.items())[1:]
+    ]
+    yield Row(f"**{title}**", rates + ratios)
+    if case.method != "dcaug_label" and case != everything_on(setting):
+        return
+    yield Row("… by stage", _stages(turns["fastdg"]))
+    yield Row("… peak memory", [Figure(name, [taken[-1].peak_bytes / 1e9], "GB") for name, taken in turns.items()])
+    yield Row("… to the first step", [Figure(name, [arm.first_step], "s") for name, arm in arms.items()])
+    rate = _flops_per_image(setting, case) * batch / step
+    share = Figure("of the matrix-product rate", [100 * rate / setting.matrix_rate], "%")
+    yield Row("… arithmetic", [Figure("", [rate / 1e9], "GFLOP/s"), share])
+    if evaluation:
+        yield Row("… evaluation", [Figure(name, values, "images/s") for name, values in evaluation.items()])
+        evaluating = PACS_RUN["evaluated images"] / median(evaluation["cached"])
+        whole = arms["fastdg"].first_step + PACS_RUN["steps"] * step + evaluating
+        yield Row("… 5,000 steps and PACS's evaluations", [Figure("projected", [whole / 60], "min")])
+
+
+def _take_turns(setting: Setting, arms: dict[str, Arm]) -> dict[str, list[Turn]]:
+    # A GPU can outrun its loader, so a turn first uses up the batches that were made while the arm was waiting.
+    # On a CPU the queue is full at every step, and loading is paid for in the cores that it takes from the step.
+    on_gpu = setting.runtime.device.type == "cuda"
+    untimed = max(4, math.ceil(PREFETCH * CORES / 3)) if on_gpu else 0
+    turns: dict[str, list[Turn]] = {name: [] for name in arms}
+    for _ in range(setting.sizes.rounds):
+        for name, arm in arms.items():
+            time.sleep(0.5 if on_gpu else 0.05)  # for the last arm's workers to fill their queue and rest
+            turns[name].append(arm.call(Trainer.turn, untimed, setting.sizes.turn))
+    return turns
+
+
+def _stages(turns: list[Turn]) -> list[Figure]:
+    step = fmean(turn.seconds for turn in turns)
+    shares = {stage: 100 * fmean(turn.stages[stage] for turn in turns) / step for stage in turns[0].stages}
+    return [Figure(stage, [share], "%") for stage, share in (shares | {"other": 100 - sum(shares.values())}).items()]
+
+
+def _flops_per_image(setting: Setting, case: Case) -> float:
+    """In the convolutions and products that the step really runs, counted on the CPU."""
+    config = setting.config(case)
+    runtime = Runtime(torch.device("cpu"), "fp32", compiled=False, reuse_scoring=setting.runtime.reuse_scoring)
+    step = Step(config, open_data(config)[1], runtime)
+    image = torch.randint(256, (1, 3, config.data.image_size, config.data.image_size), dtype=torch.uint8)
+    with FlopCounterMode(display=False) as counter:
+        step(Batch(1, image, *torch.zeros(2, 1, dtype=torch.int64)))
+    return float(counter.get_total_flops())
