@@ -43,6 +43,7 @@ def cases(setting: Setting) -> list[Case]:
 
 def measure(setting: Setting, case: Case) -> Iterator[Row]:
     is_headline, title, batch = case == headline(setting), setting.title(case), setting.batch_size(case)
+    sizes = setting.sizes
     names = ["fastdg", *(BASELINES if case != everything_on(setting) else ())]
     names += LEVERS[setting.runtime.device.type] if is_headline else []
     with ExitStack() as stack:
@@ -54,8 +55,8 @@ def measure(setting: Setting, case: Case) -> Iterator[Row]:
                 if "=" not in name:  # an opt-in lever that fails must not cost the other arms their figures
                     raise
                 yield Row(f"{title}, with {name}", problem=f"failed: {first_line(error)}")
-        turns = _take_turns(setting, arms)
-        evaluation = arms["fastdg"].call(Trainer.evaluation_rates, setting.sizes.rounds) if is_headline else {}
+        turns = _take_turns(setting, arms, sizes.rounds if case.method == "dcaug_label" else sizes.few_rounds)
+        evaluation = arms["fastdg"].call(Trainer.evaluation_rates, sizes.rounds) if is_headline else {}
 
     ours = [turn.seconds for turn in turns["fastdg"]]
     step = setting.step_seconds[case] = median(ours)
@@ -80,13 +81,13 @@ def measure(setting: Setting, case: Case) -> Iterator[Row]:
         yield Row("… 5,000 steps and PACS's evaluations", [Figure("projected", [whole / 60], "min")])
 
 
-def _take_turns(setting: Setting, arms: dict[str, Arm]) -> dict[str, list[Turn]]:
+def _take_turns(setting: Setting, arms: dict[str, Arm], rounds: int) -> dict[str, list[Turn]]:
     # A GPU can outrun its loader, so a turn first uses up the batches that were made while the arm was waiting.
     # On a CPU the queue is full at every step, and loading is paid for in the cores that it takes from the step.
     on_gpu = setting.runtime.device.type == "cuda"
     untimed = max(4, math.ceil(PREFETCH * CORES / 3)) if on_gpu else 0
     turns: dict[str, list[Turn]] = {name: [] for name in arms}
-    for _ in range(setting.sizes.rounds):
+    for _ in range(rounds):
         for name, arm in arms.items():
             time.sleep(0.5 if on_gpu else 0.05)  # for the last arm's workers to fill their queue and rest
             turns[name].append(arm.call(Trainer.turn, untimed, setting.sizes.turn))

@@ -31,7 +31,7 @@ def _decoding(setting: Setting, data: str) -> Iterator[Row]:
         return lambda: deque(map(then, training_batches(config, index, split, loader, range(1, STEPS + 1))), 0)
 
     def rates(arms: dict[str, Callable[[], object]]) -> list[Figure]:
-        times = alternate(arms, runtime, setting.sizes.rounds)
+        times = alternate(arms, runtime, setting.sizes.few_rounds)
         return [Figure(name, [STEPS * batch / turn for turn in turns], "images/s") for name, turns in times.items()]
 
     with ExitStack() as stack:
@@ -65,5 +65,5 @@ def executors(setting: Setting) -> Iterator[Row]:
         batches = list(training_batches(config, index, split, loader, range(1, 5)))
     grouped, dense = (Views(config, replace(runtime, compiled=compiled)) for compiled in (False, True))
     arms = {"grouped": lambda: list(map(grouped, batches)), "dense, compiled": lambda: list(map(dense, batches))}
-    times = alternate(arms, runtime, setting.sizes.rounds)
+    times = alternate(arms, runtime, setting.sizes.few_rounds)
     yield Row("both views", [Figure(name, [1000 * t / len(batches) for t in ts], "ms") for name, ts in times.items()])

@@ -20,8 +20,13 @@ class Sizes:
     rounds: int
     turn: int  # timed steps of one arm in a round
 
+    @property
+    def few_rounds(self) -> int:
+        """For what is slow to measure and has no target."""
+        return min(3, self.rounds)
 
-SIZES = {"cuda": Sizes("resnet50", "resnet50", 224, 32, 3, 15), "cpu": Sizes("resnet18", "resnet50", 96, 8, 5, 1)}
+
+SIZES = {"cuda": Sizes("resnet50", "resnet50", 224, 32, 5, 15), "cpu": Sizes("resnet18", "resnet50", 96, 8, 9, 1)}
 
 
 @dataclass(frozen=True)

@@ -76,8 +76,16 @@ def sharpness(images: Tensor, parameters: Tensor) -> Tensor:
 
 
 def hue(images: Tensor, parameters: Tensor) -> Tensor:
-    """m is a share of the colour circle."""
-    return _nearest(kornia.enhance.adjust_hue(_unit(images), parameters[:, 0] * (2 * math.pi)))
+    """m is a share of the colour circle. Kornia's `adjust_hue`, level for level, without its slow trip through HSV."""
+    r, g, b = images.float().split(1, dim=1)
+    most = torch.maximum(torch.maximum(r, g), b)
+    chroma = most - torch.minimum(torch.minimum(r, g), b)
+    angle = torch.where(most == r, g - b, torch.where(most == g, b - r + 2 * chroma, r - g + 4 * chroma))
+    # In sixths of the circle, on which red, green and blue lie at 0, 2 and 4.
+    shift = 6 * parameters[:, :1] - torch.arange(0, 6, 2, device=images.device)
+    away = angle / chroma.clamp(min=1) + shift[:, :, None, None]
+    away = (away - 6 * (away / 6).round()).abs()
+    return (most - chroma * (away - 1).clamp(0, 1)).round().to(torch.uint8)
 
 
 def posterize(images: Tensor, parameters: Tensor) -> Tensor:

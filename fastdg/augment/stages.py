@@ -8,7 +8,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from fastdg.augment.operations import FUNCTIONS, OPERATIONS, Function, encode, identity
+from fastdg.augment.operations import FUNCTIONS, OPERATIONS, Function, encode
 from fastdg.errors import suggest
 from fastdg.transfer import upload
 
@@ -32,13 +32,11 @@ def run_grouped(images: Tensor, stage: Stage) -> Tensor:
     functions, which = stage.functions()
     order = np.argsort(which, kind="stable")
     counts = np.bincount(which, minlength=len(functions)).tolist()
-    groups = upload(order, images.device).split(counts)
+    there, back = upload(np.stack([order, order.argsort()]), images.device)
     parameters = upload(encode(stage.ops, stage.magnitudes)[order], images.device).split(counts)
-    result = images.clone()
-    for function, rows, values in zip(functions, groups, parameters, strict=True):
-        if len(rows) and function is not identity:
-            result.index_copy_(0, rows, function(images.index_select(0, rows), values))
-    return result
+    groups = zip(functions, images.index_select(0, there).split(counts), parameters, strict=True)
+    results = [function(group, values) if len(group) else group for function, group, values in groups]
+    return torch.cat(results).index_select(0, back)
 
 
 def every_function(images: Tensor, functions: tuple[Function, ...], which: Tensor, parameters: Tensor) -> Tensor:

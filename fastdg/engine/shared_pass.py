@@ -38,9 +38,17 @@ class SharedPass:
         # An activation is often saved twice. A weight is the same in both passes, so mixing its rows does no harm.
         for ours, theirs in {(a.data_ptr(), a.shape, a.stride()): (a, b) for a, b in pairs}.values():
             if ours.ndim and len(ours) % len(chose_wider) == 0 and ours.data_ptr() != theirs.data_ptr():
-                ours, theirs = (tensor.data.unflatten(0, (len(chose_wider), -1)) for tensor in (ours, theirs))
-                torch.where(chose_wider.view(-1, *[1] * (ours.ndim - 1)), theirs, ours, out=ours)
+                _overwrite(ours, theirs, chose_wider)
         return features
+
+
+def _overwrite(ours: Tensor, theirs: Tensor, samples: Tensor) -> None:
+    ours, theirs = (tensor.data.unflatten(0, (len(samples), -1)) for tensor in (ours, theirs))
+    mask = samples.view(-1, *[1] * (ours.ndim - 1))
+    if ours.dtype == torch.float32:
+        ours.lerp_(theirs, mask.float())  # exact at 0 and 1, and on a CPU several times as fast as `where`
+    else:
+        torch.where(mask, theirs, ours, out=ours)
 
 
 def _record(function: Callable[[Tensor], Features], images: Tensor) -> tuple[Features, list[Tensor]]:

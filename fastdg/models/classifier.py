@@ -25,8 +25,8 @@ class Normalize(nn.Module):
         self.register_buffer("std", torch.tensor(std).view(3, 1, 1), persistent=False)
 
     def forward(self, images: Tensor) -> Tensor:
-        images = images.contiguous(memory_format=torch.channels_last)
-        return ((images if images.is_floating_point() else images / 255) - self.mean) / self.std
+        normalized = ((images if images.is_floating_point() else images / 255) - self.mean) / self.std
+        return normalized.contiguous(memory_format=torch.channels_last)  # last: three channels do not fill a vector
 
 
 class Head(nn.Linear):

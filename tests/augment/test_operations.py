@@ -1,3 +1,4 @@
+import kornia.enhance
 import numpy as np
 import pytest
 import torch
@@ -43,6 +44,14 @@ def test_operation_matches_pillow_over_its_range(op, device):
 def test_operation_matches_pillow_on_real_images(op, pacs_mini):
     images = [Image.open(file).convert("RGB").resize((96, 96)) for file in sorted(pacs_mini.glob("*/*/*"))[::37]]
     assert_like_pillow(op, errors_over_range(op, images, torch.device("cpu")))
+
+
+def test_hue_is_kornias(device):
+    images = torch.randint(256, (41, 3, 32, 32), dtype=torch.uint8, device=device)
+    images[:, :, 0] = images[:, :1, 0]  # greys, which have no hue
+    shares = torch.linspace(-0.5, 0.5, len(images), device=device)
+    theirs = 255 * kornia.enhance.adjust_hue(images / 255, shares * 2 * torch.pi)
+    assert (apply(images, ["Hue"] * len(images), shares) - theirs).abs().max() < 0.501
 
 
 @pytest.mark.parametrize("op", sorted(set(OPERATIONS) - {"Hue"}))
