@@ -24,7 +24,8 @@ LAST_START = 45  # seconds before the time is up
 
 
 def limits(setting: Setting) -> Iterator[Row]:
-    products = Figure(f"{setting.runtime.precision} matrix products", [setting.matrix_rate / 1e9], "GFLOP/s")
+    rates = [machine.matrix_rate(setting.runtime, rounds=1) / 1e9 for _ in range(setting.sizes.rounds)]
+    products = Figure(f"{setting.runtime.precision} matrix products", rates, "GFLOP/s")
     yield Row("the machine", [products, Figure("memory bandwidth", [setting.bandwidth / 1e9], "GB/s")])
 
 

@@ -12,7 +12,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from bench.arms import BASELINES, Arm, Trainer, Turn
 from bench.baseline_data import PREFETCH
-from bench.machine import CORES
+from bench.machine import CORES, matrix_rate
 from bench.setting import Case, Setting, open_data
 from bench.table import Figure, Row
 from fastdg.engine.batches import Batch
@@ -55,7 +55,7 @@ def measure(setting: Setting, case: Case) -> Iterator[Row]:
                 if "=" not in name:  # an opt-in lever that fails must not cost the other arms their figures
                     raise
                 yield Row(f"{title}, with {name}", problem=f"failed: {first_line(error)}")
-        turns = _take_turns(setting, arms, sizes.rounds if case.method == "dcaug_label" else sizes.few_rounds)
+        turns, limits = _take_turns(setting, arms, sizes.rounds if case.method == "dcaug_label" else sizes.few_rounds)
         evaluation = arms["fastdg"].call(Trainer.evaluation_rates, sizes.rounds) if is_headline else {}
 
     ours = [turn.seconds for turn in turns["fastdg"]]
@@ -71,9 +71,10 @@ def measure(setting: Setting, case: Case) -> Iterator[Row]:
     yield Row("… by stage", _stages(turns["fastdg"]))
     yield Row("… peak memory", [Figure(name, [taken[-1].peak_bytes / 1e9], "GB") for name, taken in turns.items()])
     yield Row("… to the first step", [Figure(name, [arm.first_step], "s") for name, arm in arms.items()])
-    rate = _flops_per_image(setting, case) * batch / step
-    share = Figure("of the matrix-product rate", [100 * rate / setting.matrix_rate], "%")
-    yield Row("… arithmetic", [Figure("", [rate / 1e9], "GFLOP/s"), share])
+    flops = _flops_per_image(setting, case) * batch
+    shares = [100 * flops / own / limit for own, limit in zip(ours, limits, strict=True)]
+    rate = Figure("", [flops / own / 1e9 for own in ours], "GFLOP/s")
+    yield Row("… arithmetic", [rate, Figure("of the matrix-product rate", shares, "%")])
     if evaluation:
         yield Row("… evaluation", [Figure(name, values, "images/s") for name, values in evaluation.items()])
         evaluating = PACS_RUN["evaluated images"] / median(evaluation["cached"])
@@ -81,17 +82,20 @@ def measure(setting: Setting, case: Case) -> Iterator[Row]:
         yield Row("… 5,000 steps and PACS's evaluations", [Figure("projected", [whole / 60], "min")])
 
 
-def _take_turns(setting: Setting, arms: dict[str, Arm], rounds: int) -> dict[str, list[Turn]]:
+def _take_turns(setting: Setting, arms: dict[str, Arm], rounds: int) -> tuple[dict[str, list[Turn]], list[float]]:
+    """Also the matrix-product rate just before each of fastdg's turns: on a shared machine it drifts."""
     # A GPU can outrun its loader, so a turn first uses up the batches that were made while the arm was waiting.
     # On a CPU the queue is full at every step, and loading is paid for in the cores that it takes from the step.
     on_gpu = setting.runtime.device.type == "cuda"
     untimed = max(4, math.ceil(PREFETCH * CORES / 3)) if on_gpu else 0
     turns: dict[str, list[Turn]] = {name: [] for name in arms}
-    for _ in range(rounds):
+    limits = []
+    for number in range(rounds):
+        limits.append(matrix_rate(setting.runtime, rounds=1))
         for name, arm in arms.items():
             time.sleep(0.5 if on_gpu else 0.05)  # for the last arm's workers to fill their queue and rest
-            turns[name].append(arm.call(Trainer.turn, untimed, setting.sizes.turn))
-    return turns
+            turns[name].append(arm.call(Trainer.turn, untimed + (number == 0), setting.sizes.turn))
+    return turns, limits
 
 
 def _stages(turns: list[Turn]) -> list[Figure]:

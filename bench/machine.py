@@ -59,11 +59,11 @@ def alternate(arms: Mapping[str, Callable[[], object]], runtime: Runtime, rounds
     return {name: [turn[name] for turn in turns] for name in arms}
 
 
-def matrix_rate(runtime: Runtime) -> float:
+def matrix_rate(runtime: Runtime, rounds: int) -> float:
     """FLOP/s, in the step's own precision."""
-    side = 8192 if runtime.device.type == "cuda" else 2048
+    side = 8192 if runtime.device.type == "cuda" else 1536
     a, b, product = torch.randn(3, side, side, dtype=HALF.get(runtime.precision), device=runtime.device)
-    return 2 * math.pow(side, 3) / median(alternate({"": lambda: torch.mm(a, b, out=product)}, runtime, 5)[""])
+    return 2 * math.pow(side, 3) / median(alternate({"": lambda: torch.mm(a, b, out=product)}, runtime, rounds)[""])
 
 
 def bandwidth(runtime: Runtime) -> float:

@@ -26,7 +26,7 @@ class Sizes:
         return min(3, self.rounds)
 
 
-SIZES = {"cuda": Sizes("resnet50", "resnet50", 224, 32, 5, 15), "cpu": Sizes("resnet18", "resnet50", 96, 8, 9, 1)}
+SIZES = {"cuda": Sizes("resnet50", "resnet50", 224, 32, 5, 15), "cpu": Sizes("resnet18", "resnet50", 96, 8, 7, 1)}
 
 
 @dataclass(frozen=True)
@@ -70,10 +70,6 @@ class Setting:
 
     def title(self, case: Case) -> str:
         return f"`{case.method}`, {case.network}, {case.data}, {self.batch_size(case)} a step"
-
-    @cached_property
-    def matrix_rate(self) -> float:
-        return machine.matrix_rate(self.runtime)
 
     @cached_property
     def bandwidth(self) -> float:

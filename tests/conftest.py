@@ -27,6 +27,7 @@ def device(request, monkeypatch):
     if request.param == "cpu":
         return torch.device("cpu")
     monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)  # the references are true fp32
+    torch.compiler.reset()  # or earlier tests' graphs use up the limit, and this one runs eagerly
     return torch.device("cuda", 0)
 
 

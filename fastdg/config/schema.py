@@ -46,7 +46,7 @@ class DataConfig:
     holdout: float = _bounded(0.2, "above 0 and below 1", lambda value: 0 < value < 1)
     backend: str = one_of("auto", "dali", "torch")
     threads: int | None = between(1, 1024, default=None)
-    cache_gb: float = at_least(0, default=2.0)
+    cache_gb: float = at_least(0, default=1.0)
 
 
 @dataclass

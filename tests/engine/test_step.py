@@ -93,10 +93,12 @@ def test_each_part_compiles_whole_and_once(settings, monkeypatch):
     assert graphs[0] >= 4 and len(set(graphs)) == 1
 
 
-def test_generated_code_trains_like_eager_code(device):
+@pytest.mark.parametrize("cuda_graphs", [True, pytest.param(False, marks=pytest.mark.gpu)])  # a CPU captures none
+def test_generated_code_trains_like_eager_code(device, cuda_graphs):
     settings = f"method=teach_dcaug_sfa {SFA} dcaug.lam=0.2 augment.jitter=0 augment.gray=0 augment.flip=0"
-    (_, eager), (_, compiled) = make_step(device, settings), make_step(device, settings, compiled=True)
-    for number in (1, 2, 3):
+    _, eager = make_step(device, settings)
+    _, compiled = make_step(device, settings, compiled=True, cuda_graphs=cuda_graphs)
+    for number in range(1, 6):
         batch = make_batch(number, 32, device)
         assert (compiled.views(batch)[1].float() - eager.views(batch)[1]).abs().max() <= 1
         assert compiled(batch)["loss"].item() == pytest.approx(eager(batch)["loss"].item(), rel=1e-2)
