@@ -115,8 +115,10 @@ def warp(images: Tensor, parameters: Tensor) -> Tensor:
     from_x, from_y = a * x + b * y + c, d * x + e * y + f
     # Pillow does not blend with the fill: it repeats the border, and blacks out what falls outside.
     inside = (from_x >= -width / 2) & (from_x < width / 2) & (from_y >= -height / 2) & (from_y < height / 2)
+    # Normalised here: Kornia would do it with a copy from the host, which waits for the device.
+    grid = from_x * (2 / width), from_y * (2 / height)
     warped = kornia.geometry.transform.remap(
-        images.float(), from_x + (width - 1) / 2, from_y + (height - 1) / 2, padding_mode="border", align_corners=True
+        images.float(), *grid, padding_mode="border", align_corners=False, normalized_coordinates=True
     )
     return _truncate(warped) * inside[:, None]
 

@@ -8,7 +8,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from fastdg.augment.operations import FUNCTIONS, OPERATIONS, Function, encode
+from fastdg.augment.operations import FUNCTIONS, OPERATIONS, Function, encode, equalize, identity
 from fastdg.errors import suggest
 from fastdg.transfer import upload
 
@@ -47,10 +47,18 @@ def every_function(images: Tensor, functions: tuple[Function, ...], which: Tenso
 
 
 def run_dense(images: Tensor, stage: Stage, kernel: Callable[..., Tensor] = every_function) -> Tensor:
-    """Every function on every sample: fixed shapes, so a compiled `kernel` fuses it into a few passes."""
+    """Every function on every sample: fixed shapes, so a compiled `kernel` fuses it into a few passes.
+
+    Equalize is the exception. Its histogram cannot be fused, and on a GPU takes an atomic addition for each pixel.
+    """
     functions, which = stage.functions()
-    parameters = encode(stage.ops, stage.magnitudes)
-    return kernel(images, functions, upload(which, images.device), upload(parameters, images.device))
+    fused = tuple(identity if function is equalize else function for function in functions)
+    parameters = upload(encode(stage.ops, stage.magnitudes), images.device)
+    result = kernel(images, fused, upload(which, images.device), parameters)
+    if "Equalize" not in stage.ops:
+        return result
+    rows = upload(np.flatnonzero(which == functions.index(equalize)), images.device)
+    return result.index_copy(0, rows, equalize(images.index_select(0, rows), parameters))
 
 
 def apply(images: Tensor, ops: Sequence[str], magnitudes: Tensor | Sequence[float]) -> Tensor:

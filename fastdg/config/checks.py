@@ -67,7 +67,7 @@ def checked(key: str, value: object) -> Any:
         raise UserError(f"unknown {key} '{typed}'. {suggest(str(typed), choices)}")
     if "range" in limits and typed is not None:
         wording, holds = limits["range"]
-        if not (math.isfinite(typed) and holds(typed)):
+        if not (-math.inf < typed < math.inf and holds(typed)):
             raise UserError(f"{key}={value} is out of range: it must be {wording}.")
     if typed == "":
         raise UserError(f"{key} is empty. Give it a value{', or null' if type(None) in types else ''}.")

@@ -17,6 +17,7 @@ from fastdg.config.checks import KEYS, build, check_combination, checked, flatte
 from fastdg.config.presets import METHOD_KEYS, PRESETS, Settings
 from fastdg.config.schema import Config
 from fastdg.errors import UserError, first_line, suggest
+from fastdg.paths import user_path
 
 log = logging.getLogger(__name__)
 
@@ -83,7 +84,7 @@ def _parse_argument(argument: str) -> tuple[str, object]:
 
 
 def _locate(source: str, folder: Path) -> Path:
-    path = folder / Path(source).expanduser()
+    path = folder / user_path(source)
     if path.is_file():
         return path
     # `configs/pacs.yaml` works outside a checkout too.
@@ -130,7 +131,8 @@ def _read_yaml(path: Path) -> dict[Any, Any]:
             tree = OmegaConf.to_container(OmegaConf.load(file), resolve=True)
     except yaml.MarkedYAMLError as error:
         where = f"line {error.problem_mark.line + 1}: " if error.problem_mark else ""
-        raise UserError(f"{where}{error.problem}.") from None
+        hint = " YAML is indented with spaces, not tabs." * ("cannot start any token" in str(error.problem))
+        raise UserError(f"{where}{error.problem}.{hint}") from None
     except (OSError, yaml.YAMLError, OmegaConfBaseException) as error:
         raise UserError(f"cannot be read as UTF-8 YAML: {first_line(error)}.") from None
     if not isinstance(tree, dict):

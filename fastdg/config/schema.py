@@ -73,7 +73,7 @@ class ModelConfig:
 
 @dataclass
 class TrainConfig:
-    steps: int = at_least(1, default=5000)
+    steps: int = between(1, 10**9, default=5000)
     eval_every: int = at_least(1, default=200)
     log_every: int = at_least(1, default=50)
     device: str = one_of("auto", "cpu", "cuda")

@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 
 from fastdg.data.images import UNREADABLE, read_header, why_unreadable
 from fastdg.errors import UserError, suggest
+from fastdg.paths import user_path
 
 log = logging.getLogger(__name__)
 
@@ -47,7 +48,7 @@ class Index:
 
 
 def build_index(root: str | Path) -> Index:
-    root = Path(root).expanduser().absolute()
+    root = user_path(root).absolute()
     _check_root(root)
     try:
         found = [

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image, ImageDraw, ImageFilter
 
-from fastdg.cache_folder import cache_folder
+from fastdg.paths import cache_folder
 
 log = logging.getLogger(__name__)
 

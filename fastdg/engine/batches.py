@@ -1,6 +1,6 @@
 """Training batches: the plan for a step, its images from the loader, and its views."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial, reduce
 
@@ -28,10 +28,8 @@ class Batch:
     domains: Tensor  # [B], numbered among the sources
 
 
-def training_batches(
-    config: Config, index: Index, split: Split, loader: Loader, steps: Iterable[int]
-) -> Iterator[Batch]:
-    steps, per_domain = list(steps), config.data.batch_per_domain
+def training_batches(config: Config, index: Index, split: Split, loader: Loader, steps: range) -> Iterator[Batch]:
+    per_domain = config.data.batch_per_domain
     area = config.augment.crop_area if config.augment.crop else None
     requests = (training_request(index, split, per_domain, area, config.seed, step) for step in steps)
     domains = np.arange(len(split.train), dtype=np.int64).repeat(per_domain)

@@ -41,6 +41,11 @@ def build_learners(config: Config, split: Split, runtime: Runtime) -> dict[Task,
             f"'{next(iter(split.train))}'. Use method=dcaug_label or teach_dcaug, which need no domain labels."
         )
     learners: dict[Task, Learner] = {"label": _label_learner(config, split.classes, runtime)}
+    lone_image = config.data.batch_per_domain * len(split.train) == 1
+    if lone_image and any(norm.training for norm in learners["label"].model.batch_norms()):
+        raise UserError(
+            "batch norm cannot train on one image. Raise data.batch_per_domain or set model.freeze_bn=true."
+        )
     if config.dcaug.needs_domains:
         learners["domain"] = _domain_learner(config, list(split.train), runtime)
     return learners

@@ -7,8 +7,9 @@ import sys
 from collections.abc import Callable
 from contextlib import AbstractContextManager, ExitStack, closing
 from functools import partial
-from pathlib import Path
 from typing import Any
+
+import torch
 
 from fastdg.config import Config
 from fastdg.data.cache import CachedLoader
@@ -24,7 +25,8 @@ from fastdg.engine.loop import Progress, fit
 from fastdg.engine.runtime import choose_runtime
 from fastdg.engine.step import Step
 from fastdg.engine.trace import Trace
-from fastdg.errors import UserError
+from fastdg.errors import TrainingError, UserError, first_line
+from fastdg.paths import user_path
 from fastdg.results.model_file import restore_weights
 from fastdg.results.run_folder import RunFolder
 
@@ -35,9 +37,19 @@ LIBRARIES = ("fastdg", "torch", "torchvision", "timm", "kornia", "triton", "nvid
 
 def train(config: Config, progress: Callable[[int], AbstractContextManager[Progress]]) -> dict[str, Any]:
     """Returns what result.json holds. Every check comes before the first write."""
+    try:
+        return _train(config, progress)
+    except torch.OutOfMemoryError as error:
+        raise TrainingError(
+            f"{first_line(error).partition('. ')[0]}. Lower data.batch_per_domain, data.image_size or data.cache_gb, "
+            "or check that no other job is using the device."
+        ) from None
+
+
+def _train(config: Config, progress: Callable[[int], AbstractContextManager[Progress]]) -> dict[str, Any]:
     if int(os.environ.get("WORLD_SIZE", 1)) > 1:
         raise UserError("a run is one process on one device, and this was started as several. Start it with python.")
-    folder = RunFolder(Path(str(config.out)).expanduser())
+    folder = RunFolder(user_path(str(config.out)))
     finished = folder.finished_result(config)
     index = _find_data(config)
     if finished is not None:

@@ -9,9 +9,9 @@ from typing import Any
 import torch
 from torch._inductor.runtime.cache_dir_utils import default_cache_dir
 
-from fastdg.cache_folder import cache_folder
 from fastdg.config.schema import TrainConfig
 from fastdg.errors import UserError, first_line
+from fastdg.paths import cache_folder
 
 log = logging.getLogger(__name__)
 

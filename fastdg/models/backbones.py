@@ -14,6 +14,7 @@ from timm.models import get_pretrained_cfg, is_model, list_models, list_pretrain
 from torch import Tensor, nn
 
 from fastdg.errors import UserError, first_line, suggest
+from fastdg.paths import user_path
 
 log = logging.getLogger(__name__)
 
@@ -46,7 +47,7 @@ class DigitsCNN(nn.Module):
 def create_backbone(name: str, pretrained: bool | str, image_size: int, key: str = "model.pretrained") -> Backbone:
     """`pretrained` may be a safetensors file. `key` is the setting that it came from, for messages."""
     _check_name(name)
-    weights = _read_weights(Path(pretrained).expanduser(), key) if isinstance(pretrained, str) else None
+    weights = _read_weights(user_path(pretrained), key) if isinstance(pretrained, str) else None
     if name == DIGITS and pretrained is True:
         log.warning("%s has no pretrained weights, so it starts from random ones", DIGITS)
 

@@ -11,6 +11,7 @@ from torch import Tensor
 from fastdg.config.schema import ModelConfig
 from fastdg.errors import UserError, first_line
 from fastdg.models.classifier import Classifier, Normalize
+from fastdg.paths import user_path
 from fastdg.results.atomic import write_atomically
 from fastdg.results.run_folder import MODEL_FILE
 
@@ -43,7 +44,7 @@ def load(run: str | Path) -> Classifier:
 
     It takes RGB floats from 0 to 1 (or uint8) as [N, 3, S, S], where S is `.image_size`, and gives logits.
     """
-    path = Path(run).expanduser()
+    path = user_path(run)
     path = path / MODEL_FILE if path.is_dir() else path
     try:
         with safe_open(path, "pt") as file:

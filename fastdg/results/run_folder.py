@@ -31,21 +31,28 @@ class RunFolder:
 
     def finished_result(self, config: Config) -> dict[str, Any] | None:
         """The result, if this very run has finished here. Refuses a folder where training would destroy a file."""
-        present = [file for file in (self.config, self.metrics, self.model, self.trace, self.result) if file.exists()]
-        if present and not (self.config.is_file() and self.config.read_bytes().startswith(CONFIG_HEADER)):
-            raise UserError(f"{present[0]} was not written by fastdg and would be overwritten. Choose another `out`.")
-        if not self.result.exists():
-            return None
-
-        old, new = flatten(asdict(load_config(self.config))), flatten(asdict(config))
-        if changes := [
-            f"{key}={old[key]} there, {new[key]} here" for key in new if key != "out" and old[key] != new[key]
-        ]:
-            raise self._taken("; ".join(changes))
         try:
-            return dict(json.loads(self.result.read_bytes()))
-        except ValueError:
-            raise self._taken("its result.json is damaged") from None
+            files = self.config, self.metrics, self.model, self.trace, self.result
+            present = [file for file in files if file.exists()]
+            ours = self.config.is_file() and self.config.read_bytes().startswith(CONFIG_HEADER)
+        except OSError as error:
+            raise UserError(f"cannot use out={self.path}: {error.strerror}. Choose another `out`.") from None
+        if present and not ours:
+            raise UserError(f"{present[0]} was not written by fastdg and would be overwritten. Choose another `out`.")
+
+        if self.result in present or self.model in present:
+            old, new = flatten(asdict(load_config(self.config))), flatten(asdict(config))
+            if changed := [key for key in new if key != "out" and old[key] != new[key]]:
+                raise self._taken("; ".join(f"{key}={old[key]} there, {new[key]} here" for key in changed))
+        if self.result not in present:
+            return None
+        try:
+            result = dict(json.loads(self.result.read_bytes()))
+        except (ValueError, TypeError):
+            result = {}
+        if "data_fingerprint" not in result:
+            raise self._taken("its result.json is damaged")
+        return result
 
     def check_same_data(self, result: dict[str, Any], fingerprint: str) -> None:
         if result["data_fingerprint"] != fingerprint:
@@ -88,4 +95,5 @@ class RunFolder:
         return result
 
     def _taken(self, why: str) -> UserError:
-        return UserError(f"{self.path} holds a finished run ({why}). Choose another `out`, or delete that folder.")
+        what = "a finished run" if self.result.exists() else "the model of a run that did not finish"
+        return UserError(f"{self.path} holds {what} ({why}). Choose another `out`, or delete that folder.")

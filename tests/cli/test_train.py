@@ -6,6 +6,7 @@ import subprocess
 import sys
 
 import pytest
+import torch
 from filelock import FileLock
 
 from fastdg.cli import main
@@ -31,6 +32,8 @@ def contents(folder):
         ("data.image_size=8", "cannot take data.image_size=8"),
         ("data.root={tmp}", "no images in {tmp}"),
         ("data.root={tmp}/gone", "looked in {tmp}/gone"),
+        ("data.root=~nobody-at-all/data", "no such user"),
+        ("out=" + 300 * "x", "cannot use out="),
         ("data.root=null", "data.root is not set"),
         ("out=/dev/null/run", "cannot write to out="),
     ],
@@ -69,6 +72,27 @@ def test_a_finished_run_is_never_overwritten(digits, tmp_path, capsys):
     (root / "pen/0/000.jpg").unlink()
     assert main(["train", *short_run(root, out)]) == 2 and "have changed" in capsys.readouterr().err
     assert contents(out) == before
+
+
+def test_an_unfinished_runs_model_is_replaced_only_by_the_same_run(digits, tmp_path, capsys):
+    first = train(digits, tmp_path)
+    (tmp_path / "result.json").unlink()
+    before = contents(tmp_path)
+    assert main(["train", *short_run(digits, tmp_path), "seed=1"]) == 2 and contents(tmp_path) == before
+    assert train(digits, tmp_path)["val_accuracy"] == first["val_accuracy"] and len(metrics(tmp_path)) == 6
+    assert "Starting again from step 1" in capsys.readouterr().err
+
+
+@pytest.mark.gpu
+def test_running_out_of_memory_names_the_keys(digits, tmp_path, capsys):
+    settings = "train.device=cuda data.backend=torch data.image_size=1024 data.batch_per_domain=64 method=erm"
+    torch.cuda.empty_cache()
+    torch.cuda.set_per_process_memory_fraction(0.02)
+    try:
+        assert main(["train", *short_run(digits, tmp_path), *settings.split()]) == 1
+    finally:
+        torch.cuda.set_per_process_memory_fraction(1.0)
+    assert "Lower data.batch_per_domain" in capsys.readouterr().err
 
 
 def test_a_folder_with_other_files_or_another_job_is_refused(digits, tmp_path, capsys):

@@ -50,6 +50,7 @@ def test_yaml_as_editors_save_it(tmp_path, encoding):
         ("optim:\n  lr: 1\n bad", "line 3"),
         ("seed: 1\nseed: 2\n", "line 2: found duplicate key"),
         ("optim: {rl: 1}", "mine.yaml: unknown key 'optim.rl'. Did you mean 'optim.lr'?"),
+        ("optim:\n\tlr: 1", "not tabs"),
         ("- seed", "expected lines of `key: value`"),
         ("base: mine.yaml", "its own base"),
         ("base: pasc", "Did you mean 'pacs'?"),

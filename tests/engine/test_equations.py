@@ -164,7 +164,7 @@ def compare(config, step, layer, seen, device):
                     decided.append(r2 >= r1)
                 chosen.append(x2 if chose_wider[i] else x1)
             images = torch.stack(chosen)
-            assert figures["wider_fraction"] == pytest.approx(chose_wider.sum().item() / len(samples))
+            assert figures["wider_fraction"].item() == pytest.approx(chose_wider.sum().item() / len(samples))
 
         if layer and number > config.sfa.warmup:
             xi = seen["xi"][0] if config.sfa.adaptive else None

@@ -5,6 +5,7 @@ import pytest
 import torch
 from torch._dynamo.testing import CompileCounterWithBackend
 from torch._subclasses.fake_tensor import DataDependentOutputException, FakeTensorMode
+from torch.overrides import TorchFunctionMode
 
 from fastdg.augment import OPERATIONS
 from fastdg.augment.stages import Stage, run_dense, run_grouped
@@ -50,8 +51,16 @@ def test_step_never_reads_the_device(settings, precision, monkeypatch):
 
 @pytest.mark.parametrize("run", [run_grouped, run_dense])
 def test_no_operation_reads_or_leaves_the_images_device(run):
+    class NoLiterals(TorchFunctionMode):
+        def __torch_function__(self, function, types, args=(), kwargs=None):
+            result = function(*args, **kwargs or {})
+            if function in (torch.tensor, torch.as_tensor, torch.Tensor.new_tensor) and result.is_meta:
+                assert torch.is_tensor(args[-1]) and args[-1].is_meta, "on CUDA, this copy waits for the device"
+            return result
+
     images = torch.empty(len(OPERATIONS), 3, 8, 8, dtype=torch.uint8, device="meta")
-    assert run(images, Stage(OPERATIONS, list(OPERATIONS), np.ones(len(images)))).is_meta
+    with NoLiterals():
+        assert run(images, Stage(OPERATIONS, list(OPERATIONS), np.ones(len(images)))).is_meta
 
 
 def test_a_read_would_be_caught(monkeypatch):
