@@ -20,7 +20,7 @@ from fastdg.results.atomic import write_atomically
 
 Part = Callable[[Setting], Iterable[Row]]
 
-LAST_START = 45  # seconds before the time is up
+LAST_START = 35  # seconds before the time is up
 
 
 def limits(setting: Setting) -> Iterator[Row]:
@@ -30,10 +30,14 @@ def limits(setting: Setting) -> Iterator[Row]:
 
 
 def parts(setting: Setting) -> dict[str, Part]:
-    """In the order in which they run. A later one may give its time as a share of an earlier one's step."""
-    cases = {f"{c.method}/{c.network}/{c.data}": partial(end_to_end.measure, case=c) for c in end_to_end.cases(setting)}
-    others = [inputs.decoding, fused.covariance, fused.kernels, inputs.executors]
-    return {"limits": limits, **cases, **{part.__name__: part for part in others}, "agreement": agreement.measure}
+    """Those with a target come first, in case time runs out. One may be a share of an earlier one's step."""
+    first, second, third, *others = (
+        {f"{case.method}/{case.network}/{case.data}": partial(end_to_end.measure, case=case)}
+        for case in end_to_end.cases(setting)
+    )
+    cheap: dict[str, Part] = {"decoding": inputs.decoding, "kernels": fused.kernels, "agreement": agreement.measure}
+    order: dict[str, Part] = {"limits": limits, **first, **cheap, **second, **third, "covariance": fused.covariance}
+    return order | {name: part for case in others for name, part in case.items()} | {"executors": inputs.executors}
 
 
 def parse(argv: list[str] | None) -> argparse.Namespace:
@@ -88,7 +92,7 @@ def run(arguments: argparse.Namespace, folder: Path) -> int:
     where = f"{about['device']}, {about['cores']} cores of {about['processor']}, {runtime.precision}"
     print(f"{where}, {setting.sizes.image_size} px\n\n{markdown(rows)}")
     print(f"{time.monotonic() - start:4.0f} s  wrote {arguments.out}", file=sys.stderr)
-    return int(any(row.problem.startswith("failed") for row in rows))
+    return int(any(row.problem.startswith(("failed", "not run")) for row in rows))
 
 
 def main(argv: list[str] | None = None) -> int:

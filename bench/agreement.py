@@ -43,5 +43,8 @@ def measure(setting: Setting) -> Iterator[Row]:
             for lam in LAMBDAS:
                 full, rounded = (select_views(weak, wider, s, t, batch.labels, lam)[1] for s, t in logits)
                 same[lam] += (full == rounded).tolist()
-    what = f"the same view in bf16 and fp32, {case.network} after {trained} steps, {len(same[0.5])} samples"
+    network = f"{'pretrained' if setting.pretrained else 'random'} {case.network} after {trained} steps"
+    what = (
+        f"the same view in bf16 and fp32: {network}, {len(same[0.5])} {'real' if setting.pacs else 'generated'} images"
+    )
     yield Row(what, [Figure(f"λ = {lam}:", [100 * fmean(same[lam])], "%") for lam in LAMBDAS])

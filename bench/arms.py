@@ -11,6 +11,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 
 from bench.baseline_data import BaselineLoader
@@ -93,6 +94,8 @@ class Trainer:
         for _ in range(untimed):
             self.step(next(self.batches))
         clock = StageClock(self.runtime.device)
+        if clock.on_gpu:
+            torch.cuda.reset_peak_memory_stats()  # the first steps try out algorithms in large buffers
         with watched_by(clock):
             elapsed = seconds(lambda: self.step(next(self.batches)), self.runtime, timed)
         stages = {stage: total / timed for stage, total in clock.totals().items()}
@@ -101,9 +104,15 @@ class Trainer:
         torch.cuda.empty_cache()  # the next arm needs the room
         return Turn(elapsed, stages, torch.cuda.max_memory_allocated())
 
+    def what_ran(self) -> dict[str, Any]:
+        """fastdg's side of any fallback, so that a figure is not credited to code that did not run."""
+        how = {"backend": self.backend, "compiled": self.runtime.compiled, "cuda_graphs": self.runtime.cuda_graphs}
+        return how | {"reuse_scoring": bool(self.step.shared), "kernels": self.step.kernels}
+
     def evaluation_rates(self, rounds: int) -> dict[str, list[float]]:
         """Images a second, when each evaluation decodes and when it need not."""
-        size, parts = 2 * self.batch_size, self.split.validation
+        size = 2 * self.batch_size
+        parts = {"": np.resize(np.arange(len(self.index.files)), (8 if self.runtime.compiled else 1) * size)}
         loader = make_loader(self.backend, self.index, self.config.data, size, self.runtime.device)
         loaders = {"cached": CachedLoader(loader, self.config.data.cache_gb * 1e9), "decoding": loader}
         rates: dict[str, list[float]] = defaultdict(list)

@@ -56,6 +56,7 @@ def measure(setting: Setting, case: Case) -> Iterator[Row]:
                     raise
                 yield Row(f"{title}, with {name}", problem=f"failed: {first_line(error)}")
         turns, limits = _take_turns(setting, arms, sizes.rounds if case.method == "dcaug_label" else sizes.few_rounds)
+        ran = {name: arm.call(Trainer.what_ran) for name, arm in arms.items() if name not in BASELINES}
         evaluation = arms["fastdg"].call(Trainer.evaluation_rates, sizes.rounds) if is_headline else {}
 
     ours = [turn.seconds for turn in turns["fastdg"]]
@@ -65,12 +66,16 @@ def measure(setting: Setting, case: Case) -> Iterator[Row]:
         Figure(f"over {name}", [turn.seconds / own for turn, own in zip(taken, ours, strict=True)], "×")
         for name, taken in list(turns.items())[1:]
     ]
-    yield Row(f"**{title}**", rates + ratios)
+    idle = [name for name in ran if "=" in name and ran[name] == ran["fastdg"]]
+    yield Row(f"**{title}**", rates + ratios, "; ".join(f"{name} changed nothing" for name in idle), ran)
     if case.method != "dcaug_label" and case != everything_on(setting):
         return
     yield Row("… by stage", _stages(turns["fastdg"]))
-    yield Row("… peak memory", [Figure(name, [taken[-1].peak_bytes / 1e9], "GB") for name, taken in turns.items()])
-    yield Row("… to the first step", [Figure(name, [arm.first_step], "s") for name, arm in arms.items()])
+    on_gpu = setting.runtime.device.type == "cuda"
+    memory = "peak of torch's allocator, without DALI's buffers" if on_gpu else "peak memory, without workers"
+    yield Row(f"… {memory}", [Figure(name, [taken[-1].peak_bytes / 1e9], "GB") for name, taken in turns.items()])
+    start = "… to the first step" + (f", compile cache {setting.compile_cache}" if setting.runtime.compiled else "")
+    yield Row(start, [Figure(name, [arm.first_step], "s") for name, arm in arms.items()])
     flops = _flops_per_image(setting, case) * batch
     shares = [100 * flops / own / limit for own, limit in zip(ours, limits, strict=True)]
     rate = Figure("", [flops / own / 1e9 for own in ours], "GFLOP/s")
@@ -88,13 +93,14 @@ def _take_turns(setting: Setting, arms: dict[str, Arm], rounds: int) -> tuple[di
     # On a CPU the queue is full at every step, and loading is paid for in the cores that it takes from the step.
     on_gpu = setting.runtime.device.type == "cuda"
     untimed = max(4, math.ceil(PREFETCH * CORES / 3)) if on_gpu else 0
+    timed = max(setting.sizes.turn, untimed)  # workers deliver in bursts, and a turn has to span them
     turns: dict[str, list[Turn]] = {name: [] for name in arms}
     limits = []
     for number in range(rounds):
         limits.append(matrix_rate(setting.runtime, rounds=1))
         for name, arm in arms.items():
             time.sleep(0.5 if on_gpu else 0.05)  # for the last arm's workers to fill their queue and rest
-            turns[name].append(arm.call(Trainer.turn, untimed + (number == 0), setting.sizes.turn))
+            turns[name].append(arm.call(Trainer.turn, untimed + (number == 0), timed))
     return turns, limits
 
 

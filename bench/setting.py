@@ -4,6 +4,8 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 
+from torch._inductor.runtime.cache_dir_utils import cache_dir
+
 from bench import files, machine
 from fastdg.config import Config, load_config
 from fastdg.data.index import Index, build_index
@@ -44,6 +46,10 @@ class Setting:
     pacs: Path | None = None  # real images, in place of the generated ones
     pretrained: bool = False
     step_seconds: dict[Case, float] = field(default_factory=dict)  # fastdg's, for the parts that report a share
+
+    def __post_init__(self) -> None:
+        # The trial at start-up leaves one graph there.
+        self.compile_cache = "in use" if len(list(Path(cache_dir()).glob("fxgraph/*/*"))) > 1 else "empty"
 
     def config(self, case: Case, *more: str) -> Config:
         """The shipped config of the case's data, resized. SFA is past its warm-up."""

@@ -26,6 +26,7 @@ class Row:
     what: str
     figures: list[Figure] = field(default_factory=list)
     problem: str = ""  # why a figure is missing
+    what_ran: dict[str, object] = field(default_factory=dict)  # by arm; in the JSON only
 
 
 def _short(value: float) -> str:
