@@ -22,7 +22,7 @@ LAMBDAS = (0.2, 0.5, 0.8)
 
 def measure(setting: Setting) -> Iterator[Row]:
     """After a short run, whose teacher lags by a fifth of its length, as in the protocol."""
-    trained, scored = 20 * setting.sizes.turn, setting.sizes.rounds
+    trained, scored = 20 * setting.sizes.turn, 3 * setting.sizes.turn
     case, device = headline(setting), setting.runtime.device
     config = setting.config(case, f"teacher.decay={1 - 5 / trained}")
     index, split = open_data(config)

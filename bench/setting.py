@@ -28,7 +28,7 @@ class Sizes:
         return min(3, self.rounds)
 
 
-SIZES = {"cuda": Sizes("resnet50", "resnet50", 224, 32, 5, 15), "cpu": Sizes("resnet18", "resnet50", 96, 8, 7, 1)}
+SIZES = {"cuda": Sizes("resnet50", "resnet50", 224, 32, 5, 15), "cpu": Sizes("resnet18", "resnet50", 96, 8, 5, 1)}
 
 
 @dataclass(frozen=True)
