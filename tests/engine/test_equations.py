@@ -5,6 +5,7 @@ import copy
 import pytest
 import timm
 import torch
+import torch.nn.functional as F
 from safetensors.torch import save_file
 from torch import nn
 
@@ -17,7 +18,7 @@ from tests.support import papers
 from tests.support.runs import CLASSES, make_batch, make_step
 from tests.support.weights import relative_error, roughen
 
-ROUNDING = 5e-3  # relative. Mostly it is 1e-6, but now and then rounding flips a ReLU or a max-pool
+ROUNDING = 1e-3  # relative
 
 COMMON = "dcaug.lam=0.3 teacher.decay=0.6 sfa.warmup=1 sfa.update_every=2 optim.lr=3e-4 optim.weight_decay=1e-2"
 SGD = "optim.name=sgd optim.lr=3e-3 optim.backbone_lr_scale=2 dcaug.domain_lr=1e-3"
@@ -88,6 +89,17 @@ def seen(monkeypatch):
     keep(ClassCovariance, "sample", "xi")
     keep(dcaug, "select", "selected")
     return seen
+
+
+@pytest.fixture(autouse=True)
+def smooth(monkeypatch):
+    """Rounding can flip a ReLU or a max-pool, and move a gradient by 1%. Without kinks, the bound can be tight."""
+
+    def soft_max_pool(pool, x):
+        return F.avg_pool2d((2 * x).exp(), pool.kernel_size, pool.stride, pool.padding).log() / 2
+
+    monkeypatch.setattr(nn.ReLU, "forward", lambda relu, x: F.silu(x, relu.inplace))
+    monkeypatch.setattr(nn.MaxPool2d, "forward", soft_max_pool)
 
 
 def keep_kernel_draws(seen, monkeypatch):
