@@ -21,8 +21,9 @@ setup: $(READY)
 demo: $(READY)
 	$(PYTHON) -m fastdg train demo
 
+# Most tests spend their time importing and compiling, on one core.
 test: $(READY)
-	$(PYTHON) -m pytest -m "not gpu"
+	OMP_NUM_THREADS=1 $(PYTHON) -m pytest -m "not gpu" --numprocesses auto --maxprocesses 4 --dist worksteal
 
 test-gpu: $(READY)
 	$(PYTHON) -c 'import sys, torch; torch.cuda.is_available() or sys.exit("make test-gpu needs a CUDA device")'

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from difflib import get_close_matches
+from signal import Signals
 
 MOST_LISTED = 16
 
@@ -12,6 +13,18 @@ class UserError(ValueError):
 
 class TrainingError(RuntimeError):
     """A run that began and cannot go on."""
+
+
+class Stopped(Exception):
+    """A signal has asked the run to stop where it can be resumed."""
+
+    def __init__(self, signal: Signals) -> None:
+        super().__init__(signal)
+        self.signal = signal
+
+
+def exit_status(error: Exception) -> int:
+    return 128 + error.signal if isinstance(error, Stopped) else 2 if isinstance(error, UserError) else 1
 
 
 def suggest(name: str, choices: Iterable[str]) -> str:

@@ -12,12 +12,14 @@ class Purpose(IntEnum):
     CROPS = 1
     WEAK = 2
     WIDER = 3
-    TORCH = 4  # initial weights at step 0; dropout and SFA's noise afterwards
+    TORCH = 4  # initial weights at step 0; dropout and SFA's α and β afterwards
+    XI = 5
 
 
 def generator(seed: int, step: int, purpose: Purpose) -> np.random.Generator:
     return np.random.default_rng([seed, step, purpose])
 
 
-def torch_seed(seed: int, step: int) -> int:
-    return int(generator(seed, step, Purpose.TORCH).integers(2**63))
+def torch_seed(seed: int, step: int, rank: int = 0) -> int:
+    """The only stream that differs between ranks: with the same one, their images would share masks and noise."""
+    return int(generator(seed, step, Purpose.TORCH).integers(2**63, size=rank + 1)[rank])

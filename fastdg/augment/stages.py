@@ -21,6 +21,9 @@ class Stage:
     ops: list[str]  # [B]
     magnitudes: NDArray[np.float64]  # [B]
 
+    def __getitem__(self, samples: slice) -> "Stage":
+        return Stage(self.candidates, self.ops[samples], self.magnitudes[samples])
+
     def functions(self) -> tuple[tuple[Function, ...], NDArray[np.int64]]:
         """The candidates' distinct functions, and each sample's position among them."""
         functions = tuple(dict.fromkeys(FUNCTIONS[op] for op in self.candidates))

@@ -7,13 +7,15 @@ from collections.abc import Sequence
 
 from fastdg import __version__
 from fastdg.cli import train
-from fastdg.errors import TrainingError, UserError
+from fastdg.cli.job import is_first_rank, report
+from fastdg.errors import Stopped, TrainingError, UserError, exit_status
 
 
 class _Messages(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
-        # sys.stderr is looked up each time: a progress bar replaces it, to keep lines above itself.
-        print(("warning: " if record.levelno >= logging.WARNING else "") + record.getMessage(), file=sys.stderr)
+        if is_first_rank() or hasattr(record, "every_rank"):
+            # sys.stderr is looked up each time: a progress bar replaces it, to keep lines above itself.
+            print(("warning: " if record.levelno >= logging.WARNING else "") + record.getMessage(), file=sys.stderr)
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -28,8 +30,10 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         arguments.run(arguments)
     except (UserError, TrainingError) as error:
-        print(f"error: {error}", file=sys.stderr)
-        return 2 if isinstance(error, UserError) else 1
+        report(str(error))
+        return exit_status(error)
+    except Stopped as stop:
+        return exit_status(stop)
     except KeyboardInterrupt:
         print("interrupted", file=sys.stderr)
         return 130

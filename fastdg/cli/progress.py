@@ -10,15 +10,24 @@ from typing import Any
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 
+from fastdg.cli.job import is_first_rank
+
+
+class Silence:
+    def advance(self, step: int) -> None:
+        pass
+
+    def show(self, line: dict[str, Any]) -> None:
+        pass
+
 
 class Lines:
     def __init__(self, steps: int) -> None:
         self.steps = steps
-        self._first_done = time.monotonic()
+        self._first: tuple[int, float] | None = None  # the first step of this process, and when it was done
 
     def advance(self, step: int) -> None:
-        if step == 1:
-            self._first_done = time.monotonic()
+        self._first = self._first or (step, time.monotonic())
 
     def show(self, line: dict[str, Any]) -> None:
         if "val_accuracy" in line:
@@ -28,10 +37,10 @@ class Lines:
         print(f"step {line['step']}/{self.steps}  {text}", file=sys.stderr)
 
     def time_left(self, step: int) -> str:
-        """By the clock since step 1, so that it allows for evaluations but not for compiling."""
-        if step < 2:
+        """By the clock since the first step, so that it allows for evaluations but not for compiling."""
+        if self._first is None or step == self._first[0]:
             return ""
-        seconds = (time.monotonic() - self._first_done) / (step - 1) * (self.steps - step)
+        seconds = (time.monotonic() - self._first[1]) / (step - self._first[0]) * (self.steps - step)
         return f"{timedelta(seconds=round(seconds))} left"
 
 
@@ -57,9 +66,9 @@ def _figures(line: dict[str, Any]) -> str:
 
 
 @contextmanager
-def show_progress(steps: int) -> Iterator[Lines]:
-    if not sys.stderr.isatty():
-        yield Lines(steps)
+def show_progress(steps: int) -> Iterator[Lines | Silence]:
+    if not (is_first_rank() and sys.stderr.isatty()):
+        yield Lines(steps) if is_first_rank() else Silence()
         return
     columns = BarColumn(), MofNCompleteColumn(), TextColumn("{task.description}"), TextColumn("{task.fields[left]}")
     with Progress(*columns, console=Console(stderr=True), redirect_stdout=False, refresh_per_second=4) as bar:

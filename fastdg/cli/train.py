@@ -5,6 +5,7 @@ from collections.abc import Callable
 from textwrap import fill
 from typing import Any
 
+from fastdg.cli.job import end_rank
 from fastdg.config import load_config
 from fastdg.config.loading import shipped_names
 from fastdg.config.presets import PRESETS
@@ -17,7 +18,9 @@ def register(add_parser: Callable[..., argparse.ArgumentParser]) -> None:
         help="train one model",
         description="Train one model, select a step by source validation, and measure it on the target domain.",
         epilog="\n".join(fill(f"{title}: {', '.join(names)}", subsequent_indent="  ") for title, names in lists.items())
-        + "\n\nexample:\n  fastdg train pacs data.root=data/PACS data.target=sketch out=runs/first",
+        + "\n\nexamples:\n  fastdg train pacs data.root=data/PACS data.target=sketch out=runs/first"
+        + "\n  torchrun --nproc-per-node 8 -m fastdg.train domainnet"
+        + "\n\nThe same command resumes a run that was stopped or killed.",
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
     parser.add_argument("config", metavar="CONFIG", help="a YAML file, or the name of a shipped config")
@@ -29,15 +32,20 @@ def run(arguments: argparse.Namespace) -> None:
     config = load_config(arguments.config, arguments.settings)
     # Imported late, so that --help and a misspelt key are answered without waiting for torch.
     from fastdg.cli.progress import show_progress
+    from fastdg.engine.processes import joined
     from fastdg.engine.run import train
 
-    print(summary(train(config, show_progress), str(config.out)))
+    with joined(end_rank) as ranks:
+        result = train(config, show_progress, ranks)
+        if ranks.first:
+            print(summary(result, str(config.out)), flush=True)
 
 
 def summary(result: dict[str, Any], folder: str) -> str:
     by_domain = ", ".join(f"{name} {accuracy:.1%}" for name, accuracy in result["val_by_domain"].items())
     target = "none held out" if result["target"] is None else f"{result['target_accuracy']:.1%} ({result['target']})"
     how = f"{result['device_name']}, {result['precision']}, {result['backend']} loader"
+    how += f", {result['world_size']} processes" * (result["world_size"] > 1)
     rows = {
         "method": f"{result['method']}, seed {result['seed']}" + (", on synthetic data" * result["synthetic_data"]),
         "selected step": result["selected_step"],

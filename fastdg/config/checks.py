@@ -98,5 +98,9 @@ def check_combination(config: Config) -> None:
         raise UserError(
             "train.reuse_scoring=true rewrites activations that train.cuda_graphs=true has to own. Turn one off."
         )
+    if config.train.cuda_graphs and config.train.micro_batch:
+        raise UserError(
+            "train.micro_batch adds to gradients that train.cuda_graphs=true overwrites at each replay. Turn one off."
+        )
     if sfa.enabled and not (sfa.alpha or sfa.beta or sfa.adaptive):
         raise UserError("SFA has no noise term left. Set sfa.alpha, sfa.beta or sfa.adaptive, or sfa.enabled=false.")

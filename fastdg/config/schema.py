@@ -76,6 +76,8 @@ class TrainConfig:
     steps: int = between(1, 10**9, default=5000)
     eval_every: int = at_least(1, default=200)
     log_every: int = at_least(1, default=50)
+    checkpoint_every: int | None = at_least(1, default=None)
+    micro_batch: int | None = at_least(1, default=None)
     device: str = one_of("auto", "cpu", "cuda")
     precision: str = one_of("auto", "fp32", "bf16", "fp16")
     compile: bool | str = auto_or_bool()

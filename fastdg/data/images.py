@@ -2,6 +2,7 @@
 
 import io
 import os
+import zlib
 from enum import IntEnum
 from pathlib import Path
 
@@ -14,6 +15,7 @@ from fastdg.errors import UserError, first_line
 
 UNREADABLE = (OSError, ValueError, SyntaxError, Image.DecompressionBombError)  # what Pillow raises on a bad file
 JPEG_START, JPEG_END, PNG_END = b"\xff\xd8", b"\xff\xd9", b"IEND\xaeB`\x82"
+TAIL = 4096  # bytes
 
 
 class Encoding(IntEnum):
@@ -22,17 +24,20 @@ class Encoding(IntEnum):
     OTHER = 2  # left to Pillow
 
 
-def read_header(path: str | Path) -> tuple[int, int, Encoding]:
-    """Width, height and encoding, without decoding. Raises one of `UNREADABLE`."""
+def read_header(path: str | Path) -> tuple[int, int, Encoding, int]:
+    """Width, height, encoding and a digest, without decoding. Raises one of `UNREADABLE`."""
     with Path(path).open("rb") as file, Image.open(file) as image:
-        file.seek(max(0, os.fstat(file.fileno()).st_size - len(PNG_END)))
+        length = os.fstat(file.fileno()).st_size
+        file.seek(max(0, length - TAIL))
         tail = file.read()
+        # Checkpoints store these. In a compressed file, nearly any edit changes the length or the last bytes.
+        digest = (length % 2**31) << 32 | zlib.crc32(tail)
         plain = image.mode in ("RGB", "L")
         if plain and image.format == "JPEG" and tail.endswith(JPEG_END):
-            return *image.size, Encoding.JPEG
-        if plain and image.format == "PNG" and tail == PNG_END:
-            return *image.size, Encoding.PNG
-        return *image.size, Encoding.OTHER
+            return *image.size, Encoding.JPEG, digest
+        if plain and image.format == "PNG" and tail.endswith(PNG_END):
+            return *image.size, Encoding.PNG, digest
+        return *image.size, Encoding.OTHER, digest
 
 
 def open_rgb(path: str | Path) -> Image.Image:

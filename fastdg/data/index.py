@@ -38,13 +38,21 @@ class Index:
     label: Ints  # [N]
     size: Ints  # [N, 2]: width, height
     encoding: Ints  # [N]
+    digest: Ints  # [N], of the file
 
     def path(self, row: int) -> str:
         return f"{self.root}/{self.files[row]}"
 
-    def fingerprint(self) -> str:
-        """Changes when an image is added, removed, renamed or resized."""
-        return hashlib.sha256(os.fsencode("\0".join(self.files)) + self.size.tobytes()).hexdigest()[:16]
+    def contents(self) -> dict[str, tuple[int, str]]:
+        """For each "domain/class", how many images it has and a digest of them, in order. No path is part of it."""
+        starts = np.flatnonzero(np.diff(self.domain, prepend=-1) | np.diff(self.label, prepend=-1))
+        return {
+            f"{self.domains[self.domain[row]]}/{self.classes[self.label[row]]}": (
+                len(digests),
+                hashlib.sha256(digests.astype("<i8").tobytes()).hexdigest()[:16],
+            )
+            for row, digests in zip(starts, np.split(self.digest, starts[1:]), strict=True)
+        }
 
 
 def build_index(root: str | Path) -> Index:
@@ -72,7 +80,8 @@ def build_index(root: str | Path) -> Index:
     for folder in _subfolders(root):
         if folder.name not in domains:
             log.warning("%s is not a domain: it has no <class>/<image> below it", folder)
-    return Index(root, domains, classes, list(files), domain, label, headers[readable, :2], headers[readable, 2])
+    headers = headers[readable]
+    return Index(root, domains, classes, list(files), domain, label, headers[:, :2], headers[:, 2], headers[:, 3])
 
 
 def _check_root(root: Path) -> None:
@@ -117,8 +126,8 @@ def _images_below(folder: Path, root: Path) -> Iterator[str]:
 
 
 def _read_headers(root: Path, files: list[str]) -> Ints:
-    """[N, 3]: width, height, encoding. The row of an unreadable file is zero."""
-    headers = np.zeros((len(files), 3), np.int64)
+    """[N, 4]: width, height, encoding, digest. The row of an unreadable file is zero."""
+    headers = np.zeros((len(files), 4), np.int64)
     problems: dict[str, str] = {}
 
     def read(start: int) -> None:

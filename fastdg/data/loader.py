@@ -46,7 +46,7 @@ def choose_backend(wanted: str) -> str:
 def make_loader(backend: str, index: Index, config: DataConfig, batch_size: int, device: torch.device) -> Loader:
     """`batch_size` is the most images that one request may hold."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    threads = config.threads or min(cores, MOST_THREADS)
+    threads = config.threads or max(1, min(cores // int(os.environ.get("LOCAL_WORLD_SIZE", 1)), MOST_THREADS))
     if backend == "torch":
         return TorchLoader(index, config.image_size, threads, device)
     from fastdg.data.dali_loader import DaliLoader

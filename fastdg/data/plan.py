@@ -18,6 +18,9 @@ class Request:
     rows: Ints  # [B], of the index
     boxes: Ints  # [B, 4]: left, top, width, height
 
+    def __getitem__(self, samples: slice) -> "Request":
+        return Request(self.rows[samples], self.boxes[samples])
+
 
 def training_request(index: Index, split: Split, per_domain: int, area: float | None, seed: int, step: int) -> Request:
     """`per_domain` images of each source in turn, with replacement. `area` is the least a crop keeps, if any."""

@@ -18,6 +18,7 @@ from fastdg.data.images import Encoding, open_rgb
 from fastdg.data.index import Index, Ints
 from fastdg.data.plan import Request
 from fastdg.errors import first_line
+from fastdg.ranks import EVERY_RANK
 from fastdg.transfer import upload
 
 log = logging.getLogger(__name__)
@@ -71,7 +72,8 @@ class TorchLoader:
                 images = dict(zip(encoded, crops, strict=True))
             except (RuntimeError, AttributeError) as error:  # a JPEG that nvJPEG lacks, or a torchvision without it
                 if self.jpeg_on_device:
-                    log.warning("JPEG decoding on the GPU failed (%s). Using Pillow from here on.", first_line(error))
+                    message = "JPEG decoding on %s failed (%s). Using Pillow from here on."
+                    log.warning(message, self.device, first_line(error), extra=EVERY_RANK)
                 self.jpeg_on_device = False
                 return self._finish(request, list(map(self._submit, request.rows, request.boxes)))
         if rest := [i for i in range(len(parts)) if i not in images]:

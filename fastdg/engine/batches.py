@@ -16,28 +16,37 @@ from fastdg.data.plan import training_request
 from fastdg.data.split import Split
 from fastdg.engine.runtime import Runtime
 from fastdg.randomness import Purpose, generator
+from fastdg.ranks import ALONE, Ranks, Share
 from fastdg.timing import timed
 from fastdg.transfer import upload
 
 
 @dataclass(frozen=True)
 class Batch:
+    """This rank's share of a step's images."""
+
     step: int  # counted from 1
     images: Tensor  # uint8 [B, 3, S, S], cropped and resized
     labels: Tensor  # [B]
     domains: Tensor  # [B], numbered among the sources
+    share: Share
 
 
-def training_batches(config: Config, index: Index, split: Split, loader: Loader, steps: range) -> Iterator[Batch]:
+def training_batches(
+    config: Config, index: Index, split: Split, loader: Loader, steps: range, ranks: Ranks = ALONE
+) -> Iterator[Batch]:
+    """Every rank plans the whole batch, which is cheap, and decodes its own rows."""
     per_domain = config.data.batch_per_domain
     area = config.augment.crop_area if config.augment.crop else None
     requests = (training_request(index, split, per_domain, area, config.seed, step) for step in steps)
     domains = np.arange(len(split.train), dtype=np.int64).repeat(per_domain)
-    loaded = loader.load(requests)
+    share = ranks.share(len(domains))
+    loaded = loader.load(request[share.rows] for request in requests)
     for step in steps:
         with timed("waiting for data"):
             request, images = next(loaded)
-        yield Batch(step, images, upload(split.label[request.rows], images.device), upload(domains, images.device))
+        truth = split.label[request.rows], domains[share.rows]
+        yield Batch(step, images, upload(truth[0], images.device), upload(truth[1], images.device), share)
     next(loaded, None)  # a loader that has run to its end can be used again
 
 
@@ -49,10 +58,11 @@ class Views:
         self.run = partial(run_dense, kernel=runtime.compile(every_function)) if runtime.compiled else run_grouped
 
     def __call__(self, batch: Batch) -> tuple[Tensor, Tensor]:
-        config, count = self.config, len(batch.images)
+        config, count, rows = self.config, batch.share.total, batch.share.rows
         rng = partial(generator, config.seed, batch.step)
         with timed("weak view"):
-            weak = reduce(self.run, draw_weak(config.augment, count, rng(Purpose.WEAK)), batch.images)
+            stages = draw_weak(config.augment, count, rng(Purpose.WEAK))
+            weak = reduce(self.run, (stage[rows] for stage in stages), batch.images)
         with timed("wider view"):
-            policy = draw_policy(config.augment, config.data.image_size, count, rng(Purpose.WIDER))
-            return weak, reduce(self.run, policy, weak)
+            stages = draw_policy(config.augment, config.data.image_size, count, rng(Purpose.WIDER))
+            return weak, reduce(self.run, (stage[rows] for stage in stages), weak)

@@ -1,5 +1,7 @@
 """Accuracy on whole, resized images, with no augmentation."""
 
+import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from statistics import fmean
 
@@ -34,21 +36,24 @@ class Evaluator:
     loader: Loader
     batch_size: int
     runtime: Runtime
+    check_signals: Callable[[], None] = lambda: None
 
     @torch.no_grad()
     def __call__(self, model: nn.Module, parts: dict[str, Ints]) -> Evaluation:
-        """`model` is in eval mode. `parts` holds rows of the index, by domain."""
-        hits, losses = [], []
+        """`model` is in eval mode. `parts` holds rows of the index, by domain. Each rank takes its share."""
         rows = np.concatenate(list(parts.values()))
-        for request, images in self.loader.load(evaluation_requests(self.index, rows, self.batch_size)):
+        share = self.runtime.ranks.share(len(rows))
+        scores = [torch.zeros(0, 2, device=self.runtime.device)]  # for each image: right or not, and the loss
+        for request, images in self.loader.load(evaluation_requests(self.index, rows[share.rows], self.batch_size)):
+            self.check_signals()
             labels = upload(self.split.label[request.rows], images.device)
             with self.runtime.autocast():
                 logits = model(images)
-            hits.append(logits.argmax(dim=1) == labels)
-            losses.append(F.cross_entropy(logits, labels, ignore_index=UNSEEN, reduction="none"))
+            losses = F.cross_entropy(logits, labels, ignore_index=UNSEEN, reduction="none")
+            scores.append(torch.stack([(logits.argmax(dim=1) == labels).float(), losses], dim=1))
+        if len(scores) - 1 < math.ceil(len(rows) / (share.ranks.count * self.batch_size)):
+            self.check_signals()  # another rank has had one batch more, and all must check equally often
 
-        def by_domain(values: list[torch.Tensor]) -> list[float]:
-            domains = torch.cat(values).cpu().double().split([len(part) for part in parts.values()])
-            return [domain.mean().item() for domain in domains]
-
-        return Evaluation(dict(zip(parts, by_domain(hits), strict=True)), fmean(by_domain(losses)))
+        domains = share.gather(torch.cat(scores)).cpu().double().split([len(part) for part in parts.values()])
+        accuracies, mean_losses = zip(*(domain.mean(dim=0).tolist() for domain in domains), strict=True)
+        return Evaluation(dict(zip(parts, accuracies, strict=True)), fmean(mean_losses))

@@ -5,8 +5,9 @@ from dataclasses import dataclass, replace
 import torch
 
 from fastdg.config import Config
-from fastdg.config.schema import OptimConfig
+from fastdg.config.schema import ModelConfig, OptimConfig
 from fastdg.data.split import Split
+from fastdg.engine.gradients import GradientSum
 from fastdg.engine.runtime import Runtime
 from fastdg.errors import UserError
 from fastdg.methods.dcaug import REWARDS, Judge, Task
@@ -16,6 +17,8 @@ from fastdg.models.backbones import domain_backbone_for
 from fastdg.models.classifier import Classifier
 from fastdg.models.cutting import find_layer
 from fastdg.models.folding import fold_frozen_bn
+from fastdg.models.synced_norm import synchronize_bn
+from fastdg.ranks import Ranks
 
 
 @dataclass(frozen=True)
@@ -24,6 +27,7 @@ class Learner:
     objective: Objective
     optimizer: torch.optim.Optimizer
     teacher: EMA | None
+    gradients: GradientSum
 
     def for_inference(self, averaged: bool) -> Classifier:
         """The model or its teacher, in eval mode. It follows the weights as they train."""
@@ -41,11 +45,6 @@ def build_learners(config: Config, split: Split, runtime: Runtime) -> dict[Task,
             f"'{next(iter(split.train))}'. Use method=dcaug_label or teach_dcaug, which need no domain labels."
         )
     learners: dict[Task, Learner] = {"label": _label_learner(config, split.classes, runtime)}
-    lone_image = config.data.batch_per_domain * len(split.train) == 1
-    if lone_image and any(norm.training for norm in learners["label"].model.batch_norms()):
-        raise UserError(
-            "batch norm cannot train on one image. Raise data.batch_per_domain or set model.freeze_bn=true."
-        )
     if config.dcaug.needs_domains:
         learners["domain"] = _domain_learner(config, list(split.train), runtime)
     return learners
@@ -57,15 +56,17 @@ def has_teacher(config: Config, task: Task) -> bool:
 
 
 def _label_learner(config: Config, classes: list[str], runtime: Runtime) -> Learner:
-    model = Classifier(config.model, classes, config.data.image_size)
+    model = _classifier(config.model, classes, config.data.image_size, "model.pretrained", runtime.ranks)
     layer = find_layer(model, config.sfa.layer) if config.sfa.enabled else None
     fold_frozen_bn(model, keep=layer.module if layer else None)
     _place(model, runtime)
-    objective = (
-        SFAObjective(model, layer, config.sfa, runtime.compile) if layer else ERMObjective(model, runtime.compile)
+    objective: Objective = (
+        SFAObjective(model, layer, config.sfa, config.seed, runtime.compile)
+        if layer
+        else ERMObjective(model, runtime.compile)
     )
     teacher = EMA(model, config.teacher.decay) if has_teacher(config, "label") else None
-    return Learner(model, objective, _optimizer(model, config.optim), teacher)
+    return Learner(model, objective, _optimizer(model, config.optim), teacher, GradientSum(model, runtime.ranks))
 
 
 def _domain_learner(config: Config, domains: list[str], runtime: Runtime) -> Learner:
@@ -76,12 +77,21 @@ def _domain_learner(config: Config, domains: list[str], runtime: Runtime) -> Lea
         pretrained=bool(config.model.pretrained) if dcaug.domain_pretrained == "auto" else dcaug.domain_pretrained,
         feature_scale=None,
     )
-    model = Classifier(settings, domains, config.data.image_size, key="dcaug.domain_pretrained")
+    model = _classifier(settings, domains, config.data.image_size, "dcaug.domain_pretrained", runtime.ranks)
     fold_frozen_bn(model)
     _place(model, runtime)
     adam = OptimConfig("adam", lr=dcaug.domain_lr or config.optim.lr, weight_decay=config.optim.weight_decay)
     teacher = EMA(model, config.teacher.decay) if has_teacher(config, "domain") else None
-    return Learner(model, ERMObjective(model, runtime.compile), _optimizer(model, adam), teacher)
+    objective = ERMObjective(model, runtime.compile)
+    return Learner(model, objective, _optimizer(model, adam), teacher, GradientSum(model, runtime.ranks))
+
+
+def _classifier(config: ModelConfig, classes: list[str], image_size: int, key: str, ranks: Ranks) -> Classifier:
+    """The first rank reads or downloads the weights, and sends them to the others."""
+    model = Classifier(config if ranks.first else replace(config, pretrained=False), classes, image_size, key)
+    ranks.copy_from_first(model.state_dict().values())
+    synchronize_bn(model, ranks)
+    return model
 
 
 def _place(model: Classifier, runtime: Runtime) -> None:

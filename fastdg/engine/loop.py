@@ -1,18 +1,14 @@
-"""The training loop, and the choice of a step. Neither sees the target domain."""
+"""The training loop. It never sees the target domain."""
 
 import math
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
 from typing import Any, Protocol
 
-from fastdg.config.schema import TrainConfig
 from fastdg.engine.batches import Batch
 from fastdg.engine.evaluation import Evaluation
-from fastdg.engine.meters import Figures, Throughput, diverged
-from fastdg.engine.step import Step
+from fastdg.engine.meters import diverged
+from fastdg.engine.record import Record
 from fastdg.engine.trace import Trace
-from fastdg.results.model_file import save_model
-from fastdg.results.run_folder import RunFolder
 from fastdg.timing import timed
 
 
@@ -23,55 +19,45 @@ class Progress(Protocol):
         """`line` has just been added to metrics.jsonl."""
 
 
-@dataclass(frozen=True)
-class Outcome:
-    selected_step: int
-    validation: Evaluation
-    images_per_second: float
-
-
 def fit(
-    config: TrainConfig,
-    train_step: Step,
+    record: Record,
     batches: Iterable[Batch],
     validate: Callable[[], Evaluation],
-    folder: RunFolder,
+    check_signals: Callable[[], None],
     progress: Progress,
     trace: Trace,
-) -> Outcome:
-    """Leaves the model of the first step with the best validation accuracy in the folder."""
+) -> None:
+    """Trains the steps after `record.step`. Wherever `Stopped` is raised, the record can be saved."""
+    config, throughput, first = record.config.train, record.throughput, record.step + 1
 
-    def record(**line: Any) -> None:
-        folder.add_metrics(line)
-        progress.show(line)
-
-    figures, throughput = Figures(), Throughput(train_step.runtime.synchronize)
-    best: tuple[int, Evaluation] | None = None
-    if 0 in trace.switches:
-        trace.switch()
-    for batch in batches:
-        step = batch.step
-        figures.add(step, train_step(batch))
-        throughput.add(len(batch.images))
-        progress.advance(step)
-
-        evaluate = step % config.eval_every == 0 or step == config.steps
-        if evaluate or step % config.log_every == 0:
-            record(step=step, **figures.take_means(), images_per_second=throughput.rate())
+    def review(closing: bool = False) -> None:
+        evaluate = (closing or record.step % config.eval_every == 0) and record.evaluated < record.step
+        if evaluate or record.step % config.log_every == 0:
+            record.add_log_line(progress.show)
         if evaluate:
             with throughput.paused(), timed("evaluation"):
                 scores = validate()
                 if not math.isfinite(scores.loss):
-                    raise diverged(f"the validation loss is {scores.loss}", step)
-                record(step=step, val_accuracy=scores.accuracy, val_loss=scores.loss, val_by_domain=scores.by_domain)
-                if best is None or scores.accuracy > best[1].accuracy:
-                    best = step, scores
-                    save_model(train_step.final_model, folder.model, step)
-        if step in trace.switches:
+                    raise diverged(f"the validation loss is {scores.loss}", record.step)
+                record.add_evaluation(scores, progress.show)
+        if record.step in trace.switches and not closing:
             with throughput.paused():
                 trace.switch()
-        if step == 1 < config.steps:
-            throughput.restart()
 
-    assert best is not None  # the last step is always evaluated
-    return Outcome(*best, throughput.rate())
+    throughput.restart()
+    review()  # the run may have stopped in the middle of an evaluation
+    for batch in batches:
+        record.add_step(batch.step, record.train_step(batch), batch.share.total)
+        progress.advance(batch.step)
+        review()
+        if batch.step < config.steps and record.checkpoint_is_due():
+            record.save_checkpoint()
+        if batch.step == first < config.steps:
+            throughput.restart()
+        check_signals()
+
+    # Saved before an evaluation that only the last step gets: a run that is given more steps must not have had it.
+    with throughput.paused():
+        record.save_checkpoint()
+    record.closed = True
+    review(closing=True)

@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 
 import torch
@@ -14,23 +14,28 @@ from fastdg.errors import TrainingError
 class Figures:
     """Keeps each step's figures on the device until they are wanted."""
 
-    def __init__(self) -> None:
+    def __init__(self, rows: Iterable[dict[str, float]] = ()) -> None:
+        self._rows = list(rows)  # those that have been read
         self._by_step: dict[int, dict[str, Tensor]] = {}
 
     def add(self, step: int, figures: dict[str, Tensor]) -> None:
         self._by_step[step] = figures
 
-    def take_means(self) -> dict[str, float]:
-        """The means since the last call. Raises at the first step whose loss was not finite."""
+    def read(self) -> list[dict[str, float]]:
+        """A row for each step since the means were taken. Raises at the first whose loss was not finite."""
         by_step, self._by_step = self._by_step, {}
-        names = list(next(iter(by_step.values())))
-        table = torch.stack([figures[name] for figures in by_step.values() for name in names]).view(-1, len(names))
-        rows = table.tolist()
-        for step, row in zip(by_step, rows, strict=True):
-            for name, value in zip(names, row, strict=True):
+        scalars = [value for figures in by_step.values() for value in figures.values()]
+        values = iter(torch.stack(scalars).tolist() if scalars else ())
+        for step, figures in by_step.items():
+            self._rows.append({name: next(values) for name in figures})
+            for name, value in self._rows[-1].items():
                 if not math.isfinite(value):
                     raise diverged(f"the {name.replace('_', ' ')} is {value}", step)
-        return {name: sum(row[column] for row in rows) / len(rows) for column, name in enumerate(names)}
+        return self._rows
+
+    def take_means(self) -> dict[str, float]:
+        rows, self._rows = self.read(), []
+        return {name: sum(row[name] for row in rows) / len(rows) for name in rows[0]} if rows else {}
 
 
 def diverged(symptom: str, step: int) -> TrainingError:
@@ -40,12 +45,13 @@ def diverged(symptom: str, step: int) -> TrainingError:
 
 
 class Throughput:
-    """Images a second, without evaluation and without the first step, which compiles and fills the loader."""
+    """Images a second, without evaluation and without a job's first step, which compiles and fills the loader."""
 
     def __init__(self, synchronize: Callable[[], None]) -> None:
         self._synchronize = synchronize
         self._start = time.perf_counter()
         self._images = 0
+        self.earlier: tuple[float, ...] = 0, 0  # the totals from before a resume
 
     def add(self, images: int) -> None:
         self._images += images
@@ -53,14 +59,21 @@ class Throughput:
     def restart(self) -> None:
         self._start, self._images = self._now(), 0
 
+    def totals(self) -> tuple[float, float]:
+        """Images and seconds."""
+        return self.earlier[0] + self._images, self.earlier[1] + self._now() - self._start
+
     def rate(self) -> float:
-        return self._images / (self._now() - self._start)
+        images, seconds = self.totals()
+        return images / seconds
 
     @contextmanager
     def paused(self) -> Iterator[None]:
         began = self._now()
-        yield
-        self._start += self._now() - began
+        try:
+            yield
+        finally:
+            self._start += time.perf_counter() - began
 
     def _now(self) -> float:
         self._synchronize()

@@ -1,17 +1,17 @@
-"""One run, from its config to its result."""
+"""One run, from its config to its result. Every rank runs this, and `ranks.from_first` marks what only one does."""
 
 import logging
-import os
 import platform
+import re
 import sys
 from collections.abc import Callable
 from contextlib import AbstractContextManager, ExitStack, closing
+from dataclasses import asdict
 from functools import partial
 from typing import Any
 
-import torch
-
 from fastdg.config import Config
+from fastdg.config.checks import flatten
 from fastdg.data.cache import CachedLoader
 from fastdg.data.index import Index, build_index
 from fastdg.data.loader import choose_backend, make_loader
@@ -22,92 +22,120 @@ from fastdg.engine.allocator import keep_freed_memory
 from fastdg.engine.batches import training_batches
 from fastdg.engine.evaluation import Evaluator
 from fastdg.engine.loop import Progress, fit
+from fastdg.engine.record import Record
 from fastdg.engine.runtime import choose_runtime
+from fastdg.engine.signals import stop_on_signals
 from fastdg.engine.step import Step
 from fastdg.engine.trace import Trace
-from fastdg.errors import TrainingError, UserError, first_line
+from fastdg.errors import Stopped, TrainingError, UserError
 from fastdg.paths import user_path
+from fastdg.ranks import ALONE, Ranks
 from fastdg.results.model_file import restore_weights
-from fastdg.results.run_folder import RunFolder
+from fastdg.results.run_folder import RunFolder, fingerprint
 
 log = logging.getLogger(__name__)
 
+ShowProgress = Callable[[int], AbstractContextManager[Progress]]
+
 LIBRARIES = ("fastdg", "torch", "torchvision", "timm", "kornia", "triton", "nvidia.dali")
+OUT_OF_MEMORY = re.compile(r"out of memory|can't allocate|ALLOC_FAILED|bad_alloc", re.IGNORECASE)
 
 
-def train(config: Config, progress: Callable[[int], AbstractContextManager[Progress]]) -> dict[str, Any]:
+def train(config: Config, progress: ShowProgress, ranks: Ranks = ALONE) -> dict[str, Any]:
     """Returns what result.json holds. Every check comes before the first write."""
     try:
-        return _train(config, progress)
-    except torch.OutOfMemoryError as error:
+        return _train(config, progress, ranks)
+    except (RuntimeError, MemoryError) as error:  # torch's allocators, cuDNN and DALI share no error type
+        if not (isinstance(error, MemoryError) or OUT_OF_MEMORY.search(str(error))):
+            raise
+        now = config.train.micro_batch
+        cure = f"Lower train.micro_batch from {now}" if now else "Set train.micro_batch, to 16 for example"
         raise TrainingError(
-            f"{first_line(error).partition('. ')[0]}. Lower data.batch_per_domain, data.image_size or data.cache_gb, "
-            "or check that no other job is using the device."
+            f"out of memory. {cure}: a step then takes its images that many at a time, with the same result. "
+            "Or lower data.cache_gb, and check that no other job is using the device."
         ) from None
 
 
-def _train(config: Config, progress: Callable[[int], AbstractContextManager[Progress]]) -> dict[str, Any]:
-    if int(os.environ.get("WORLD_SIZE", 1)) > 1:
-        raise UserError("a run is one process on one device, and this was started as several. Start it with python.")
+def _train(config: Config, progress: ShowProgress, ranks: Ranks) -> dict[str, Any]:
+    _check_same_keys(config, ranks)
     folder = RunFolder(user_path(str(config.out)))
-    finished = folder.finished_result(config)
-    index = _find_data(config)
-    if finished is not None:
-        folder.check_same_data(finished, index.fingerprint())
-        log.info("%s already holds this run, finished. Choose another `out` to train it again", folder.path)
+    ranks.from_first(lambda: folder.finished_result(config))  # refuses other keys before the wait for an index
+    index = ranks.from_first(lambda: _find_data(config))
+    images = index.contents()
+    if finished := ranks.from_first(lambda: folder.finished_result(config, images)):
+        log.info(
+            "%s already holds this run, finished. Raise train.steps to go on, or choose another `out`", folder.path
+        )
         return finished
 
     split = split_index(index, config.data.target, config.seed, config.data.holdout)
     backend = choose_backend(config.data.backend)
-    runtime = choose_runtime(config.train)
+    runtime = choose_runtime(config.train, ranks)
     if runtime.device.type == "cpu":
         keep_freed_memory()
     step = Step(config, split, runtime)
     advise(config)
-    _describe(config, split, step, backend)
+    how = _describe(config, split, step, backend)
 
     with ExitStack() as stack:
-        stack.enter_context(folder.claim(config))
-        batch_size = config.data.batch_per_domain * len(split.train)
+        ranks.from_first(lambda: stack.enter_context(folder.locked()))
+        record = Record(config, images, step, folder if ranks.first else None)
+        record.begin(ranks.from_first(lambda: folder.resume_point(config, images)))
+        check_signals = stack.enter_context(stop_on_signals(ranks))
+
         # Training's loader is ahead by a few batches when an evaluation begins, so evaluation has its own.
         loader, other = (
             stack.enter_context(closing(make_loader(backend, index, config.data, size, runtime.device)))
-            for size in (batch_size, 2 * batch_size)
+            for size in (len(step.share), step.inference_batch)
         )
-        evaluate = Evaluator(index, split, CachedLoader(other, config.data.cache_gb * 1e9), 2 * batch_size, runtime)
-        batches = training_batches(config, index, split, loader, range(1, config.train.steps + 1))
-        model = step.final_model
-        validate = partial(evaluate, model, split.validation)
-        with progress(config.train.steps) as display, closing(Trace(config, folder.trace)) as trace:
-            outcome = fit(config.train, step, batches, validate, folder, display, trace)
+        cached = CachedLoader(other, config.data.cache_gb * 1e9)
+        evaluate = Evaluator(index, split, cached, step.inference_batch, runtime, check_signals)
+        validate = partial(evaluate, step.final_model, split.validation)
+        steps = range(record.step + 1, config.train.steps + 1)
+        batches = training_batches(config, index, split, loader, steps, runtime.ranks)
+        trace = Trace(config, steps, folder.trace if ranks.first else None)
+        try:
+            with progress(config.train.steps) as display, closing(trace):
+                fit(record, batches, validate, check_signals, display, trace)
+            rate, selection = record.throughput.rate(), record.selection
+            assert selection is not None  # the last step is always evaluated
 
-        # The target is decoded for the first time here, with the choice made and the saved model read back.
-        restore_weights(model, folder.model)
+            # The target is decoded for the first time here, with the choice made and the saved model read back.
+            restore_weights(step.final_model, selection.model)
+            on_target = evaluate(step.final_model, split.target).accuracy if split.target else None
+        except Stopped as stop:
+            record.save_checkpoint()
+            log.info("stopped by %s after step %d. Run the same command again to resume", stop.signal.name, record.step)
+            ranks.from_each(None)  # once one rank has ended, torchrun gives the others only so long
+            raise
+
         result = {
             "method": config.method,
             "seed": config.seed,
             "sources": list(split.train),
             "target": config.data.target,
             "classes": split.classes,
-            "selected_step": outcome.selected_step,
-            "val_accuracy": outcome.validation.accuracy,
-            "val_by_domain": outcome.validation.by_domain,
-            "target_accuracy": evaluate(model, split.target).accuracy if split.target else None,
-            "images_per_second": outcome.images_per_second,
-            "backend": loader.name,
-            "device": runtime.device.type,
-            "device_name": runtime.device_name(),
-            "precision": runtime.precision,
-            "compiled": runtime.compiled,
-            "cuda_graphs": runtime.cuda_graphs,
-            "reused_scoring": bool(step.shared),
-            "kernels": step.kernels,
-            "world_size": 1,
+            "steps": config.train.steps,
+            "selected_step": selection.step,
+            "val_accuracy": selection.validation.accuracy,
+            "val_by_domain": selection.validation.by_domain,
+            "target_accuracy": on_target,
+            "images_per_second": rate,
+            **how,
+            "world_size": ranks.count,
             "synthetic_data": config.data.root == ROOT_NAME,
-            "data_fingerprint": index.fingerprint(),
+            "data_fingerprint": fingerprint(images),
             "versions": _versions(),
         }
-        return folder.finish(result)
+        return ranks.from_first(lambda: folder.finish(result))
+
+
+def _check_same_keys(config: Config, ranks: Ranks) -> None:
+    ours = flatten(asdict(config))
+    firsts = ranks.from_first(lambda: ours)
+    for key in ours:
+        if key != "out" and ours[key] != firsts.get(key):
+            raise UserError(f"{key}={ours[key]} here, and {firsts.get(key)} on rank 0. Give every node the same keys.")
 
 
 def _find_data(config: Config) -> Index:
@@ -116,12 +144,28 @@ def _find_data(config: Config) -> Index:
     return build_index(synthetic_root() if config.data.root == ROOT_NAME else config.data.root)
 
 
-def _describe(config: Config, split: Split, step: Step, backend: str) -> None:
+def _describe(config: Config, split: Split, step: Step, backend: str) -> dict[str, Any]:
+    """Says what is about to run, after any fallback, and returns that for result.json."""
+    runtime = step.runtime
+    how = {
+        "backend": backend,
+        "device": runtime.device.type,
+        "device_name": runtime.device_name(),
+        "precision": runtime.precision,
+        "compiled": runtime.compiled,
+        "cuda_graphs": runtime.cuda_graphs,
+        "reused_scoring": bool(step.shared),
+        "kernels": step.kernels,
+    }
     sources = ", ".join(f"{name} ({len(rows):,})" for name, rows in split.train.items())
     log.info("%d classes; training on %s; target: %s", len(split.classes), sources, config.data.target or "none")
-    runtime = step.runtime
-    how = [runtime.precision, "compiled" if runtime.compiled else "eager", f"{backend} loader"]
-    log.info("%s with %s on %s (%s)", config.method, config.model.name, runtime.device_name(), ", ".join(how))
+    words = [runtime.precision, "compiled" if runtime.compiled else "eager", f"{backend} loader"]
+    words += [f"{runtime.ranks.count} processes"] * (runtime.ranks.count > 1)
+    log.info("%s with %s on %s (%s)", config.method, config.model.name, runtime.device_name(), ", ".join(words))
+    for number, theirs in enumerate(runtime.ranks.from_each(how)):
+        if unlike := [f"{name}={value}" for name, value in theirs.items() if value != how[name]]:
+            log.warning("unlike rank 0, rank %d runs with %s", number, ", ".join(unlike))
+    return how
 
 
 def _versions() -> dict[str, str]:

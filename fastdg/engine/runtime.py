@@ -3,15 +3,17 @@
 import logging
 import os
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch._inductor.runtime.cache_dir_utils import default_cache_dir
 
 from fastdg.config.schema import TrainConfig
 from fastdg.errors import UserError, first_line
 from fastdg.paths import cache_folder
+from fastdg.ranks import ALONE, Ranks
 
 log = logging.getLogger(__name__)
 
@@ -26,6 +28,7 @@ class Runtime:
     compiled: bool
     cuda_graphs: bool = False
     reuse_scoring: bool = False
+    ranks: Ranks = ALONE
 
     def autocast(self) -> torch.autocast:
         # The cache would hand weights that were cast for scoring, without gradients, to the training pass.
@@ -47,7 +50,7 @@ class Runtime:
         return torch.cuda.get_device_name(self.device) if self.device.type == "cuda" else "CPU"
 
 
-def choose_runtime(config: TrainConfig) -> Runtime:
+def choose_runtime(config: TrainConfig, ranks: Ranks = ALONE) -> Runtime:
     on_gpu = config.device != "cpu" and torch.cuda.is_available()
     if config.device == "cuda" and not on_gpu:
         raise UserError("train.device=cuda, but torch finds no CUDA device. Check the driver, or set train.device=cpu.")
@@ -56,9 +59,11 @@ def choose_runtime(config: TrainConfig) -> Runtime:
 
     device, precision = torch.device("cpu"), "fp32"
     if on_gpu:
-        device = torch.device("cuda", torch.cuda.current_device())
+        device = _own_gpu(ranks)
         precision = "bf16" if torch.cuda.is_bf16_supported(including_emulation=False) else "fp16"
         torch.backends.cudnn.benchmark = True  # shapes never change
+    precision = precision if config.precision == "auto" else config.precision
+    ranks = _connect(ranks, device, precision)
     compiled = on_gpu if config.compile == "auto" else bool(config.compile)
     if compiled and (problem := _compile_problem(device)):
         if config.compile is True:
@@ -69,7 +74,25 @@ def choose_runtime(config: TrainConfig) -> Runtime:
         log.warning("train.cuda_graphs needs a compiled step on a GPU, so it is off")
     graphs = config.cuda_graphs and on_gpu and compiled
     reuse = not (on_gpu or compiled) if config.reuse_scoring == "auto" else bool(config.reuse_scoring)
-    return Runtime(device, precision if config.precision == "auto" else config.precision, compiled, graphs, reuse)
+    return Runtime(device, precision, compiled, graphs, reuse, ranks)
+
+
+def _own_gpu(ranks: Ranks) -> torch.device:
+    if ranks.count > 1:
+        number, visible = int(os.environ["LOCAL_RANK"]), torch.cuda.device_count()
+        if number >= visible:
+            raise UserError(f"this node has more processes than GPUs ({visible}). Use --nproc-per-node {visible}.")
+        torch.cuda.set_device(number)
+    return torch.device("cuda", torch.cuda.current_device())
+
+
+def _connect(ranks: Ranks, device: torch.device, precision: str) -> Ranks:
+    if ranks.count == 1:
+        return ranks
+    kinds = ranks.from_each(f"{precision} on {device.type}")
+    if (ours := kinds[ranks.number]) != kinds[0]:
+        raise UserError(f"this rank would run {ours}, and rank 0 {kinds[0]}. Set train.device and train.precision.")
+    return replace(ranks, group=dist.new_group(backend="nccl" if device.type == "cuda" else "gloo"))
 
 
 def _keep_compiled_code() -> None:

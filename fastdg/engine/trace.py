@@ -19,11 +19,12 @@ SETTLING, TRACED = 10, 5  # steps
 class Trace:
     """`switch` is called after each step of `switches`: the first call starts the trace and the second writes it."""
 
-    def __init__(self, config: Config, path: Path) -> None:
-        steps = config.train.steps
-        self.last = min(steps, config.sfa.enabled * config.sfa.warmup + SETTLING + TRACED)
-        self.first = max(min(2, steps), self.last - TRACED + 1)  # step 1 compiles
-        self.switches = (self.first - 1, self.last) if config.train.profile else ()
+    def __init__(self, config: Config, steps: range, path: Path | None) -> None:
+        """`steps` are those that this job will train. With no `path`, nothing is traced."""
+        settled = max(steps.start - 1, config.sfa.enabled * config.sfa.warmup) + SETTLING
+        self.last = min(config.train.steps, settled + TRACED)
+        self.first = max(min(steps.start + 1, self.last), self.last - TRACED + 1)  # a job's first step compiles
+        self.switches = (self.first - 1, self.last) if config.train.profile and steps and path else ()
         self.path = path
         self._profiler: profile | None = None
         self._running = ExitStack()
@@ -33,6 +34,7 @@ class Trace:
             self._profiler = self._running.enter_context(profile())
             self._running.enter_context(watched_by(record_function))
             return
+        assert self.path is not None
         self.close()
         with TemporaryDirectory() as folder:
             self._profiler.export_chrome_trace(f"{folder}/trace.json")

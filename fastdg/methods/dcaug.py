@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from fastdg.kernels.select import select
+from fastdg.ranks import Share
 from fastdg.timing import timed
 
 Task = Literal["label", "domain"]
@@ -40,12 +41,17 @@ class DCAug:
     per_sample: bool
 
     @torch.no_grad()
-    def __call__(self, weak: Tensor, wider: Tensor, truth: Mapping[Task, Tensor]) -> tuple[Tensor, Tensor]:
+    def __call__(
+        self, weak: Tensor, wider: Tensor, truth: Mapping[Task, Tensor], share: Share
+    ) -> tuple[Tensor, Tensor]:
         with timed("scoring"):
             both = torch.cat([weak, wider])
             student, teacher = ((model(both).unflatten(0, (2, -1)), truth[j.task]) for j, model in self.judges.items())
         with timed("selection"):
             images, chose_wider, _ = select(weak, wider, student, teacher, self.lam, self.per_sample)
+            if not self.per_sample and share.ranks.count > 1:  # the batch's first sample is on rank 0
+                chose_wider = share.gather(chose_wider.float())[:1].bool().repeat(len(weak))
+                images = torch.where(chose_wider[:, None, None, None], wider, weak)
         return images, chose_wider
 
 

@@ -77,16 +77,21 @@ class SFA(nn.Module):
         return (noisy + per_pixel(self._xi(self.covariance, noisy, labels, dim), z.ndim, dim)).to(z.dtype)
 
     def _xi(self, covariance: ClassCovariance, z: Tensor, labels: Tensor, dim: int) -> Tensor:
-        """Algorithm 1's order: this batch counts toward Σ before ξ is drawn."""
         with timed("covariance"), torch.no_grad(), torch.autocast(z.device.type, enabled=False):
             pixels = [d for d in range(1, z.ndim) if d != dim]
-            self.window = torch.cat([self.window, z.mean(pixels, dtype=torch.float32) if pixels else z.float()])
-            self.window_labels = torch.cat([self.window_labels, labels])
-            self.window_batches = (self.window_batches + 1) % self.update_every
-            if self.window_batches == 0:
-                covariance.update(self.window, self.window_labels)
-                self.window, self.window_labels = self.window[:0], self.window_labels[:0]
-            return covariance.sample(labels)
+            return self._draw(covariance, z.mean(pixels, dtype=torch.float32) if pixels else z.detach().float(), labels)
+
+    def _draw(self, covariance: ClassCovariance, means: Tensor, labels: Tensor) -> Tensor:
+        """Algorithm 1's order: this batch counts toward Σ before ξ is drawn."""
+        self._count(covariance, means, labels)
+        return covariance.sample(labels)
+
+    def _count(self, covariance: ClassCovariance, means: Tensor, labels: Tensor) -> None:
+        self.window, self.window_labels = torch.cat([self.window, means]), torch.cat([self.window_labels, labels])
+        self.window_batches = (self.window_batches + 1) % self.update_every
+        if self.window_batches == 0:
+            covariance.update(self.window, self.window_labels)
+            self.window, self.window_labels = self.window[:0], self.window_labels[:0]
 
     def get_extra_state(self) -> Tensor:
         return torch.tensor(self.window_batches)

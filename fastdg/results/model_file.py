@@ -5,20 +5,20 @@ from pathlib import Path
 
 import torch
 from safetensors import SafetensorError, safe_open
-from safetensors.torch import load_file, save
+from safetensors.torch import load as deserialize
+from safetensors.torch import save
 from torch import Tensor
 
 from fastdg.config.schema import ModelConfig
 from fastdg.errors import UserError, first_line
 from fastdg.models.classifier import Classifier, Normalize
 from fastdg.paths import user_path
-from fastdg.results.atomic import write_atomically
 from fastdg.results.run_folder import MODEL_FILE
 
 FORMAT = 1
 
 
-def save_model(model: Classifier, path: Path, step: int) -> None:
+def serialize_model(model: Classifier, step: int) -> bytes:
     mean, std = ([round(v, 7) for v in t.flatten().tolist()] for t in (model.normalize.mean, model.normalize.std))
     described = {
         "fastdg_format": FORMAT,
@@ -29,12 +29,12 @@ def save_model(model: Classifier, path: Path, step: int) -> None:
     }
     metadata = {"format": "pt", "model": model.config.name} | {k: json.dumps(v) for k, v in described.items()}
     tensors = {name: tensor.to("cpu", copy=True).contiguous() for name, tensor in _named_tensors(model).items()}
-    write_atomically(path, save(tensors, metadata))
+    return save(tensors, metadata)
 
 
 @torch.no_grad()
-def restore_weights(model: Classifier, path: Path) -> None:
-    saved = load_file(path)
+def restore_weights(model: Classifier, file: bytes) -> None:
+    saved = deserialize(file)
     for name, tensor in _named_tensors(model).items():
         tensor.copy_(saved[name].view(tensor.shape))
 
@@ -60,7 +60,7 @@ def load(run: str | Path) -> Classifier:
     preprocessing = json.loads(metadata["preprocessing"])
     model = Classifier(config, json.loads(metadata["classes"]), preprocessing["image_size"])
     model.normalize = Normalize(preprocessing["mean"], preprocessing["std"])
-    restore_weights(model, path)
+    restore_weights(model, path.read_bytes())
     return model.eval()
 
 

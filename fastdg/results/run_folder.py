@@ -1,7 +1,9 @@
-"""A run's folder. result.json is written last, and a folder that has one is never changed."""
+"""A run's folder. result.json is written last, and a folder that has one changes only to train for more steps."""
 
+import hashlib
 import json
 import logging
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import asdict
@@ -12,12 +14,15 @@ from filelock import FileLock, Timeout
 
 from fastdg.config import Config, load_config, to_yaml
 from fastdg.config.checks import flatten
-from fastdg.errors import TrainingError, UserError
-from fastdg.results.atomic import write_atomically
+from fastdg.errors import UserError
+from fastdg.results.atomic import write_atomically, writing
+from fastdg.results.checkpoints import Checkpoint, Checkpoints
+from fastdg.results.differences import Contents, changed_images, changed_keys
 
 log = logging.getLogger(__name__)
 
-FORMAT = 1
+RESULT_FORMAT = 1
+FOLDER_FORMAT = 1  # of config.yaml and metrics.jsonl
 MODEL_FILE = "model.safetensors"
 CONFIG_HEADER = b"# Every key of a fastdg run. Training from this file repeats it.\n"  # also marks the folder as ours
 
@@ -28,39 +33,32 @@ class RunFolder:
         self.config, self.metrics = path / "config.yaml", path / "metrics.jsonl"
         self.model, self.result = path / MODEL_FILE, path / "result.json"
         self.trace = path / "trace.json"
+        self.checkpoints = Checkpoints(path / "checkpoints")
 
-    def finished_result(self, config: Config) -> dict[str, Any] | None:
-        """The result, if this very run has finished here. Refuses a folder where training would destroy a file."""
-        try:
-            files = self.config, self.metrics, self.model, self.trace, self.result
-            present = [file for file in files if file.exists()]
-            ours = self.config.is_file() and self.config.read_bytes().startswith(CONFIG_HEADER)
-        except OSError as error:
-            raise UserError(f"cannot use out={self.path}: {error.strerror}. Choose another `out`.") from None
-        if present and not ours:
-            raise UserError(f"{present[0]} was not written by fastdg and would be overwritten. Choose another `out`.")
-
-        if self.result in present or self.model in present:
-            old, new = flatten(asdict(load_config(self.config))), flatten(asdict(config))
-            if changed := [key for key in new if key != "out" and old[key] != new[key]]:
-                raise self._taken("; ".join(f"{key}={old[key]} there, {new[key]} here" for key in changed))
-        if self.result not in present:
+    def finished_result(self, config: Config, images: Contents | None = None) -> dict[str, Any] | None:
+        """The result, if this very run has finished here. Refuses a folder that holds anything but this run."""
+        self._check_ours()
+        saved = self.checkpoints.newest_values()
+        if not (saved or self.model.exists() or self.result.exists()):
             return None
-        try:
-            result = dict(json.loads(self.result.read_bytes()))
-        except (ValueError, TypeError):
-            result = {}
-        if "data_fingerprint" not in result:
-            raise self._taken("its result.json is damaged")
-        return result
+        # A checkpoint's keys come first: config.yaml may be the very file that was edited to start this job.
+        keys = saved["config"] if saved else flatten(asdict(load_config(self.config)))
+        if changes := changed_keys(keys, flatten(asdict(config))):
+            raise self._taken(changes)
+        if saved and images and (changes := changed_images(saved["images"], images)):
+            raise self._taken(f"the images in data.root have changed: {changes}")
 
-    def check_same_data(self, result: dict[str, Any], fingerprint: str) -> None:
-        if result["data_fingerprint"] != fingerprint:
-            raise self._taken("the images in data.root have changed since")
+        result = self._read_result()
+        if result and images and result["data_fingerprint"] != fingerprint(images):
+            raise self._taken("the images in data.root have changed")
+        done = result.get("steps", keys["train.steps"]) if result else saved["step"] if saved else 0
+        if config.train.steps < done:
+            raise self._taken(f"it has trained {done} steps, more than train.steps={config.train.steps}")
+        return result if config.train.steps == done else None
 
     @contextmanager
-    def claim(self, config: Config) -> Iterator[None]:
-        """Starts the run's files, and keeps other jobs out until the block ends."""
+    def locked(self) -> Iterator[None]:
+        """Keeps other jobs out. The system lets go of the lock when a process dies."""
         lock = FileLock(self.path / ".lock", timeout=0)
         try:
             self.path.mkdir(parents=True, exist_ok=True)
@@ -70,30 +68,74 @@ class RunFolder:
         except OSError as error:
             raise UserError(f"cannot write to out={self.path}: {error.strerror}. Choose another `out`.") from None
         try:
-            if self.result.exists():
-                raise self._taken("it finished while this one was starting")
-            if self.config.exists():
-                log.warning("%s holds a run that did not finish. Starting again from step 1", self.path)
-            self.model.unlink(missing_ok=True)
-            self.trace.unlink(missing_ok=True)
-            write_atomically(self.config, CONFIG_HEADER + to_yaml(config).encode())
-            write_atomically(self.metrics, b"")
             yield
         finally:
             lock.release()
 
-    def add_metrics(self, line: dict[str, Any]) -> None:
-        try:
-            with self.metrics.open("a", encoding="utf-8") as file:
-                file.write(json.dumps(line) + "\n")
-        except OSError as error:
-            raise TrainingError(f"cannot write {self.metrics}: {error.strerror}.") from None
+    def resume_point(self, config: Config, images: Contents) -> Checkpoint | None:
+        """Call it with the lock held: another job may have run here since the first look."""
+        if self.finished_result(config, images):
+            raise self._taken("it finished while this job was starting")
+        if checkpoint := self.checkpoints.newest():
+            log.info("resuming %s after step %d", self.path, checkpoint.values["step"])
+        elif self.result.exists():
+            raise self._taken("it has no checkpoint left to train on from")
+        elif self.config.exists():
+            log.warning("%s holds no checkpoint to resume from. Starting again from step 1", self.path)
+        return checkpoint
+
+    def begin(self, config: Config, metrics: bytes, model: bytes | None) -> None:
+        """Puts the files as they were at the checkpoint. What came after is done again, perhaps not bit for bit."""
+        with writing(self.path):
+            for leftover in (*self.path.glob(".*.partial"), *self.checkpoints.folder.glob(".*.partial")):
+                leftover.unlink()
+            self.result.unlink(missing_ok=True)
+            if model is None:
+                self.model.unlink(missing_ok=True)
+        write_atomically(self.config, CONFIG_HEADER + f"# format: {FOLDER_FORMAT}\n{to_yaml(config)}".encode())
+        write_atomically(self.metrics, metrics)
+        if model is not None:
+            write_atomically(self.model, model)
+
+    def add_metrics(self, line: bytes) -> None:
+        with writing(self.metrics), self.metrics.open("ab") as file:
+            file.write(line)
 
     def finish(self, result: dict[str, Any]) -> dict[str, Any]:
-        result = {"format": FORMAT, **result}
+        result = {"format": RESULT_FORMAT, **result}
         write_atomically(self.result, json.dumps(result, indent=2).encode() + b"\n")
         return result
 
+    def _check_ours(self) -> None:
+        try:
+            files = self.config, self.metrics, self.model, self.trace, self.result
+            present = [file for file in files if file.exists()]
+            config = self.config.read_bytes() if self.config.is_file() else b""
+        except OSError as error:
+            raise UserError(f"cannot use out={self.path}: {error.strerror}. Choose another `out`.") from None
+        if not config.startswith(CONFIG_HEADER.rstrip()) and not self.checkpoints.newest_values():
+            for file in [*present, *self.checkpoints.paths()]:
+                raise UserError(f"{file} was not written by fastdg and would be overwritten. Choose another `out`.")
+        if (version := re.search(rb"^# format: (\d+)", config, re.MULTILINE)) and int(version[1]) > FOLDER_FORMAT:
+            raise UserError(f"{self.config} has format {int(version[1])}, which needs a newer fastdg.")
+
+    def _read_result(self) -> dict[str, Any] | None:
+        if not self.result.exists():
+            return None
+        try:
+            result = dict(json.loads(self.result.read_bytes()))
+        except (ValueError, TypeError):
+            result = {}
+        if isinstance(result.get("format"), int) and result["format"] > RESULT_FORMAT:
+            raise UserError(f"{self.result} has format {result['format']}, which needs a newer fastdg.")
+        if "data_fingerprint" not in result:
+            raise UserError(f"{self.result} is damaged. Delete it, and the same command writes it again.")
+        return result
+
     def _taken(self, why: str) -> UserError:
-        what = "a finished run" if self.result.exists() else "the model of a run that did not finish"
+        what = "a finished run" if self.result.exists() else "an unfinished run"
         return UserError(f"{self.path} holds {what} ({why}). Choose another `out`, or delete that folder.")
+
+
+def fingerprint(images: Contents) -> str:
+    return hashlib.sha256(json.dumps(images, sort_keys=True).encode()).hexdigest()[:16]

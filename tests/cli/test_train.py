@@ -92,7 +92,7 @@ def test_running_out_of_memory_names_the_keys(digits, tmp_path, capsys):
         assert main(["train", *short_run(digits, tmp_path), *settings.split()]) == 1
     finally:
         torch.cuda.set_per_process_memory_fraction(1.0)
-    assert "Lower data.batch_per_domain" in capsys.readouterr().err
+    assert "Set train.micro_batch" in capsys.readouterr().err
 
 
 def test_a_folder_with_other_files_or_another_job_is_refused(digits, tmp_path, capsys):

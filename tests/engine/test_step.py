@@ -12,6 +12,7 @@ from fastdg.augment.stages import Stage, run_dense, run_grouped
 from fastdg.engine import learners
 from fastdg.engine.batches import Batch
 from fastdg.engine.runtime import Runtime
+from fastdg.ranks import ALONE
 from tests.support.runs import make_batch, make_step
 from tests.support.weights import relative_error
 
@@ -32,7 +33,9 @@ def run_without_values(settings, precision):
     with FakeTensorMode(allow_non_fake_inputs=True):
         for number in (1, 2, 3):
             labels = torch.zeros(96, dtype=torch.int64)
-            figures = step(Batch(number, torch.zeros(96, 3, 32, 32, dtype=torch.uint8), labels, labels))
+            figures = step(
+                Batch(number, torch.zeros(96, 3, 32, 32, dtype=torch.uint8), labels, labels, ALONE.share(96))
+            )
     return figures
 
 

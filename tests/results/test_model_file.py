@@ -9,7 +9,7 @@ from fastdg.errors import TrainingError, UserError
 from fastdg.models.classifier import Classifier
 from fastdg.models.folding import fold_frozen_bn
 from fastdg.results.atomic import write_atomically
-from fastdg.results.model_file import save_model
+from fastdg.results.model_file import serialize_model
 from tests.support.weights import roughen
 
 CLASSES = ["007", "été", "a,b"]
@@ -18,7 +18,7 @@ CLASSES = ["007", "été", "a,b"]
 def saved(tmp_path, name, size, **settings):
     model = roughen(Classifier(ModelConfig(name, pretrained=False, **settings), CLASSES, size))
     fold_frozen_bn(model)
-    save_model(model.to(memory_format=torch.channels_last), tmp_path / "model.safetensors", step=1)
+    (tmp_path / "model.safetensors").write_bytes(serialize_model(model.to(memory_format=torch.channels_last), step=1))
     return model.eval()
 
 

@@ -11,6 +11,7 @@ from fastdg.config import load_config
 from fastdg.engine.batches import Batch
 from fastdg.engine.runtime import Runtime
 from fastdg.engine.step import Step
+from fastdg.ranks import ALONE
 from tests.support.images import as_batch, picture
 
 CHECKOUT = Path(__file__).resolve().parents[2]
@@ -29,7 +30,7 @@ def make_batch(step, size, device):
     images = as_batch([picture(100 * step + i, size, size) for i in range(count)])
     labels = torch.randint(len(CLASSES), (count,), generator=torch.Generator().manual_seed(step))
     domains = torch.arange(len(DOMAINS)).repeat_interleave(PER_DOMAIN)
-    return Batch(step, images.to(device), labels.to(device), domains.to(device))
+    return Batch(step, images.to(device), labels.to(device), domains.to(device), ALONE.share(count))
 
 
 def short_run(root, out):

@@ -1,0 +1,47 @@
+"""Sums a model's gradients over the ranks, with DDP.
+
+DDP hooks the parameters themselves, and its `forward` only arms those hooks. So it is given the parameters and the
+finished loss, and the model may be cut in two, compiled in parts, or run before the view to train on is known.
+"""
+
+import torch
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+
+from fastdg.models.classifier import Classifier
+from fastdg.ranks import Ranks
+
+
+class _Parameters(nn.Module):
+    def __init__(self, parameters: list[nn.Parameter]) -> None:
+        super().__init__()
+        self.held = nn.ParameterList(parameters)
+
+    def forward(self, loss: Tensor) -> Tensor:
+        return loss
+
+
+class GradientSum:
+    def __init__(self, model: Classifier, ranks: Ranks) -> None:
+        self._count, self._ddp = ranks.count, None
+        if ranks.count > 1:
+            parameters = _reached(model)
+            self._ddp = DistributedDataParallel(_Parameters(parameters), process_group=ranks.group)
+            # DDP lays its buckets out anew after its first pass, which changes the order of the additions. With that
+            # pass spent here, the first step after a resume rounds as it would have without one.
+            self.backward(torch.stack([parameter.sum() for parameter in parameters]).sum(), last=True)
+            model.zero_grad()
+
+    def backward(self, loss: Tensor, last: bool) -> None:
+        """Gradients add up on this rank until the step's `last` micro-batch."""
+        if self._ddp is not None:
+            loss = loss * self._count  # DDP takes the mean
+            loss = self._ddp(loss) if last else loss
+        loss.backward()
+
+
+def _reached(model: Classifier) -> list[nn.Parameter]:
+    """DDP would wait for ever for the gradient of a parameter that the backbone holds and does not use."""
+    parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    gradients = torch.autograd.grad(model.alias().eval()(model.probe()).sum(), parameters, allow_unused=True)
+    return [parameter for parameter, gradient in zip(parameters, gradients, strict=True) if gradient is not None]

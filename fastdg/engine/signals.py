@@ -1,0 +1,53 @@
+"""Turns a signal to any rank into a stop of all of them, at a point where the run can be saved."""
+
+import signal
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from fastdg.errors import Stopped
+from fastdg.ranks import Ranks
+
+SIGNALS = [getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGUSR1") if hasattr(signal, name)]
+
+
+class _Listener:
+    def __init__(self, ranks: Ranks) -> None:
+        self._ranks, self._received = ranks, 0
+        self._vote = torch.zeros(1, dtype=torch.int64)
+        self._counting: Any = None
+
+    def receive(self, number: int, frame: object) -> None:
+        if number == self._received == signal.SIGINT:
+            raise KeyboardInterrupt  # a second Ctrl-C does not wait
+        self._received = number
+
+    def check(self) -> None:
+        if number := self._received if self._ranks.count == 1 else self._agreed():
+            raise Stopped(signal.Signals(number))
+
+    def _agreed(self) -> int:
+        """A vote is counted while the next step runs, so no rank waits for it."""
+        if self._counting:
+            self._counting.wait()
+        if number := int(self._vote):
+            return number
+        self._counting = dist.all_reduce(self._vote.fill_(self._received), dist.ReduceOp.MAX, async_op=True)
+        return 0
+
+
+@contextmanager
+def stop_on_signals(ranks: Ranks) -> Iterator[Callable[[], None]]:
+    """Gives a check for every rank to call equally often. It raises `Stopped` on all of them at the same call."""
+    listener = _Listener(ranks)
+    allowed = threading.current_thread() is threading.main_thread()
+    before = {number: signal.signal(number, listener.receive) for number in SIGNALS if allowed}
+    try:
+        yield listener.check
+    finally:
+        for number, handler in before.items():
+            signal.signal(number, handler)
