@@ -50,7 +50,7 @@ def synchronize_bn(model: Classifier, ranks: Ranks) -> None:
 
 
 def _normalize(norm: Any, x: Tensor) -> Tensor:
-    values = x.float()
+    values = x.to(torch.promote_types(x.dtype, torch.float32))
     variance, mean = torch.var_mean(values, [0, *range(2, x.ndim)], correction=0)
     own = torch.stack([torch.full_like(mean, x.numel() // len(mean)), mean, variance])
     counts, means, variances = norm.ranks.share(norm.ranks.count).gather(own[None]).unbind(dim=1)  # each [ranks, K]

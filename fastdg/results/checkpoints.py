@@ -121,6 +121,7 @@ def _reading(path: Path) -> Iterator[None]:
 def _checksum(tensors: Mapping[str, Tensor]) -> int:
     checksum = 0
     for name in sorted(tensors):
-        checksum = zlib.crc32(name.encode(), checksum)
-        checksum = zlib.crc32(tensors[name].numpy().reshape(-1).data, checksum)
+        array = tensors[name].numpy()
+        checksum = zlib.crc32(f"{name} {array.dtype} {list(array.shape)}".encode(), checksum)
+        checksum = zlib.crc32(array.reshape(-1).data, checksum)
     return checksum

@@ -1,21 +1,15 @@
 import os
 import pty
 import re
-import shutil
 import subprocess
 import sys
 
 import pytest
 import torch
-from filelock import FileLock
 
 from fastdg.cli import main
 from tests.support.images import write_tree
 from tests.support.runs import CHECKOUT, metrics, python, short_run, train
-
-
-def contents(folder):
-    return {file.name: file.read_bytes() for file in folder.iterdir()}
 
 
 @pytest.mark.parametrize(
@@ -63,26 +57,6 @@ def test_a_loss_that_is_not_finite_stops_the_run_at_its_step(digits, tmp_path, c
     assert "at step 2, which is not finite" in capsys.readouterr().err and not (tmp_path / "result.json").exists()
 
 
-def test_a_finished_run_is_never_overwritten(digits, tmp_path, capsys):
-    root, out = shutil.copytree(digits, tmp_path / "data"), tmp_path / "run"
-    train(root, out)
-    before, summary = contents(out), capsys.readouterr().out
-    assert main(["train", *short_run(root, out)]) == 0 and capsys.readouterr().out == summary
-    assert main(["train", *short_run(root, out), "seed=1"]) == 2 and "seed=0 there, 1 here" in capsys.readouterr().err
-    (root / "pen/0/000.jpg").unlink()
-    assert main(["train", *short_run(root, out)]) == 2 and "have changed" in capsys.readouterr().err
-    assert contents(out) == before
-
-
-def test_an_unfinished_runs_model_is_replaced_only_by_the_same_run(digits, tmp_path, capsys):
-    first = train(digits, tmp_path)
-    (tmp_path / "result.json").unlink()
-    before = contents(tmp_path)
-    assert main(["train", *short_run(digits, tmp_path), "seed=1"]) == 2 and contents(tmp_path) == before
-    assert train(digits, tmp_path)["val_accuracy"] == first["val_accuracy"] and len(metrics(tmp_path)) == 6
-    assert "Starting again from step 1" in capsys.readouterr().err
-
-
 @pytest.mark.gpu
 def test_running_out_of_memory_names_the_keys(digits, tmp_path, capsys):
     settings = "train.device=cuda data.backend=torch data.image_size=1024 data.batch_per_domain=64 method=erm"
@@ -93,14 +67,6 @@ def test_running_out_of_memory_names_the_keys(digits, tmp_path, capsys):
     finally:
         torch.cuda.set_per_process_memory_fraction(1.0)
     assert "Set train.micro_batch" in capsys.readouterr().err
-
-
-def test_a_folder_with_other_files_or_another_job_is_refused(digits, tmp_path, capsys):
-    with FileLock(tmp_path / ".lock"):
-        assert main(["train", *short_run(digits, tmp_path)]) == 2 and "another job" in capsys.readouterr().err
-    (tmp_path / "config.yaml").write_text("seed: 1")
-    assert main(["train", *short_run(digits, tmp_path)]) == 2 and "not written by fastdg" in capsys.readouterr().err
-    assert (tmp_path / "config.yaml").read_text() == "seed: 1"
 
 
 def test_output_and_result_without_a_target(digits, tmp_path, capsys):

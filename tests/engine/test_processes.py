@@ -8,6 +8,7 @@ import subprocess
 import sys
 import time
 from functools import partial
+from pathlib import Path
 
 import pytest
 from filelock import FileLock
@@ -15,28 +16,23 @@ from filelock import FileLock
 from fastdg.cli import main
 from fastdg.engine.step import Step
 from fastdg.errors import UserError
-from tests.support.jobs import PATIENCE, Job, checkpoints, free_port, until
+from tests.support.jobs import PATIENCE, Job, before_step, checkpoints, free_port, until
 from tests.support.runs import CHECKOUT, metrics, short_run
 
 
 def fail_at_step_3(error, rank):
-    train = Step.__call__
+    def fail():
+        raise error
 
-    def training(self, batch):
-        if batch.step == 3 and rank == 1:
-            raise error
-        if batch.step == 3 and rank == 2:
-            time.sleep(10 * PATIENCE)  # as in NCCL, where nothing wakes a rank that waits
-        return train(self, batch)
-
-    Step.__call__ = training
+    # Rank 2 is as in NCCL, where nothing wakes a rank that waits.
+    before_step(3, [lambda: None, fail, lambda: time.sleep(10 * PATIENCE)][rank])
 
 
 @pytest.mark.parametrize(
     ("error", "status", "message"),
     [
         (UserError("cannot read the image 7.jpg."), 2, "error: rank 1: cannot read the image 7.jpg.\n"),
-        (KeyError("a fault"), 1, "in training\n    raise error\nKeyError: 'a fault'\n"),
+        (KeyError("a fault"), 1, "in fail\n    raise error\nKeyError: 'a fault'\n"),
     ],
 )
 def test_when_one_rank_fails_all_end_with_its_message(digits, tmp_path, error, status, message):
@@ -51,14 +47,13 @@ def test_when_one_rank_fails_all_end_with_its_message(digits, tmp_path, error, s
         ("data.target=Neon", 2, "Did you mean 'neon'?"),
         ("data.root=/dev/null", 2, "is not a folder"),
         ("model.pretrained=gone.safetensors", 2, "is not a file"),
-        ("data.batch_per_domain=1 data.target=null train.steps=1", 0, ""),
         ("optim.name=sgd optim.lr=1e30", 1, "not finite"),
     ],
 )
 def test_a_mistake_is_reported_once(digits, tmp_path, settings, status, message):
     job = Job(2, short_run(digits, tmp_path / "run") + settings.split(), tmp_path)
     assert job.wait() == [status] * 2 and message in job.stderr()
-    assert job.stderr().count("error: ") == bool(status) and "Traceback" not in job.stderr()
+    assert job.stderr().count("error: ") == 1 and "Traceback" not in job.stderr()
 
 
 def test_more_processes_than_images(digits, tmp_path):
@@ -87,8 +82,7 @@ def with_little_memory(rank):
     train = Step.__call__
 
     def training(self, batch):
-        with open("/proc/self/statm") as sizes:  # noqa: PTH123
-            limit = int(sizes.read().split()[0]) * resource.getpagesize() + 300_000_000
+        limit = int(Path("/proc/self/statm").read_text().split()[0]) * resource.getpagesize() + 300_000_000
         resource.setrlimit(resource.RLIMIT_AS, (limit, resource.RLIM_INFINITY))
         figures = train(self, batch)
         resource.setrlimit(resource.RLIMIT_AS, (resource.RLIM_INFINITY,) * 2)

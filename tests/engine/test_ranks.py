@@ -23,15 +23,16 @@ from tests.support.jobs import Job, last_state, untimed_metrics
 from tests.support.runs import short_run
 from tests.support.weights import relative_error, roughen
 
-# 4 domains of 5 and 3 of 3 divide by neither 2 nor 3 together. SGD, because Adam magnifies a tiny gradient's rounding.
+# SGD, because Adam magnifies the rounding of a gradient that is nearly zero.
 EXACT = "sfa.alpha=false sfa.beta=false dcaug.lam=0.2 optim.name=sgd optim.lr=0.01 augment.crop=true augment.flip=0.5"
 RESNET = "model.name=test_resnet model.pretrained={weights} dcaug.domain_model=digits_cnn dcaug.domain_pretrained=false"
+# Batches of 20 and of 9 do not divide evenly among 3 and 2 ranks.
 CASES = {
-    "teach_dcaug_sfa": "data.target=null data.batch_per_domain=5 data.backend=torch",
+    "teach_dcaug_sfa": "data.target=null data.batch_per_domain=5 data.backend=torch data.image_size=16",
     "domain classifier": f"dcaug.reward=mixed_ema dcaug.domain_lr=1e-5 data.batch_per_domain=3 {RESNET}",
     "live batch norm": f"model.freeze_bn=false data.target=null data.batch_per_domain=5 {RESNET}",
-    "live batch norm with its activation": "model.freeze_bn=false model.name=test_efficientnet data.image_size=64",
-    "one choice a batch": "dcaug.per_sample=false dcaug.lam=0.45 sfa.covariance_of=noisy sfa.update_every=3",
+    "live, timm's own": "model.freeze_bn=false model.name=test_efficientnet data.image_size=64 optim.lr=1e-4",
+    "one choice a batch": "dcaug.per_sample=false dcaug.lam=0.45 sfa.covariance_of=noisy data.image_size=16",
 }
 
 
@@ -74,8 +75,9 @@ def assert_same_job(ours, theirs):
 @pytest.mark.parametrize("case", CASES)
 def test_any_number_of_processes_and_any_micro_batch_give_the_same_run(digits, weights, tmp_path, case):
     settings = f"{EXACT} {CASES[case]}".format(weights=weights)
-    ways = [(1, ""), (2, ""), (3, "")]
-    ways += [(1, "train.micro_batch=2"), (2, "train.micro_batch=4")] * ("live" not in case)
+    ways = [(1, ""), (3, "")] + (
+        [(2, "")] if "live" in case else [(1, "train.micro_batch=2"), (2, "train.micro_batch=4")]
+    )
     for number, (count, more) in enumerate(ways):
         out = tmp_path / str(number)
         Job(count, short_run(digits, out) + f"{settings} {more}".split(), tmp_path, smooth).succeeds()
@@ -86,7 +88,7 @@ def test_any_number_of_processes_and_any_micro_batch_give_the_same_run(digits, w
 
 def test_a_run_resumes_at_another_number_of_processes(digits, tmp_path):
     def arguments(out, *more):
-        return [*short_run(digits, tmp_path / out), *EXACT.split(), "sfa.update_every=3", *more]
+        return [*short_run(digits, tmp_path / out), *EXACT.split(), "sfa.update_every=3", "data.image_size=16", *more]
 
     Job(1, arguments("whole", "train.steps=8"), tmp_path, smooth).succeeds()
     for count, more in ((2, "train.steps=3"), (3, "train.steps=5"), (1, "train.steps=8 train.micro_batch=5")):

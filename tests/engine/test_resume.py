@@ -1,9 +1,11 @@
 """However a job ends, the same command finishes the run as if it had not."""
 
 import json
+import os
 import random
 import resource
 import signal
+import sys
 import time
 from functools import partial
 
@@ -13,13 +15,15 @@ from safetensors import safe_open
 from safetensors.torch import load_file
 
 from fastdg.engine import evaluation, record
-from tests.support.jobs import Job, checkpoints, last_state, untimed_metrics
+from fastdg.results.run_folder import RunFolder
+from tests.support.jobs import Job, before_step, checkpoints, last_state, untimed_metrics
 from tests.support.runs import short_run
 
 # Every kind of state, and no two intervals in step with each other.
 STATEFUL = (
-    "dcaug.reward=mixed_ema model.dropout=0.1 augment.crop=true sfa.warmup=2 sfa.update_every=3 data.batch_per_domain=2 "
-    "train.steps=30 train.log_every=4 train.eval_every=7 train.checkpoint_every=5 data.holdout=0.1"
+    "dcaug.reward=mixed_ema model.dropout=0.1 augment.crop=true sfa.warmup=2 sfa.update_every=3 "
+    "data.batch_per_domain=2 data.image_size=16 "
+    "train.steps=18 train.log_every=4 train.eval_every=7 train.checkpoint_every=5 data.holdout=0.1"
 )
 
 
@@ -51,32 +55,35 @@ def assert_identical(ours, theirs):
     assert left == {"result.json", "checkpoints"} and len(list(ours.glob("checkpoints/*"))) <= 2
 
 
-def has_logged(job, step):
-    return lambda: f"step {step}/" in job.stderr(0)
+def never_finish(rank):
+    RunFolder.finish = lambda *_: print("waiting to be killed", file=sys.stderr, flush=True) or signal.pause()
 
 
 @pytest.mark.parametrize("count", [1, 2])
 def test_seeded_random_kills(digits, tmp_path, uninterrupted, count):
-    """Each kill comes a random time after a random event. One kind of event is a file being written."""
-    rng, out, statuses = random.Random(count), tmp_path / "run", []
-    events = [
-        lambda job: list(out.glob("checkpoints/.*.partial")) or list(out.glob(".*.partial")),
-        lambda job: "images/s" in job.stderr(0),
-        lambda job: "source validation" in job.stderr(0),
-        lambda job: "training on" in job.stderr(0),
-    ]
-    while not (out / "result.json").exists():
-        job = Job(count, arguments(digits, out, "train.checkpoint_every=1"), tmp_path)
-        event = events[len(statuses) % len(events)]
-        job.until(lambda: event(job) or (out / "result.json").exists())  # noqa: B023
-        time.sleep(rng.choice([0, rng.uniform(0, 0.15)]))
-        job.send(signal.SIGKILL, rng.choice([None, *range(count)]))
-        statuses.append(job.wait())
-        assert "damaged" not in job.stderr() and "Traceback" not in job.stderr()
+    """Each kill comes a random time after an event, to one rank or to all."""
+    rng, out = random.Random(count), tmp_path / "run"
+    events = {
+        "a checkpoint is being written": lambda told: list(out.glob("checkpoints/.*.partial")),
+        "start-up": lambda told: "training on" in told,
+        "a log line": lambda told: "images/s" in told,
+        "another file is being written": lambda told: list(out.glob(".*.partial")),
+        "an evaluation": lambda told: "source validation" in told,
+    }
+    for event in [*events.values(), *rng.sample(list(events.values()), 2)]:
+        job = Job(count, arguments(digits, out, "train.checkpoint_every=1"), tmp_path, never_finish)
+        job.until(lambda: event(job.stderr(0)) or "waiting to be killed" in job.stderr(0))  # noqa: B023
+        time.sleep(rng.choice([0, rng.uniform(0, 0.1)]))
+        job.send(signal.SIGKILL, rng.choice([None, 0] if "waiting to" in job.stderr(0) else [None, *range(count)]))
+        assert -signal.SIGKILL in job.wait() and "damaged" not in job.stderr() and "Traceback" not in job.stderr()
         assert len(list(out.glob("checkpoints/*"))) <= 3
-    assert sum(-signal.SIGKILL in status for status in statuses) >= 3
-    Job(count, arguments(digits, out), tmp_path).succeeds()
+    assert "resuming" in Job(count, arguments(digits, out), tmp_path).succeeds().stderr()
     assert_identical(out, uninterrupted(count))
+
+
+def signal_at_step(step, number, which, rank):
+    if which in (rank, "all"):
+        before_step(step, lambda: os.kill(os.getpid(), number))
 
 
 @pytest.mark.parametrize(
@@ -84,22 +91,23 @@ def test_seeded_random_kills(digits, tmp_path, uninterrupted, count):
     [
         (1, signal.SIGTERM, 0, ""),
         (1, signal.SIGUSR1, 0, "optim.name=sgd model.name=test_resnet model.freeze_bn=false dcaug.reward=label"),
-        (1, signal.SIGINT, 0, "train.precision=fp16 dcaug.reward=label data.image_size=16"),
+        (1, signal.SIGINT, 0, "train.precision=fp16 dcaug.reward=label"),
         (2, signal.SIGUSR1, 1, ""),
-        (2, signal.SIGINT, None, ""),
+        (2, signal.SIGINT, "all", ""),
         (3, signal.SIGTERM, 2, ""),  # with three ranks, the order of a sum matters
     ],
 )
 def test_a_signal_to_any_rank_saves_and_ends_them_all(digits, tmp_path, uninterrupted, count, number, rank, more):
     out = tmp_path / "run"
-    job = Job(count, arguments(digits, out, f"{more} train.checkpoint_every=1000"), tmp_path)
-    job.until(has_logged(job, 8)).send(number, rank)
-    assert job.wait() == [128 + number] * count and not (out / "result.json").exists()
-    (saved,) = checkpoints(out)
-    step = int(saved.stem.removeprefix("step-"))
-    assert 8 <= step < 30 and job.stderr().endswith(
-        f"{number.name} after step {step}. Run the same command again to resume\n"
+    job = Job(
+        count,
+        arguments(digits, out, f"{more} train.checkpoint_every=99"),
+        tmp_path,
+        partial(signal_at_step, 9, number, rank),
     )
+    assert job.wait() == [128 + number] * count and not (out / "result.json").exists()
+    (saved,), step = checkpoints(out), 9 if count == 1 else 10
+    assert job.stderr().endswith(f"{number.name} after step {step}. Run the same command again to resume\n")
     assert ("loss_scale/scale" in load_file(saved)) == ("fp16" in more)
     assert f"after step {step}" in Job(count, arguments(digits, out, more), tmp_path).succeeds().stderr()
     assert_identical(out, uninterrupted(count, more))
@@ -118,10 +126,10 @@ def signal_in_evaluation(which, rank):
 
 
 @pytest.mark.parametrize(
-    ("count", "which", "step", "evaluated"), [(1, 2, 14, 7), (2, 2, 14, 7), (1, 5, 30, 28), (1, 6, 30, 28)]
+    ("count", "which", "step", "evaluated"), [(1, 2, 14, 7), (2, 2, 14, 7), (1, 3, 18, 14), (1, 4, 18, 14)]
 )
 def test_a_signal_does_not_wait_for_an_evaluation(digits, tmp_path, uninterrupted, count, which, step, evaluated):
-    """The fifth is the last step's, and the sixth is the target's."""
+    """The third is the last step's, and the fourth is the target's."""
     out = tmp_path / "run"
     assert Job(count, arguments(digits, out), tmp_path, partial(signal_in_evaluation, which)).wait() == [143] * count
     with safe_open(checkpoints(out)[-1], "pt") as file:
@@ -169,7 +177,7 @@ def test_a_damaged_checkpoint_falls_back_with_a_warning(digits, tmp_path, uninte
 
 def test_more_steps_continue_a_finished_run_as_if_it_had_been_that_long(digits, tmp_path, uninterrupted):
     out = tmp_path / "run"
-    for steps in (1, 14, 17, 30):  # only 14 is a step that the whole run evaluates
+    for steps in (1, 14, 17, 18):  # only 14 is a step that the whole run evaluates
         job = Job(1, arguments(digits, out, f"train.steps={steps}"), tmp_path).succeeds()
         assert json.loads((out / "result.json").read_text())["steps"] == untimed_metrics(out)[-1]["step"] == steps
     assert "after step 17" in job.stderr() and "step 16/" not in job.stderr()
@@ -178,8 +186,8 @@ def test_more_steps_continue_a_finished_run_as_if_it_had_been_that_long(digits, 
 
 def test_two_jobs_cannot_write_to_one_folder(digits, tmp_path, uninterrupted):
     out = tmp_path / "run"
-    first = Job(1, arguments(digits, out), tmp_path)
-    first.until(has_logged(first, 4)).send(signal.SIGSTOP)
+    first = Job(1, arguments(digits, out), tmp_path, partial(signal_at_step, 5, signal.SIGSTOP, 0))
+    first.until(lambda: "step 4/" in first.stderr())
     second = Job(2, arguments(digits, out), tmp_path)
     statuses = second.wait()
     first.send(signal.SIGCONT)

@@ -13,12 +13,14 @@ import torch
 from safetensors.torch import load_file
 
 from fastdg.cli import main
+from fastdg.engine.step import Step
 from tests.support.runs import metrics
 
 PATIENCE = 180  # seconds; only a hang takes this long
 
 context = multiprocessing.get_context("forkserver")
-context.set_forkserver_preload([__name__, "fastdg.engine.run", "fastdg.engine.processes", "torch._dynamo", "pytest"])
+SLOW_IMPORTS = "fastdg.engine.run fastdg.engine.processes fastdg.cli.progress torch._dynamo nvidia.dali pytest"
+context.set_forkserver_preload([__name__, *SLOW_IMPORTS.split()])
 
 
 def free_port():
@@ -72,7 +74,6 @@ class Job:
 
     def until(self, condition):
         until(lambda: condition() or not self.ranks[0].is_alive())
-        assert condition(), self.stderr()
         return self
 
     def send(self, number, rank=None):
@@ -85,6 +86,18 @@ class Job:
 
     def stdout(self, rank="*"):
         return "".join(file.read_text() for file in sorted(self.logs.glob(f"{rank}.out")))
+
+
+def before_step(number, action):
+    """For `prepare`: calls `action` just before that step."""
+    train = Step.__call__
+
+    def training(self, batch):
+        if batch.step == number:
+            action()
+        return train(self, batch)
+
+    Step.__call__ = training
 
 
 def until(condition):

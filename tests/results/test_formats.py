@@ -1,0 +1,66 @@
+"""What a release stored opens in every later one."""
+
+import json
+
+import pytest
+import torch
+from safetensors import safe_open
+from safetensors.torch import load_file
+
+import fastdg
+from fastdg.cli import main
+from fastdg.engine import record
+from fastdg.engine.state import training_state
+from tests.results import format_1
+from tests.support.runs import metrics
+
+
+@pytest.fixture
+def run(tmp_path):
+    format_1.build(tmp_path / "data", tmp_path / "run")
+    return tmp_path / "run"
+
+
+def test_format_1_gives_its_model_and_its_result(run, capsys):
+    model = fastdg.load(run)
+    assert model.classes == format_1.CLASSES and model(torch.rand(3, 3, 16, 16)).shape == (3, 2)
+    stored = model.backbone.state_dict() | model.head.state_dict(prefix="fc.")
+    torch.testing.assert_close(stored, format_1.selected_weights(), atol=0, rtol=0)
+    assert main(["train", str(run / "config.yaml")]) == 0 and "62.5% (fog)" in capsys.readouterr().out
+
+
+def test_format_1_trains_on_from_its_whole_checkpoint(run, monkeypatch):
+    begin, restored = record.Record.begin, {}
+
+    def beginning(self, checkpoint):
+        begin(self, checkpoint)
+        restored.update({name: value.clone() for name, value in training_state(self.train_step).items()})
+
+    monkeypatch.setattr(record.Record, "begin", beginning)
+    assert main(["train", str(run / "config.yaml"), "train.steps=6"]) == 0
+    torch.testing.assert_close(restored, format_1.training_state(), atol=0, rtol=0)
+    assert metrics(run)[:4] == format_1.METRICS and [line["step"] for line in metrics(run)[4:]] == [6, 6]
+    assert json.loads((run / "result.json").read_text())["selected_step"] == format_1.SELECTED
+    torch.testing.assert_close(load_file(run / "model.safetensors"), format_1.selected_weights(), atol=0, rtol=0)
+
+
+def test_what_is_written_today_has_a_recipe(run):
+    """If this fails, a format has changed: raise its number, and add a recipe beside the old one."""
+
+    def layout(step):
+        with safe_open(run / f"checkpoints/step-{step}.safetensors", "pt") as file:
+            values = json.loads(file.metadata()["checkpoint"])
+            return values["format"], set(values), {name: file.get_slice(name).get_dtype() for name in file.keys()}  # noqa: SIM118
+
+    before = layout(4), json.loads((run / "result.json").read_text())
+    assert main(["train", str(run / "config.yaml"), "train.steps=6"]) == 0
+    assert layout(6) == before[0] and json.loads((run / "result.json").read_text()).keys() >= before[1].keys()
+    assert "# format: 1\n" in (run / "config.yaml").read_text()
+
+
+@pytest.mark.parametrize(("file", "version"), [("config.yaml", "# format: "), ("result.json", '"format": ')])
+def test_a_later_format_is_refused_and_left_alone(run, capsys, file, version):
+    later = (run / file).read_text().replace(f"{version}1", f"{version}2")
+    (run / file).write_text(later)
+    assert main(["train", str(run / "config.yaml"), "train.steps=6"]) == 2
+    assert "has format 2, which needs a newer fastdg" in capsys.readouterr().err and (run / file).read_text() == later
