@@ -9,7 +9,7 @@ from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from bench import agreement, end_to_end, fused, inputs, machine
+from bench import agreement, end_to_end, fused, inputs, machine, scaling
 from bench.setting import SIZES, Setting
 from bench.table import Figure, Row, markdown
 from fastdg.config import load_config
@@ -21,6 +21,7 @@ from fastdg.results.atomic import write_atomically
 Part = Callable[[Setting], Iterable[Row]]
 
 LAST_START = 35  # seconds before the time is up
+ON_REQUEST = {"scaling"}  # it starts up to twelve jobs, which alone take most of the time allowed
 
 
 def limits(setting: Setting) -> Iterator[Row]:
@@ -37,7 +38,8 @@ def parts(setting: Setting) -> dict[str, Part]:
     )
     cheap: dict[str, Part] = {"decoding": inputs.decoding, "kernels": fused.kernels, "agreement": agreement.measure}
     order: dict[str, Part] = {"limits": limits, **first, **cheap, **second, **third, "covariance": fused.covariance}
-    return order | {name: part for case in others for name, part in case.items()} | {"executors": inputs.executors}
+    order |= {name: part for case in others for name, part in case.items()}
+    return order | {"executors": inputs.executors, "exchange": scaling.exchange, "scaling": scaling.measure}
 
 
 def parse(argv: list[str] | None) -> argparse.Namespace:
@@ -69,7 +71,8 @@ def run(arguments: argparse.Namespace, folder: Path) -> int:
     for wanted in arguments.only or ():
         if not any(name.startswith(wanted) for name in chosen):
             raise UserError(f"unknown part '{wanted}'. {suggest(wanted, chosen)}")
-    chosen = {name: part for name, part in chosen.items() if name.startswith(tuple(arguments.only or [""]))}
+    prefixes = tuple(arguments.only or set(chosen) - ON_REQUEST)
+    chosen = {name: part for name, part in chosen.items() if name.startswith(prefixes)}
 
     about = machine.describe(runtime) | {"sizes": asdict(setting.sizes), "arguments": sys.argv[1:]}
     arguments.out.parent.mkdir(parents=True, exist_ok=True)

@@ -69,7 +69,7 @@ class Step:
         chose_wider = torch.ones_like(batch.labels, dtype=torch.bool)
         if self.dcaug:
             with self.runtime.autocast():
-                images, chose_wider = self.dcaug(weak, images, truth, batch.share)
+                images, chose_wider = self.dcaug(weak, images, truth, batch.share, batch.step)
             figures["wider_fraction"] = chose_wider.sum() / batch.share.total
 
         for task, learner in self.learners.items():

@@ -33,6 +33,8 @@ REWARDS = {
     "mixed_ema": (Judge("domain", averaged=True), Judge("label", averaged=True)),
 }
 
+COPIED_UNTIL = 2  # a teacher starts as its student's copy, and its first update is another copy
+
 
 @dataclass(frozen=True)
 class DCAug:
@@ -42,11 +44,13 @@ class DCAug:
 
     @torch.no_grad()
     def __call__(
-        self, weak: Tensor, wider: Tensor, truth: Mapping[Task, Tensor], share: Share
+        self, weak: Tensor, wider: Tensor, truth: Mapping[Task, Tensor], share: Share, step: int
     ) -> tuple[Tensor, Tensor]:
         with timed("scoring"):
             both = torch.cat([weak, wider])
             student, teacher = ((model(both).unflatten(0, (2, -1)), truth[j.task]) for j, model in self.judges.items())
+            if step <= COPIED_UNTIL and len({judge.task for judge in self.judges}) == 1:
+                teacher = student  # at λ = 0.5 every reward is 0, and rounding must not break those ties
         with timed("selection"):
             images, chose_wider, _ = select(weak, wider, student, teacher, self.lam, self.per_sample)
             if not self.per_sample and share.ranks.count > 1:  # the batch's first sample is on rank 0

@@ -154,6 +154,14 @@ def test_scoring_takes_both_views_at_once_without_dropout():
     assert calls == [(18, False), (18, False), (9, True)]
 
 
+def test_while_the_teacher_is_a_copy_every_tie_goes_to_the_wider_view():
+    _, step = make_step(CPU, "method=dcaug_label dcaug.lam=0.5")
+    teacher = step.learners["label"].teacher.model
+    teacher.register_forward_hook(lambda _m, _i, logits: logits + 1e-6 * torch.randn_like(logits))  # another kernel
+    fractions = [step(make_batch(number, 32, CPU))["wider_fraction"] for number in (1, 2, 3)]
+    assert fractions[:2] == [1, 1] and fractions[2] < 1
+
+
 def test_weights_are_channels_last_and_the_optimiser_fused():
     learner = make_step(CPU, "method=erm")[1].learners["label"]
     assert learner.model.backbone.blocks[1][0].weight.is_contiguous(memory_format=torch.channels_last)
