@@ -12,11 +12,11 @@ from tempfile import TemporaryDirectory
 from bench import agreement, end_to_end, fused, inputs, machine, scaling
 from bench.setting import SIZES, Setting
 from bench.table import Figure, Row, markdown
+from fastdg.atomic import write_atomically
 from fastdg.config import load_config
 from fastdg.engine.allocator import keep_freed_memory
 from fastdg.engine.runtime import choose_runtime
 from fastdg.errors import UserError, first_line, suggest
-from fastdg.results.atomic import write_atomically
 
 Part = Callable[[Setting], Iterable[Row]]
 

@@ -13,7 +13,7 @@ from bench.end_to_end import headline
 from bench.setting import Setting, open_data
 from bench.table import Figure, Row
 from fastdg import select_views
-from fastdg.data.loader import make_loader
+from fastdg.data.loader import Loader
 from fastdg.engine.batches import training_batches
 from fastdg.engine.step import Step
 
@@ -29,7 +29,7 @@ def measure(setting: Setting) -> Iterator[Row]:
     step = Step(config, split, replace(setting.runtime, compiled=False))
     models = [step.learners["label"].for_inference(averaged) for averaged in (False, True)]
     same: dict[float, list[bool]] = defaultdict(list)
-    with closing(make_loader("torch", index, config.data, setting.batch_size(case), device)) as loader:
+    with closing(Loader("torch", index, config.data, setting.batch_size(case), device)) as loader:
         batches = training_batches(config, index, split, loader, range(1, trained + scored + 1))
         for batch in islice(batches, trained):
             step(batch)

@@ -20,7 +20,7 @@ from bench.machine import seconds
 from bench.setting import open_data
 from fastdg.config import Config
 from fastdg.data.cache import CachedLoader
-from fastdg.data.loader import choose_backend, make_loader
+from fastdg.data.loader import Loader, choose_backend
 from fastdg.engine.allocator import keep_freed_memory
 from fastdg.engine.batches import training_batches
 from fastdg.engine.evaluation import Evaluator
@@ -85,7 +85,7 @@ class Trainer:
                 keep_freed_memory()
             self.step = Step(config, split, self.runtime)
             self.backend = choose_backend(config.data.backend)
-            loader = make_loader(self.backend, index, config.data, self.batch_size, device)
+            loader = Loader(self.backend, index, config.data, self.batch_size, device)
             self.batches = training_batches(config, index, split, loader, range(1, config.train.steps + 1))
         self.turn(0, 1)
         self.first_step = time.perf_counter() - start
@@ -113,8 +113,11 @@ class Trainer:
         """Images a second, when each evaluation decodes and when it need not."""
         size = 2 * self.batch_size
         parts = {"": np.resize(np.arange(len(self.index.files)), (8 if self.runtime.compiled else 1) * size)}
-        loader = make_loader(self.backend, self.index, self.config.data, size, self.runtime.device)
-        loaders = {"cached": CachedLoader(loader, self.config.data.cache_gb * 1e9), "decoding": loader}
+        loader = Loader(self.backend, self.index, self.config.data, size, self.runtime.device)
+        loaders: dict[str, Loader | CachedLoader] = {
+            "cached": CachedLoader(loader, self.config.data.cache_gb * 1e9),
+            "decoding": loader,
+        }
         rates: dict[str, list[float]] = defaultdict(list)
         for name, source in [*loaders.items()] * (1 + rounds):
             evaluate = Evaluator(self.index, self.split, source, size, self.runtime)

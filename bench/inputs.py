@@ -10,8 +10,9 @@ from bench.end_to_end import headline
 from bench.machine import CORES, alternate
 from bench.setting import Setting, open_data
 from bench.table import Figure, Row
-from fastdg.data.loader import Loader, choose_backend, make_loader
-from fastdg.data.torch_loader import TorchLoader
+from fastdg.data.headers import Encoding
+from fastdg.data.loader import Loader, choose_backend
+from fastdg.data.torch_decoder import TorchDecoder
 from fastdg.engine.batches import Batch, Views, training_batches
 
 STEPS = max(12, 2 * CORES)  # in a turn: enough to keep every worker busy
@@ -38,9 +39,9 @@ def _decoding(setting: Setting, data: str) -> Iterator[Row]:
         loaders: dict[str, Loader] = {}
         backends = {"DALI": "dali"} if choose_backend("auto") == "dali" else {}
         for name, backend in (backends | {"torchvision": "torch", "Pillow": "torch"}).items():
-            loader = stack.enter_context(closing(make_loader(backend, index, config.data, batch, runtime.device)))
-            if isinstance(loader, TorchLoader):
-                loader.jpeg_on_device = name == "torchvision"
+            loader = stack.enter_context(closing(Loader(backend, index, config.data, batch, runtime.device)))
+            if isinstance(loader.decoder, TorchDecoder):
+                loader.decoder.takes = (Encoding.JPEG,) if name == "torchvision" else ()
             loaders[name] = loader
         figures = rates({name: drain(loader) for name, loader in loaders.items()})
         yield Row(f"read, decode and crop, {data}", figures, "" if backends else "DALI is not installed")
@@ -61,7 +62,7 @@ def executors(setting: Setting) -> Iterator[Row]:
     case, runtime = headline(setting), setting.runtime
     config = setting.config(case, "data.backend=torch")
     index, split = open_data(config)
-    with closing(make_loader("torch", index, config.data, setting.batch_size(case), runtime.device)) as loader:
+    with closing(Loader("torch", index, config.data, setting.batch_size(case), runtime.device)) as loader:
         batches = list(training_batches(config, index, split, loader, range(1, 5)))
     grouped, dense = (Views(config, replace(runtime, compiled=compiled)) for compiled in (False, True))
     arms = {"grouped": lambda: list(map(grouped, batches)), "dense, compiled": lambda: list(map(dense, batches))}

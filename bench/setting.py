@@ -8,7 +8,8 @@ from torch._inductor.runtime.cache_dir_utils import cache_dir
 
 from bench import files, machine
 from fastdg.config import Config, load_config
-from fastdg.data.index import Index, build_index
+from fastdg.data.index import Index
+from fastdg.data.indexing import build_index
 from fastdg.data.split import Split, split_index
 from fastdg.engine.runtime import Runtime
 
@@ -89,5 +90,5 @@ class Setting:
 
 
 def open_data(config: Config) -> tuple[Index, Split]:
-    index = build_index(str(config.data.root))
-    return index, split_index(index, config.data.target, config.seed, config.data.holdout)
+    index = build_index(str(config.data.root), config.data)
+    return index, split_index(index, config.data, config.seed)

@@ -1,6 +1,6 @@
 # Digits-DG with the SFA paper's network and settings.
 method: sfa_a
-data: {root: data/digits_dg, target: mnist_m, image_size: 32, batch_per_domain: 14} # 42 images a step
+data: {root: data/digits_dg, target: mnist_m, split: official, pixels: plain, image_size: 32, batch_per_domain: 14}
 augment: {crop: false, flip: 0, jitter: 0, gray: 0}
 model: {name: digits_cnn, pretrained: false, freeze_bn: false, feature_scale: 8}
 train: {steps: 6000, eval_every: 200}

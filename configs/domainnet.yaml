@@ -1,6 +1,6 @@
 # DomainNet under the DomainBed protocol, as the DCAug paper uses it.
 method: teach_dcaug
-data: {root: data/domain_net, target: clipart, image_size: 224, batch_per_domain: 32}
+data: {root: data/domain_net, target: clipart, pixels: plain, image_size: 224, batch_per_domain: 32}
 model: {name: resnet50.tv_in1k, pretrained: true, freeze_bn: true}
 train: {steps: 15000, eval_every: 1000}
 optim: {name: adam, lr: 5e-5}

@@ -1,6 +1,6 @@
 # OfficeHome under the DomainBed protocol, as the DCAug paper uses it.
 method: teach_dcaug
-data: {root: data/office_home, target: Art, image_size: 224, batch_per_domain: 32}
+data: {root: data/office_home, target: Art, pixels: plain, image_size: 224, batch_per_domain: 32}
 model: {name: resnet50.tv_in1k, pretrained: true, freeze_bn: true}
 train: {steps: 5000, eval_every: 200}
 optim: {name: adam, lr: 5e-5}

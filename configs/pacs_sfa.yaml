@@ -1,6 +1,6 @@
 # PACS with the SFA paper's network and settings.
 method: sfa_a
-data: {root: data/PACS, target: art_painting, image_size: 224, batch_per_domain: 14} # 42 images a step
+data: {root: data/PACS, target: art_painting, split: official, pixels: plain, image_size: 224, batch_per_domain: 14}
 model: {name: resnet18.tv_in1k, pretrained: true, freeze_bn: false, feature_scale: 8}
 train: {steps: 3500, eval_every: 200}
 optim: {name: sgd, lr: 0.001, backbone_lr_scale: 1, momentum: 0.9, weight_decay: 5e-4}

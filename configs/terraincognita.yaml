@@ -1,6 +1,6 @@
 # TerraIncognita under the DomainBed protocol, as the DCAug paper uses it.
 method: teach_dcaug
-data: {root: data/terra_incognita, target: location_100, image_size: 224, batch_per_domain: 32}
+data: {root: data/terra_incognita, target: location_100, pixels: plain, image_size: 224, batch_per_domain: 32}
 model: {name: resnet50.tv_in1k, pretrained: true, freeze_bn: true}
 train: {steps: 5000, eval_every: 200}
 optim: {name: adam, lr: 5e-5}

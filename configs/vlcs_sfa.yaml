@@ -1,6 +1,6 @@
 # VLCS with the SFA paper's network and settings.
 method: sfa_a
-data: {root: data/VLCS, target: Caltech101, image_size: 224, batch_per_domain: 14} # 42 images a step
+data: {root: data/VLCS, target: Caltech101, split: official, pixels: plain, image_size: 224, batch_per_domain: 14}
 model: {name: alexnet, pretrained: true, freeze_bn: false, feature_scale: 8}
 train: {steps: 4000, eval_every: 200}
 optim: {name: sgd, lr: 0.0002, backbone_lr_scale: 0.5, momentum: 0.9, weight_decay: 5e-4}

@@ -1,10 +1,13 @@
 """The failures that are shown as one message, without a traceback."""
 
-from collections.abc import Iterable
+import re
+from collections.abc import Iterable, Sequence
 from difflib import get_close_matches
 from signal import Signals
 
-MOST_LISTED = 16
+MOST_LISTED = 16  # choices
+MOST_NAMED = 10  # files, classes or domains in one message
+OUT_OF_MEMORY = re.compile(r"out of memory|can't allocate|ALLOC_FAILED|bad_alloc", re.IGNORECASE)
 
 
 class UserError(ValueError):
@@ -37,6 +40,18 @@ def suggest(name: str, choices: Iterable[str]) -> str:
     nearest = get_close_matches(name.casefold(), folded, n=1, cutoff=0.5 if few else 0)
     hint = f"Did you mean '{folded[nearest[0]]}'?" if nearest else ""
     return f"{hint} The choices are: {', '.join(choices)}.".strip() if few else hint
+
+
+def listed(names: Sequence[str], separator: str = ", ") -> str:
+    more = f" and {len(names) - MOST_NAMED:,} more" if len(names) > MOST_NAMED else ""
+    return separator.join(names[:MOST_NAMED]) + more
+
+
+def is_out_of_memory(error: Exception) -> bool:
+    """torch's allocators, cuDNN and DALI share no error type."""
+    return isinstance(error, MemoryError) or (
+        isinstance(error, RuntimeError) and bool(OUT_OF_MEMORY.search(str(error)))
+    )
 
 
 def first_line(error: BaseException) -> str:

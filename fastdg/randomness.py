@@ -14,10 +14,11 @@ class Purpose(IntEnum):
     WIDER = 3
     TORCH = 4  # initial weights at step 0; dropout and SFA's α and β afterwards
     XI = 5
+    SUBSTITUTES = 6  # for a file that cannot be read
 
 
-def generator(seed: int, step: int, purpose: Purpose) -> np.random.Generator:
-    return np.random.default_rng([seed, step, purpose])
+def generator(seed: int, step: int, purpose: Purpose, position: int = 0) -> np.random.Generator:
+    return np.random.default_rng([seed, step, purpose, position])
 
 
 def torch_seed(seed: int, step: int, rank: int = 0) -> int:

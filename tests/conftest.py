@@ -17,6 +17,13 @@ def pytest_runtest_setup(item):
         pytest.skip("needs a CUDA device")
 
 
+@pytest.fixture
+def cache(tmp_path_factory, monkeypatch):
+    home = tmp_path_factory.mktemp("cache")
+    monkeypatch.setenv("XDG_CACHE_HOME", str(home))
+    return home / "fastdg"
+
+
 @pytest.fixture(autouse=True)
 def seeded():
     torch.manual_seed(0)
@@ -63,6 +70,13 @@ def pacs_mini():
     if not (SHARED / "pacs-mini").is_dir():
         pytest.skip(f"real-data test: {SHARED / 'pacs-mini'} is not there")
     return SHARED / "pacs-mini"
+
+
+@pytest.fixture(scope="session")
+def awkward():
+    if not (SHARED / "awkward").is_dir():
+        pytest.skip(f"real-data test: {SHARED / 'awkward'} is not there")
+    return SHARED / "awkward"
 
 
 @pytest.fixture(scope="session")

@@ -6,9 +6,11 @@ import sys
 from collections.abc import Sequence
 
 from fastdg import __version__
-from fastdg.cli import train
+from fastdg.cli import data, train
 from fastdg.cli.job import is_first_rank, report
+from fastdg.cli.tracker import show_work
 from fastdg.errors import Stopped, TrainingError, UserError, exit_status
+from fastdg.tracking import tracked_by
 
 
 class _Messages(logging.Handler):
@@ -21,14 +23,21 @@ class _Messages(logging.Handler):
 def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser("fastdg", description="Train image classifiers that work on unseen domains.")
     parser.add_argument("--version", action="version", version=f"fastdg {__version__}")
-    train.register(parser.add_subparsers(title="commands", metavar="COMMAND", required=True).add_parser)
-    arguments = parser.parse_args(argv)
+    commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
+    for command in (train, data):
+        command.register(commands.add_parser)
+    arguments, rest = parser.parse_known_args(argv)
+    if rest and (not hasattr(arguments, "settings") or any(word.startswith("-") for word in rest)):
+        parser.error(f"unrecognized arguments: {' '.join(rest)}")
+    if rest:  # argparse leaves over the key=value words that follow an option
+        arguments.settings = [*arguments.settings, *rest]
 
     logger, handler = logging.getLogger("fastdg"), _Messages()
     logger.setLevel(logging.INFO)
     logger.addHandler(handler)
     try:
-        arguments.run(arguments)
+        with tracked_by(show_work):
+            arguments.run(arguments)
     except (UserError, TrainingError) as error:
         report(str(error))
         return exit_status(error)

@@ -42,16 +42,21 @@ def run(arguments: argparse.Namespace) -> None:
 
 
 def summary(result: dict[str, Any], folder: str) -> str:
-    by_domain = ", ".join(f"{name} {accuracy:.1%}" for name, accuracy in result["val_by_domain"].items())
-    target = "none held out" if result["target"] is None else f"{result['target_accuracy']:.1%} ({result['target']})"
+    targets = _by_domain(result["target_by_domain"]) if isinstance(result["target"], list) else result["target"]
+    target = "none held out" if result["target"] is None else f"{result['target_accuracy']:.1%} ({targets})"
     how = f"{result['device_name']}, {result['precision']}, {result['backend']} loader"
     how += f", {result['world_size']} processes" * (result["world_size"] > 1)
     rows = {
         "method": f"{result['method']}, seed {result['seed']}" + (", on synthetic data" * result["synthetic_data"]),
         "selected step": result["selected_step"],
-        "source validation": f"{result['val_accuracy']:.1%} ({by_domain})",
+        "source validation": f"{result['val_accuracy']:.1%} ({_by_domain(result['val_by_domain'])})",
         "target accuracy": target,
         "speed": f"{result['images_per_second']:,.1f} images/s ({how})",
+        "skipped files": result.get("skipped_files") and f"{result['skipped_files']:,}, named in skipped.jsonl",
         "saved in": folder,
     }
-    return "\n".join(f"{name:<19}{value}" for name, value in rows.items())
+    return "\n".join(f"{name:<19}{value}" for name, value in rows.items() if value)
+
+
+def _by_domain(accuracies: dict[str, float]) -> str:
+    return ", ".join(f"{name} {accuracy:.1%}" for name, accuracy in accuracies.items())

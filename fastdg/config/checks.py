@@ -3,12 +3,13 @@
 import math
 from collections.abc import Iterator, Mapping
 from dataclasses import Field, fields, is_dataclass, make_dataclass
-from functools import cache
-from typing import Any, cast, get_args
+from functools import cache, reduce
+from typing import Any, get_args
 
 from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
+from fastdg.config.names import checked_names
 from fastdg.config.presets import Settings
 from fastdg.config.schema import Config
 from fastdg.errors import UserError, first_line, suggest
@@ -25,13 +26,17 @@ def _leaves(schema: Any, prefix: str = "") -> Iterator[tuple[str, Field[Any]]]:
 
 
 KEYS = dict(_leaves(Config))
+NAME_KEYS = {key for key, item in KEYS.items() if {list[str], dict[str, str]} & set(get_args(item.type))}
+TEXT_KEYS = NAME_KEYS | {key for key, item in KEYS.items() if item.type in (str, str | None)}
+COLUMN_ROLES = ("path", "label", "domain", "split")
 
 
 def flatten(tree: Mapping[Any, Any], prefix: str = "") -> Settings:
     """{"optim": {"lr": 1}} -> {"optim.lr": 1}"""
     flat: Settings = {}
     for name, value in tree.items():
-        flat |= flatten(value, f"{prefix}{name}.") if isinstance(value, Mapping) else {f"{prefix}{name}": value}
+        key = f"{prefix}{name}"
+        flat |= flatten(value, f"{key}.") if isinstance(value, Mapping) and key not in NAME_KEYS else {key: value}
     return flat
 
 
@@ -52,6 +57,8 @@ def _holder_for(key: str) -> type:
 def checked(key: str, value: object) -> Any:
     """`value` as the type of `key`, if it is allowed there."""
     types = types_of(key)
+    if key in NAME_KEYS:
+        return None if value is None else checked_names(key, value, types)
     holder = OmegaConf.structured(_holder_for(key))
     try:
         OmegaConf.update(holder, "value", value)
@@ -75,15 +82,20 @@ def checked(key: str, value: object) -> Any:
 
 
 def build(settings: Settings) -> Config:
-    tree = OmegaConf.structured(Config)
+    config = Config()
     for key, value in settings.items():
-        OmegaConf.update(tree, key, value)
-    return cast(Config, OmegaConf.to_object(tree))
+        *sections, name = key.split(".")
+        setattr(reduce(getattr, sections, config), name, value)
+    return config
 
 
 def check_combination(config: Config) -> None:
     """Refuses settings that are each in range but cannot work together."""
     augment, sfa = config.augment, config.sfa
+    if both := [name for name in config.data.targets if name in (config.data.sources or ())]:
+        raise UserError(f"'{both[0]}' is in data.sources and is a data.target. A target must not be trained on.")
+    for role in set(config.data.columns or ()) - set(COLUMN_ROLES):
+        raise UserError(f"unknown key 'data.columns.{role}'. {suggest(role, COLUMN_ROLES)}")
     if config.dcaug.reward != "none" and augment.policy == "none":
         raise UserError(
             f"dcaug.reward={config.dcaug.reward} chooses between two views, but augment.policy=none makes only one. "

@@ -3,6 +3,7 @@
 Each file's rows apply right after its own keys.
 """
 
+import io
 import logging
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
@@ -13,11 +14,13 @@ import yaml
 from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from fastdg.config.checks import KEYS, build, check_combination, checked, flatten, types_of
+from fastdg.config.checks import KEYS, NAME_KEYS, TEXT_KEYS, build, check_combination, checked, flatten, types_of
+from fastdg.config.names import parse_names, quote_names
 from fastdg.config.presets import METHOD_KEYS, PRESETS, Settings
 from fastdg.config.schema import Config
 from fastdg.errors import UserError, first_line, suggest
 from fastdg.paths import user_path
+from fastdg.text import open_text
 
 log = logging.getLogger(__name__)
 
@@ -39,13 +42,19 @@ def shipped_names() -> list[str]:
 def load_config(source: str | Path, arguments: Sequence[str] = ()) -> Config:
     """`source` is a YAML file or the name of a shipped one; `arguments` are `key=value`."""
     path = _locate(str(source), Path())
-    given = dict(map(_parse_argument, arguments))
-    settings = _resolve([*_read_layers(path), Layer(given, when={})])
+    settings = _resolve([*_read_layers(path), Layer(parse_arguments(arguments), when={})])
     config = build(settings)
     check_combination(config)
     if config.out is None:
-        config.out = f"runs/{path.stem}-{config.method}-{config.data.target or 'all'}-seed{config.seed}"
+        config.out = f"runs/{path.stem}-{config.method}-{'+'.join(config.data.targets) or 'all'}-seed{config.seed}"
     return config
+
+
+def parse_arguments(arguments: Sequence[str]) -> Settings:
+    settings: Settings = {}
+    for key, value in map(_parse_argument, arguments):
+        _set(settings, key, value)
+    return settings
 
 
 def to_yaml(config: Config) -> str:
@@ -70,14 +79,26 @@ def _merge(layers: list[Layer]) -> Settings:
         if "method" in merged and layer.settings.get("method", merged["method"]) != merged["method"]:
             # Otherwise `train RUN/config.yaml method=erm` would train the old method under the new name.
             merged = {key: value for key, value in merged.items() if key not in METHOD_KEYS}
-        merged |= layer.settings
+        for key, value in layer.settings.items():
+            _set(merged, key, value)
     return PRESETS[str(merged.get("method", Config.method))] | merged
+
+
+def _set(settings: Settings, key: str, value: object) -> None:
+    """A mapping, such as data.rename, adds to the one that is there."""
+    before = settings.get(key)
+    settings[key] = before | value if isinstance(before, dict) and isinstance(value, dict) else value
 
 
 def _parse_argument(argument: str) -> tuple[str, object]:
     key, equals, text = argument.partition("=")
     if not equals:
         raise UserError(f"'{argument}' is not key=value. Write settings like optim.lr=5e-5, with no spaces around '='.")
+    for mapping in NAME_KEYS:
+        if key.startswith(f"{mapping}."):
+            return mapping, checked(mapping, {key.removeprefix(f"{mapping}."): text})
+    if key in NAME_KEYS and text.lower() != "null":
+        return key, checked(key, parse_names(key, text))
     # Not parsed as YAML: a domain may be called 007 or no.
     words: Settings = {"null": None, "true": True, "false": False} if bool in types_of(key) else {"null": None}
     return key, checked(key, words.get(text.lower(), text))
@@ -100,8 +121,10 @@ def _locate(source: str, folder: Path) -> Path:
 def _read_layers(path: Path, children: tuple[Path, ...] = ()) -> list[Layer]:
     if path.resolve() in children:
         raise UserError(f"{path} is its own base. Remove one `base:` line.")
+    with open_text(path) as file:
+        text = file.read()
     try:
-        tree = _read_yaml(path)
+        tree = _read_yaml(text)
         base, rows = tree.pop("base", None), tree.pop("rows", None) or []
         if not isinstance(rows, list) or not all(map(_is_row, rows)):
             raise UserError("`rows` must be a list of {when: {key: value}, set: {key: value}}.")
@@ -125,16 +148,16 @@ def _settings(tree: dict[Any, Any]) -> Settings:
     return {key: checked(key, value) for key, value in flat.items()}
 
 
-def _read_yaml(path: Path) -> dict[Any, Any]:
+def _read_yaml(text: str) -> dict[Any, Any]:
     try:
-        with path.open("rb") as file:  # as bytes, so that the parser reads the byte-order mark
-            tree = OmegaConf.to_container(OmegaConf.load(file), resolve=True)
+        tree = OmegaConf.to_container(OmegaConf.load(io.StringIO(quote_names(text, TEXT_KEYS))), resolve=True)
     except yaml.MarkedYAMLError as error:
         where = f"line {error.problem_mark.line + 1}: " if error.problem_mark else ""
         hint = " YAML is indented with spaces, not tabs." * ("cannot start any token" in str(error.problem))
+        hint += " Write a path with backslashes in single quotes." * ("double-quoted" in str(error.context))
         raise UserError(f"{where}{error.problem}.{hint}") from None
     except (OSError, yaml.YAMLError, OmegaConfBaseException) as error:
-        raise UserError(f"cannot be read as UTF-8 YAML: {first_line(error)}.") from None
+        raise UserError(f"cannot be read as YAML: {first_line(error)}.") from None
     if not isinstance(tree, dict):
         raise UserError("expected lines of `key: value`.")
     return tree

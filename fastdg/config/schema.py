@@ -40,13 +40,26 @@ def below_one(default: T) -> T:
 @dataclass
 class DataConfig:
     root: str | None = None
-    target: str | None = None
+    layout: str = one_of("auto", "domainbed", "dassl", "lists", "table", "parquet", "single")
+    columns: dict[str, str] | None = None
+    sources: list[str] | None = None
+    target: str | list[str] | None = None
+    rename: dict[str, str] | None = None
+    min_overlap: float = between(0, 1, default=0.5)
+    pixels: str = one_of("viewer", "plain")
+    strict: bool = False
+    bad_limit: float = between(0, 1, default=0.2)
+    split: str = one_of("domainbed", "official")
     image_size: int = between(8, 4096, default=224)
     batch_per_domain: int = at_least(1, default=32)
     holdout: float = _bounded(0.2, "above 0 and below 1", lambda value: 0 < value < 1)
     backend: str = one_of("auto", "dali", "torch")
     threads: int | None = between(1, 1024, default=None)
     cache_gb: float = at_least(0, default=1.0)
+
+    @property
+    def targets(self) -> list[str]:
+        return [self.target] if isinstance(self.target, str) else self.target or []
 
 
 @dataclass

@@ -1,4 +1,4 @@
-"""From a folder of images to batches on the device. Nothing here knows a method."""
+"""From a user's images to batches on the device. Nothing here knows a method."""
 
 from fastdg.data.images import load_image
 

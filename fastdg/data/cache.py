@@ -2,9 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 
-from torch import Tensor
-
-from fastdg.data.loader import Loader
+from fastdg.data.loader import Loaded, Loader
 from fastdg.data.plan import Request
 
 
@@ -12,24 +10,21 @@ class CachedLoader:
     """The first batches that fit in `budget` bytes stay. Evicting would not help: every pass reads all of them."""
 
     def __init__(self, loader: Loader, budget: float) -> None:
-        self.loader, self.name, self.room = loader, loader.name, budget
-        self._kept: dict[bytes, Tensor] = {}
+        self.loader, self.room = loader, budget
+        self._kept: dict[bytes, Loaded] = {}
 
-    def load(self, requests: Iterable[Request]) -> Iterator[tuple[Request, Tensor]]:
+    def load(self, requests: Iterable[Request]) -> Iterator[Loaded]:
         missing: list[Request] = []
         for request in requests:
             if not missing and _key(request) in self._kept:
-                yield request, self._kept[_key(request)]
+                yield self._kept[_key(request)]
             else:
                 missing.append(request)
-        for request, images in self.loader.load(missing) if missing else ():
-            if images.nbytes <= self.room:
-                self._kept[_key(request)] = images
-            self.room -= images.nbytes
-            yield request, images
-
-    def close(self) -> None:
-        self._kept.clear()
+        for loaded in self.loader.load(missing) if missing else ():
+            if loaded.images.nbytes <= self.room:
+                self._kept[_key(loaded.request)] = loaded
+            self.room -= loaded.images.nbytes
+            yield loaded
 
 
 def _key(request: Request) -> bytes:

@@ -1,61 +1,122 @@
-"""One image file. Pillow defines what its pixels are; the fast decoders get only the files on which they agree."""
+"""One image file's pixels: as a viewer shows them, or `plain`, as Pillow's convert("RGB") and DomainBed have them."""
 
 import io
-import os
-import zlib
-from enum import IntEnum
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from functools import cache
 from pathlib import Path
+from typing import IO, TYPE_CHECKING
 
 import numpy as np
-import torch
 from PIL import Image, UnidentifiedImageError
-from torch import Tensor
 
 from fastdg.errors import UserError, first_line
 
-UNREADABLE = (OSError, ValueError, SyntaxError, Image.DecompressionBombError)  # what Pillow raises on a bad file
-JPEG_START, JPEG_END, PNG_END = b"\xff\xd8", b"\xff\xd9", b"IEND\xaeB`\x82"
-TAIL = 4096  # bytes
+if TYPE_CHECKING:
+    from torch import Tensor
+
+MOST_PIXELS = 250_000_000  # the largest camera sensors have 200 million
+FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "TIFF", "GIF", "PPM", "AVIF")  # not all of Pillow's: EPS runs a program
+JPEG_START, JPEG_END = b"\xff\xd8", b"\xff\xd9"
+EXIF_ORIENTATION = 0x0112
+
+Turn = Image.Transpose
+TURNS = {2: Turn.FLIP_LEFT_RIGHT, 3: Turn.ROTATE_180, 4: Turn.FLIP_TOP_BOTTOM, 5: Turn.TRANSPOSE}
+TURNS |= {6: Turn.ROTATE_270, 7: Turn.TRANSVERSE, 8: Turn.ROTATE_90}
+
+# Pillow's own limit is below some cameras', and can only be set for the whole process.
+if Image.MAX_IMAGE_PIXELS is not None:
+    Image.MAX_IMAGE_PIXELS = max(Image.MAX_IMAGE_PIXELS, MOST_PIXELS)
+warnings.filterwarnings("ignore", rf"Image size .* exceeds limit of {MOST_PIXELS} ", Image.DecompressionBombWarning)
 
 
-class Encoding(IntEnum):
-    JPEG = 0  # whole, and colour or grey
-    PNG = 1  # whole, 8-bit, and colour or grey
-    OTHER = 2  # left to Pillow
+class Unreadable(Exception):
+    """The message is the reason, without the file's name."""
 
 
-def read_header(path: str | Path) -> tuple[int, int, Encoding, int]:
-    """Width, height, encoding and a digest, without decoding. Raises one of `UNREADABLE`."""
-    with Path(path).open("rb") as file, Image.open(file) as image:
-        length = os.fstat(file.fileno()).st_size
-        file.seek(max(0, length - TAIL))
-        tail = file.read()
-        # Checkpoints store these. In a compressed file, nearly any edit changes the length or the last bytes.
-        digest = (length % 2**31) << 32 | zlib.crc32(tail)
-        plain = image.mode in ("RGB", "L")
-        if plain and image.format == "JPEG" and tail.endswith(JPEG_END):
-            return *image.size, Encoding.JPEG, digest
-        if plain and image.format == "PNG" and tail.endswith(PNG_END):
-            return *image.size, Encoding.PNG, digest
-        return *image.size, Encoding.OTHER, digest
-
-
-def open_rgb(path: str | Path) -> Image.Image:
+@contextmanager
+def reading() -> Iterator[None]:
     try:
+        yield
+    except (Unreadable, MemoryError):
+        raise
+    except UnidentifiedImageError:
+        raise Unreadable("not an image, or in a format that Pillow lacks") from None
+    except Image.DecompressionBombError:
+        raise Unreadable(f"more than {MOST_PIXELS:,} pixels") from None
+    except Exception as error:  # Pillow's readers raise many kinds on a damaged file
+        raise Unreadable(getattr(error, "strerror", None) or first_line(error)) from None
+
+
+def open_image(file: IO[bytes]) -> Image.Image:
+    """Reads only the header."""
+    image = Image.open(file, formats=_formats())
+    if image.width * image.height > MOST_PIXELS:
+        raise Image.DecompressionBombError
+    return image
+
+
+def orientation_of(image: Image.Image) -> int:
+    """EXIF's number, from 1 to 8, for an image that has just been opened. Pillow turns a TIFF by itself."""
+    if image.format != "TIFF" and image.info.get("exif"):
+        with suppress(Exception):  # a viewer shows the picture whatever its EXIF holds
+            exif = Image.Exif()
+            exif.load(image.info["exif"])
+            if exif.get(EXIF_ORIENTATION) in TURNS:
+                return int(exif[EXIF_ORIENTATION])
+    return 1
+
+
+def open_rgb(path: str | Path, plain: bool) -> Image.Image:
+    """Raises `Unreadable`."""
+    with reading():
         encoded = Path(path).read_bytes()
         if encoded.startswith(JPEG_START) and not encoded.endswith(JPEG_END):
-            # VLCS has truncated JPEGs. This reads them as DomainBed does, without Pillow's process-wide switch.
-            encoded += JPEG_END
-        with Image.open(io.BytesIO(encoded)) as image:
-            return image.convert("RGB")
-    except UNREADABLE as error:
-        raise UserError(f"cannot read the image {path}: {why_unreadable(error)}. Replace or remove it.") from None
+            encoded += JPEG_END  # a truncated JPEG is read as far as it goes, without Pillow's process-wide switch
+        with open_image(io.BytesIO(encoded)) as image:
+            if plain:
+                image.load()
+                image.info.pop("transparency", None)  # it changes no pixel here, and Pillow would warn of that
+                return image.convert("RGB")
+            orientation, shown = orientation_of(image), _as_shown(image)
+            return shown.transpose(TURNS[orientation]) if orientation in TURNS else shown
 
 
-def why_unreadable(error: Exception) -> str:
-    return "not an image" if isinstance(error, UnidentifiedImageError) else first_line(error)
+def load_image(path: str | Path, plain: bool = False) -> "Tensor":
+    """The image as training sees it before any resize: uint8 [3, H, W]. `plain` is `data.pixels=plain`."""
+    import torch  # the rest of this package indexes and checks data without waiting for it
+
+    try:
+        return torch.from_numpy(np.array(open_rgb(path, plain))).permute(2, 0, 1).contiguous()
+    except Unreadable as error:
+        raise UserError(f"cannot read the image {path}: {error}.") from None
 
 
-def load_image(path: str | Path) -> Tensor:
-    """The image as training sees it before any resize: uint8 [3, H, W]."""
-    return torch.from_numpy(np.array(open_rgb(path))).permute(2, 0, 1).contiguous()
+@cache
+def _formats() -> tuple[str, ...]:
+    Image.init()
+    return tuple(name for name in FORMATS if name in Image.OPEN)
+
+
+def _as_shown(image: Image.Image) -> Image.Image:
+    if image.mode in ("I", "F") or image.mode.startswith("I;16"):
+        image = _to_8_bits(image)
+    if image.mode == "CMYK" and image.info.get("icc_profile"):
+        with suppress(Exception):  # a damaged profile, or a Pillow without littleCMS: inks are then ideal ones
+            from PIL import ImageCms
+
+            inks, screen = io.BytesIO(image.info["icc_profile"]), ImageCms.createProfile("sRGB")
+            image = ImageCms.profileToProfile(image, inks, screen, outputMode="RGB") or image
+    if image.has_transparency_data:
+        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+    return image.convert("RGB")
+
+
+def _to_8_bits(image: Image.Image) -> Image.Image:
+    """White is 65,535, or 1 in floating point. Where values go beyond that, it is the largest."""
+    values = np.nan_to_num(np.asarray(image, np.float32), posinf=0, neginf=0)
+    white = max(1.0 if image.mode == "F" else 65535.0, float(values.max()))
+    if "transparency" in image.info:
+        values = np.where(values == image.info["transparency"], white, values)
+    return Image.fromarray((values * (255 / white)).clip(0, 255).round().astype(np.uint8))

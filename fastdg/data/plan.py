@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
@@ -11,6 +12,7 @@ from fastdg.randomness import Purpose, generator
 
 WIDEST = 4 / 3  # aspect ratios run from its inverse up to it
 CROP_TRIES = 10
+SUBSTITUTES = 20
 
 
 @dataclass(frozen=True)
@@ -22,13 +24,28 @@ class Request:
         return Request(self.rows[samples], self.boxes[samples])
 
 
+class Job(NamedTuple):
+    """The part of a request that a fast decoder takes."""
+
+    paths: list[str]
+    boxes: Ints  # in the images as they are stored, before any EXIF turn
+
+
 def training_request(index: Index, split: Split, per_domain: int, area: float | None, seed: int, step: int) -> Request:
     """`per_domain` images of each source in turn, with replacement. `area` is the least a crop keeps, if any."""
     files = generator(seed, step, Purpose.FILES)
     rows = np.concatenate([files.choice(pool, per_domain) for pool in split.train.values()])
-    if area is None:
-        return Request(rows, whole_boxes(index.size[rows]))
-    return Request(rows, random_boxes(index.size[rows], area, generator(seed, step, Purpose.CROPS)))
+    return _cropped(index, rows, area, generator(seed, step, Purpose.CROPS))
+
+
+def substitutes(index: Index, pool: Ints, area: float | None, seed: int, step: int, position: int) -> Request:
+    """What to try in turn when the file at `position` of the whole batch is bad. No other position changes."""
+    rng = generator(seed, step, Purpose.SUBSTITUTES, position)
+    return _cropped(index, rng.choice(pool, SUBSTITUTES), area, rng)
+
+
+def _cropped(index: Index, rows: Ints, area: float | None, rng: np.random.Generator) -> Request:
+    return Request(rows, whole_boxes(index.size[rows]) if area is None else random_boxes(index.size[rows], area, rng))
 
 
 def evaluation_requests(index: Index, rows: Ints, batch_size: int) -> Iterator[Request]:

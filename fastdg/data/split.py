@@ -1,4 +1,4 @@
-"""Leave one domain out, with DomainBed's split of each domain, file for file."""
+"""Leave domains out. Each is split as DomainBed splits it, file for file, or as the data itself does."""
 
 import hashlib
 import logging
@@ -6,8 +6,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from fastdg.config.schema import DataConfig
 from fastdg.data.index import Index, Ints
-from fastdg.errors import UserError, suggest
+from fastdg.data.layouts.listing import Part
+from fastdg.errors import UserError, listed
 
 log = logging.getLogger(__name__)
 
@@ -16,13 +18,14 @@ UNSEEN = -1  # the label of a class that no source has: no prediction matches it
 
 @dataclass(frozen=True)
 class Split:
-    """Rows of the index. Nothing but `target` and its labels depends on what the target domain holds."""
+    """Rows of the index. Nothing but `target` and its labels depends on what a target domain holds."""
 
     classes: list[str]
     label: Ints  # [N], numbered by `classes`
     train: dict[str, Ints]  # by source domain
     validation: dict[str, Ints]
     target: dict[str, Ints]  # empty when no domain is left out
+    official: list[str]  # the domains that are split by their own parts
 
 
 def hold_out(count: int, seed: int, domain_number: int, fraction: float) -> tuple[Ints, Ints]:
@@ -34,35 +37,62 @@ def hold_out(count: int, seed: int, domain_number: int, fraction: float) -> tupl
     return order[:held], order[held:]
 
 
-def split_index(index: Index, target: str | None, seed: int, holdout: float) -> Split:
-    if target is not None and target not in index.domains:
-        raise UserError(f"unknown data.target '{target}' in {index.root}. {suggest(target, [*index.domains, 'null'])}")
-    if index.domains == [target]:
-        raise UserError(f"'{target}' is the only domain, so leaving it out leaves nothing. Set data.target=null.")
+def split_index(index: Index, config: DataConfig, seed: int) -> Split:
+    sources = [
+        name for name in index.domains if name in (config.sources or index.domains) and name not in config.targets
+    ]
+    if not sources:
+        raise UserError(f"with {listed(config.targets)} left out, no domain is left to train on. Set data.target=null.")
 
-    train, validation, test = {}, {}, {}
+    train: dict[str, Ints] = {}
+    validation: dict[str, Ints] = {}
+    test: dict[str, Ints] = {}
+    official: list[str] = []
     for number, name in enumerate(index.domains):
         rows = np.flatnonzero(index.domain == number)
-        held, rest = hold_out(len(rows), seed, number, holdout)
-        if name == target:
+        own = _own_split(index.part[rows], name in config.targets) if config.split == "official" else None
+        held, rest = own or hold_out(len(rows), seed, number, config.holdout)
+        official += [name] * bool(own)
+        if name in config.targets and len(rest):
             test[name] = rows[rest]
-        elif len(held) == 0:
-            raise UserError(
-                f"domain '{name}' has too few images ({len(rows)}) for data.holdout={holdout} to keep one for "
-                "validation. Add images or raise data.holdout."
-            )
-        else:
+        elif name in sources and len(held):
             train[name], validation[name] = rows[rest], rows[held]
+        elif name in (*sources, *config.targets):
+            raise UserError(
+                f"domain '{name}' has too few images ({len(rows)}) for data.holdout={config.holdout} to keep one for "
+                "validation. Add images, raise data.holdout, or name the other domains in data.sources."
+            )
+    if config.split == "official":
+        _say_which(official, [name for name in (*train, *test) if name not in official])
 
     # The sources alone decide the classes: one that only the target has would change the model's shape.
     known = np.unique(index.label[np.concatenate([*train.values(), *validation.values()])])
     if len(known) < 2:
         raise UserError(
             f"the source domains have one class, '{index.classes[known[0]]}', and a classifier needs two. "
-            f"Is {index.root} the folder that holds the domains?"
+            f"Is {index.root} the folder that holds the domains or the classes?"
         )
     renumbered = np.full(len(index.classes), UNSEEN, np.int64)
     renumbered[known] = np.arange(len(known))
     if unseen := [index.classes[number] for number in np.flatnonzero(renumbered == UNSEEN)]:
-        log.warning("only the target has the classes %s: their images count as errors", ", ".join(unseen))
-    return Split([index.classes[number] for number in known], renumbered[index.label], train, validation, test)
+        log.warning("only the target has the classes %s: their images count as errors", listed(unseen))
+    return Split(
+        [index.classes[number] for number in known], renumbered[index.label], train, validation, test, official
+    )
+
+
+def _own_split(parts: Ints, is_target: bool) -> tuple[Ints, Ints] | None:
+    """As `hold_out`, in Dassl's way. A target is its test part, or else the whole domain."""
+    train, validation, test = (parts & flag > 0 for flag in (Part.TRAIN.value, Part.VALIDATION.value, Part.TEST.value))
+    if is_target:
+        used = test if test.any() else np.ones(len(parts), bool)
+        return (np.flatnonzero(~used), np.flatnonzero(used)) if (validation | test).any() else None
+    held = validation if validation.any() else test & ~train
+    return (np.flatnonzero(held), np.flatnonzero(train & ~held)) if held.any() and (train & ~held).any() else None
+
+
+def _say_which(official: list[str], others: list[str]) -> None:
+    if official:
+        log.info("split by the data's own parts: %s", listed(official))
+    if others:
+        log.info("no official split in %s, so images are held out at random, as in DomainBed", listed(others))

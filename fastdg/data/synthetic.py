@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image, ImageDraw, ImageFilter
 
+from fastdg.errors import UserError
 from fastdg.paths import cache_folder
 
 log = logging.getLogger(__name__)
@@ -100,7 +101,14 @@ def draw_digits(root: Path, per_class: int) -> None:
                 Image.fromarray(pixels).save(folder / f"{number:03}.{extension}", quality=92)
 
 
-def synthetic_root() -> Path:
+def data_root(root: str | None) -> str | Path:
+    """Where `data.root` points."""
+    if root is None:
+        raise UserError("data.root is not set. Add data.root=FOLDER, such as a folder of <domain>/<class>/<image>.")
+    return _synthetic_root() if root == ROOT_NAME else root
+
+
+def _synthetic_root() -> Path:
     """The set's folder in the user's cache, drawn if it is not there. It appears whole or not at all."""
     cache = cache_folder()
     root = cache / "synthetic-digits-v1"

@@ -12,9 +12,10 @@ from fastdg.augment.stages import every_function, run_dense, run_grouped
 from fastdg.config import Config
 from fastdg.data.index import Index
 from fastdg.data.loader import Loader
-from fastdg.data.plan import training_request
+from fastdg.data.plan import Request, substitutes, training_request
 from fastdg.data.split import Split
 from fastdg.engine.runtime import Runtime
+from fastdg.errors import TrainingError
 from fastdg.randomness import Purpose, generator
 from fastdg.ranks import ALONE, Ranks, Share
 from fastdg.timing import timed
@@ -40,14 +41,31 @@ def training_batches(
     area = config.augment.crop_area if config.augment.crop else None
     requests = (training_request(index, split, per_domain, area, config.seed, step) for step in steps)
     domains = np.arange(len(split.train), dtype=np.int64).repeat(per_domain)
-    share = ranks.share(len(domains))
+    share, pools = ranks.share(len(domains)), list(split.train.values())
     loaded = loader.load(request[share.rows] for request in requests)
     for step in steps:
         with timed("waiting for data"):
-            request, images = next(loaded)
-        truth = split.label[request.rows], domains[share.rows]
-        yield Batch(step, images, upload(truth[0], images.device), upload(truth[1], images.device), share)
+            request, images, failed = next(loaded)
+            rows = request.rows.copy()
+            for own in failed:
+                pool = pools[domains[share.start + own]]
+                rows[own], images[own] = _first_readable(
+                    loader, substitutes(index, pool, area, config.seed, step, share.start + own)
+                )
+        yield Batch(
+            step, images, upload(split.label[rows], images.device), upload(domains[share.rows], images.device), share
+        )
     next(loaded, None)  # a loader that has run to its end can be used again
+
+
+def _first_readable(loader: Loader, request: Request) -> tuple[int, Tensor]:
+    for row, box in zip(request.rows.tolist(), request.boxes, strict=True):
+        if (image := loader.load_one(row, box)) is not None:
+            return row, image
+    raise TrainingError(
+        f"{len(request.rows)} files in a row cannot be read, the last being {loader.index.path(row)}. "
+        "Is the disk still there? Once it is, the same command resumes."
+    )
 
 
 class Views:

@@ -1,7 +1,7 @@
 """Accuracy on whole, resized images, with no augmentation."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from statistics import fmean
 
@@ -10,11 +10,13 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
+from fastdg.data.cache import CachedLoader
 from fastdg.data.index import Index, Ints
 from fastdg.data.loader import Loader
 from fastdg.data.plan import evaluation_requests
 from fastdg.data.split import UNSEEN, Split
 from fastdg.engine.runtime import Runtime
+from fastdg.errors import TrainingError
 from fastdg.transfer import upload
 
 
@@ -33,27 +35,32 @@ class Evaluation:
 class Evaluator:
     index: Index
     split: Split
-    loader: Loader
+    loader: Loader | CachedLoader
     batch_size: int
     runtime: Runtime
     check_signals: Callable[[], None] = lambda: None
 
     @torch.no_grad()
-    def __call__(self, model: nn.Module, parts: dict[str, Ints]) -> Evaluation:
+    def __call__(self, model: nn.Module, parts: Mapping[str, Ints]) -> Evaluation:
         """`model` is in eval mode. `parts` holds rows of the index, by domain. Each rank takes its share."""
         rows = np.concatenate(list(parts.values()))
         share = self.runtime.ranks.share(len(rows))
-        scores = [torch.zeros(0, 2, device=self.runtime.device)]  # for each image: right or not, and the loss
-        for request, images in self.loader.load(evaluation_requests(self.index, rows[share.rows], self.batch_size)):
+        scores = [torch.zeros(0, 3, device=self.runtime.device)]  # for each image: read or not, right or not, the loss
+        requests = evaluation_requests(self.index, rows[share.rows], self.batch_size)
+        for request, images, failed in self.loader.load(requests):
             self.check_signals()
             labels = upload(self.split.label[request.rows], images.device)
             with self.runtime.autocast():
                 logits = model(images)
             losses = F.cross_entropy(logits, labels, ignore_index=UNSEEN, reduction="none")
-            scores.append(torch.stack([(logits.argmax(dim=1) == labels).float(), losses], dim=1))
+            read = upload(~np.isin(np.arange(len(labels)), failed), images.device)
+            scores.append(torch.stack([read.float(), (logits.argmax(dim=1) == labels).float(), losses], dim=1))
         if len(scores) - 1 < math.ceil(len(rows) / (share.ranks.count * self.batch_size)):
             self.check_signals()  # another rank has had one batch more, and all must check equally often
 
         domains = share.gather(torch.cat(scores)).cpu().double().split([len(part) for part in parts.values()])
-        accuracies, mean_losses = zip(*(domain.mean(dim=0).tolist() for domain in domains), strict=True)
+        counted = [domain[domain[:, 0] > 0, 1:] for domain in domains]
+        if empty := [name for name, domain in zip(parts, counted, strict=True) if not len(domain)]:
+            raise TrainingError(f"none of the images to evaluate in '{empty[0]}' can be read any more.")
+        accuracies, mean_losses = zip(*(domain.mean(dim=0).tolist() for domain in counted), strict=True)
         return Evaluation(dict(zip(parts, accuracies, strict=True)), fmean(mean_losses))

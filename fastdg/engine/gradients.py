@@ -4,7 +4,10 @@ DDP hooks the parameters themselves, and its `forward` only arms those hooks. So
 finished loss, and the model may be cut in two, compiled in parts, or run before the view to train on is known.
 """
 
+from typing import Any
+
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
@@ -23,10 +26,11 @@ class _Parameters(nn.Module):
 
 class GradientSum:
     def __init__(self, model: Classifier, ranks: Ranks) -> None:
-        self._count, self._ddp = ranks.count, None
+        self._ddp = None
         if ranks.count > 1:
             parameters = _reached(model)
             self._ddp = DistributedDataParallel(_Parameters(parameters), process_group=ranks.group)
+            self._ddp.register_comm_hook(ranks.group, _sum)
             # DDP lays its buckets out anew after its first pass, which changes the order of the additions. With that
             # pass spent here, the first step after a resume rounds as it would have without one.
             self.backward(torch.stack([parameter.sum() for parameter in parameters]).sum(), last=True)
@@ -34,10 +38,14 @@ class GradientSum:
 
     def backward(self, loss: Tensor, last: bool) -> None:
         """Gradients add up on this rank until the step's `last` micro-batch."""
-        if self._ddp is not None:
-            loss = loss * self._count  # DDP takes the mean
-            loss = self._ddp(loss) if last else loss
-        loss.backward()
+        (self._ddp(loss) if last and self._ddp is not None else loss).backward()
+
+
+def _sum(group: Any, bucket: dist.GradBucket) -> torch.futures.Future[Tensor]:  # type: ignore[name-defined]
+    """DDP would take the mean. Scaling the loss up to undo that makes fp16 overflow sooner in a larger job."""
+    summing = dist.all_reduce(bucket.buffer(), group=group, async_op=True).get_future()
+    summed: torch.futures.Future[Tensor] = summing.then(lambda done: done.value()[0])
+    return summed
 
 
 def _reached(model: Classifier) -> list[nn.Parameter]:

@@ -6,6 +6,7 @@ from typing import Any, Protocol
 
 from fastdg.engine.batches import Batch
 from fastdg.engine.evaluation import Evaluation
+from fastdg.engine.inputs import SkippedFiles
 from fastdg.engine.meters import diverged
 from fastdg.engine.record import Record
 from fastdg.engine.trace import Trace
@@ -23,6 +24,7 @@ def fit(
     record: Record,
     batches: Iterable[Batch],
     validate: Callable[[], Evaluation],
+    skipped: SkippedFiles,
     check_signals: Callable[[], None],
     progress: Progress,
     trace: Trace,
@@ -34,6 +36,7 @@ def fit(
         evaluate = (closing or record.step % config.eval_every == 0) and record.evaluated < record.step
         if evaluate or record.step % config.log_every == 0:
             record.add_log_line(progress.show)
+            skipped.collect()
         if evaluate:
             with throughput.paused(), timed("evaluation"):
                 scores = validate()
@@ -50,10 +53,10 @@ def fit(
         record.add_step(batch.step, record.train_step(batch), batch.share.total)
         progress.advance(batch.step)
         review()
+        if batch.step == first and (first < config.steps or throughput.earlier[0]):
+            throughput.restart()
         if batch.step < config.steps and record.checkpoint_is_due():
             record.save_checkpoint()
-        if batch.step == first < config.steps:
-            throughput.restart()
         check_signals()
 
     # Saved before an evaluation that only the last step gets: a run that is given more steps must not have had it.

@@ -103,10 +103,11 @@ class _Alarm:
         self._watcher.join()
 
     def _watch(self) -> None:
-        try:
-            while not self._silenced.wait(POLL):
+        launcher = os.getppid() if "TORCHELASTIC_RUN_ID" in os.environ else None
+        with suppress(dist.DistError):
+            while not self._silenced.wait(POLL) and launcher in (None, os.getppid()):
                 if self._store.check(["failure"]):
                     self.sound(1, "")
-        except dist.DistError:
+        if not self._silenced.is_set():
             # The launcher is gone. Its workers would train on unseen, and keep the next job out of the folder.
             os.kill(os.getpid(), signal.SIGTERM)

@@ -9,13 +9,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fastdg.atomic import write_atomically
 from fastdg.config import Config
 from fastdg.config.checks import flatten
 from fastdg.engine.evaluation import Evaluation
 from fastdg.engine.meters import Figures, Throughput
 from fastdg.engine.state import restore_training_state, training_state
 from fastdg.engine.step import Step
-from fastdg.results.atomic import write_atomically
 from fastdg.results.checkpoints import Checkpoint
 from fastdg.results.differences import Contents
 from fastdg.results.model_file import serialize_model
@@ -65,7 +65,9 @@ class Record:
         self.evaluated = self.step
         show(self._add_line(val_accuracy=scores.accuracy, val_loss=scores.loss, val_by_domain=scores.by_domain))
         if self.selection is None or scores.accuracy > self.selection.validation.accuracy:
-            self.selection = Selection(self.step, scores, serialize_model(self.train_step.final_model, self.step))
+            self.selection = Selection(
+                self.step, scores, serialize_model(self.train_step.final_model, self.step, self.config.data.pixels)
+            )
             if self.folder:
                 write_atomically(self.folder.model, self.selection.model)
 

@@ -2,7 +2,6 @@
 
 import logging
 import platform
-import re
 import sys
 from collections.abc import Callable
 from contextlib import AbstractContextManager, ExitStack, closing
@@ -12,22 +11,23 @@ from typing import Any
 
 from fastdg.config import Config
 from fastdg.config.checks import flatten
+from fastdg.data.bad_files import BadFiles
 from fastdg.data.cache import CachedLoader
-from fastdg.data.index import Index, build_index
-from fastdg.data.loader import choose_backend, make_loader
+from fastdg.data.loader import Loader, choose_backend
 from fastdg.data.split import Split, split_index
-from fastdg.data.synthetic import ROOT_NAME, synthetic_root
+from fastdg.data.synthetic import ROOT_NAME
 from fastdg.engine.advice import advise
 from fastdg.engine.allocator import keep_freed_memory
 from fastdg.engine.batches import training_batches
 from fastdg.engine.evaluation import Evaluator
+from fastdg.engine.inputs import SkippedFiles, find_data
 from fastdg.engine.loop import Progress, fit
 from fastdg.engine.record import Record
 from fastdg.engine.runtime import choose_runtime
 from fastdg.engine.signals import stop_on_signals
 from fastdg.engine.step import Step
 from fastdg.engine.trace import Trace
-from fastdg.errors import Stopped, TrainingError, UserError
+from fastdg.errors import Stopped, TrainingError, UserError, is_out_of_memory
 from fastdg.paths import user_path
 from fastdg.ranks import ALONE, Ranks
 from fastdg.results.model_file import restore_weights
@@ -38,15 +38,14 @@ log = logging.getLogger(__name__)
 ShowProgress = Callable[[int], AbstractContextManager[Progress]]
 
 LIBRARIES = ("fastdg", "torch", "torchvision", "timm", "kornia", "triton", "nvidia.dali")
-OUT_OF_MEMORY = re.compile(r"out of memory|can't allocate|ALLOC_FAILED|bad_alloc", re.IGNORECASE)
 
 
 def train(config: Config, progress: ShowProgress, ranks: Ranks = ALONE) -> dict[str, Any]:
     """Returns what result.json holds. Every check comes before the first write."""
     try:
         return _train(config, progress, ranks)
-    except (RuntimeError, MemoryError) as error:  # torch's allocators, cuDNN and DALI share no error type
-        if not (isinstance(error, MemoryError) or OUT_OF_MEMORY.search(str(error))):
+    except (RuntimeError, MemoryError) as error:
+        if not is_out_of_memory(error):
             raise
         now = config.train.micro_batch
         cure = f"Lower train.micro_batch from {now}" if now else "Set train.micro_batch, to 16 for example"
@@ -60,15 +59,15 @@ def _train(config: Config, progress: ShowProgress, ranks: Ranks) -> dict[str, An
     _check_same_keys(config, ranks)
     folder = RunFolder(user_path(str(config.out)))
     ranks.from_first(lambda: folder.finished_result(config))  # refuses other keys before the wait for an index
-    index = ranks.from_first(lambda: _find_data(config))
-    images = index.contents()
+    index = ranks.from_first(lambda: find_data(config.data, folder))
+    images = index.contents(with_parts=config.data.split == "official")
     if finished := ranks.from_first(lambda: folder.finished_result(config, images)):
         log.info(
             "%s already holds this run, finished. Raise train.steps to go on, or choose another `out`", folder.path
         )
         return finished
 
-    split = split_index(index, config.data.target, config.seed, config.data.holdout)
+    split = split_index(index, config.data, config.seed)
     backend = choose_backend(config.data.backend)
     runtime = choose_runtime(config.train, ranks)
     if runtime.device.type == "cpu":
@@ -82,10 +81,12 @@ def _train(config: Config, progress: ShowProgress, ranks: Ranks) -> dict[str, An
         record = Record(config, images, step, folder if ranks.first else None)
         record.begin(ranks.from_first(lambda: folder.resume_point(config, images)))
         check_signals = stack.enter_context(stop_on_signals(ranks))
+        skipped = SkippedFiles(BadFiles(index, config.data), ranks, record.folder)
+        stack.callback(skipped.write)  # when there are too many, the list is what the user needs
 
         # Training's loader is ahead by a few batches when an evaluation begins, so evaluation has its own.
         loader, other = (
-            stack.enter_context(closing(make_loader(backend, index, config.data, size, runtime.device)))
+            stack.enter_context(closing(Loader(backend, index, config.data, size, runtime.device, skipped.bad)))
             for size in (len(step.share), step.inference_batch)
         )
         cached = CachedLoader(other, config.data.cache_gb * 1e9)
@@ -96,14 +97,16 @@ def _train(config: Config, progress: ShowProgress, ranks: Ranks) -> dict[str, An
         trace = Trace(config, steps, folder.trace if ranks.first else None)
         try:
             with progress(config.train.steps) as display, closing(trace):
-                fit(record, batches, validate, check_signals, display, trace)
+                fit(record, batches, validate, skipped, check_signals, display, trace)
             rate, selection = record.throughput.rate(), record.selection
             assert selection is not None  # the last step is always evaluated
 
             # The target is decoded for the first time here, with the choice made and the saved model read back.
             restore_weights(step.final_model, selection.model)
-            on_target = evaluate(step.final_model, split.target).accuracy if split.target else None
+            on_target = evaluate(step.final_model, split.target) if split.target else None
+            skipped.collect()
         except Stopped as stop:
+            skipped.collect()
             record.save_checkpoint()
             log.info("stopped by %s after step %d. Run the same command again to resume", stop.signal.name, record.step)
             ranks.from_each(None)  # once one rank has ended, torchrun gives the others only so long
@@ -119,10 +122,14 @@ def _train(config: Config, progress: ShowProgress, ranks: Ranks) -> dict[str, An
             "selected_step": selection.step,
             "val_accuracy": selection.validation.accuracy,
             "val_by_domain": selection.validation.by_domain,
-            "target_accuracy": on_target,
+            "target_accuracy": on_target and on_target.accuracy,
+            "target_by_domain": on_target.by_domain if on_target else {},
             "images_per_second": rate,
-            **how,
+            **how | {"backend": loader.name},
             "world_size": ranks.count,
+            "layout": index.layout,
+            "official_split": split.official,
+            "skipped_files": len(skipped.lines),
             "synthetic_data": config.data.root == ROOT_NAME,
             "data_fingerprint": fingerprint(images),
             "versions": _versions(),
@@ -136,12 +143,6 @@ def _check_same_keys(config: Config, ranks: Ranks) -> None:
     for key in ours:
         if key != "out" and ours[key] != firsts.get(key):
             raise UserError(f"{key}={ours[key]} here, and {firsts.get(key)} on rank 0. Give every node the same keys.")
-
-
-def _find_data(config: Config) -> Index:
-    if config.data.root is None:
-        raise UserError("data.root is not set. Add data.root=FOLDER, a folder of <domain>/<class>/<image>.")
-    return build_index(synthetic_root() if config.data.root == ROOT_NAME else config.data.root)
 
 
 def _describe(config: Config, split: Split, step: Step, backend: str) -> dict[str, Any]:
@@ -158,7 +159,7 @@ def _describe(config: Config, split: Split, step: Step, backend: str) -> dict[st
         "kernels": step.kernels,
     }
     sources = ", ".join(f"{name} ({len(rows):,})" for name, rows in split.train.items())
-    log.info("%d classes; training on %s; target: %s", len(split.classes), sources, config.data.target or "none")
+    log.info("%d classes; training on %s; target: %s", len(split.classes), sources, ", ".join(split.target) or "none")
     words = [runtime.precision, "compiled" if runtime.compiled else "eager", f"{backend} loader"]
     words += [f"{runtime.ranks.count} processes"] * (runtime.ranks.count > 1)
     log.info("%s with %s on %s (%s)", config.method, config.model.name, runtime.device_name(), ", ".join(words))

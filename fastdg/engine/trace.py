@@ -7,8 +7,8 @@ from tempfile import TemporaryDirectory
 
 from torch.profiler import profile, record_function
 
+from fastdg.atomic import write_atomically
 from fastdg.config import Config
-from fastdg.results.atomic import write_atomically
 from fastdg.timing import watched_by
 
 log = logging.getLogger(__name__)

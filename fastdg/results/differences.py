@@ -4,14 +4,15 @@ from collections.abc import Mapping
 from typing import Any
 
 from fastdg.config.checks import KEYS
+from fastdg.errors import listed
 
 # These say where and how fast a run computes, not what. A resumed job may need others, on another node.
 MAY_CHANGE = frozenset(
     {"out", "data.root", "data.backend", "data.threads", "data.cache_gb"}
+    | {"data.layout", "data.strict", "data.bad_limit", "data.min_overlap"}
     | {"train.steps", "train.checkpoint_every", "train.micro_batch", "train.profile"}
     | {"train.device", "train.compile", "train.cuda_graphs", "train.reuse_scoring"}
 )
-MOST_SHOWN = 8
 
 Contents = Mapping[str, Any]  # "domain/class": [the number of images, a digest of them]
 
@@ -30,6 +31,5 @@ def changed_images(old: Contents, new: Contents) -> str:
         if before != now:
             changes.append(f"{name} had {before:,} images and has {now:,}")
         elif digest_before != digest_now:
-            changes.append(f"{name} has other images")
-    more = [f"and {len(changes) - MOST_SHOWN:,} more"] if len(changes) > MOST_SHOWN else []
-    return "; ".join(changes[:MOST_SHOWN] + more)
+            changes.append(f"{name} has {'come or gone' if name.endswith('/') else 'other images'}")
+    return listed(changes, "; ")

@@ -18,14 +18,20 @@ from fastdg.results.run_folder import MODEL_FILE
 FORMAT = 1
 
 
-def serialize_model(model: Classifier, step: int) -> bytes:
+def serialize_model(model: Classifier, step: int, pixels: str) -> bytes:
     mean, std = ([round(v, 7) for v in t.flatten().tolist()] for t in (model.normalize.mean, model.normalize.std))
     described = {
         "fastdg_format": FORMAT,
         "step": step,
         "classes": model.classes,
         "feature_scale": model.config.feature_scale,
-        "preprocessing": {"image_size": model.image_size, "resize": "bilinear", "mean": mean, "std": std},
+        "preprocessing": {
+            "pixels": pixels,
+            "image_size": model.image_size,
+            "resize": "bilinear",
+            "mean": mean,
+            "std": std,
+        },
     }
     metadata = {"format": "pt", "model": model.config.name} | {k: json.dumps(v) for k, v in described.items()}
     tensors = {name: tensor.to("cpu", copy=True).contiguous() for name, tensor in _named_tensors(model).items()}

@@ -4,6 +4,7 @@ import hashlib
 import json
 import logging
 import re
+import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import asdict
@@ -12,10 +13,10 @@ from typing import Any
 
 from filelock import FileLock, Timeout
 
+from fastdg.atomic import write_atomically, writing
 from fastdg.config import Config, load_config, to_yaml
 from fastdg.config.checks import flatten
 from fastdg.errors import UserError
-from fastdg.results.atomic import write_atomically, writing
 from fastdg.results.checkpoints import Checkpoint, Checkpoints
 from fastdg.results.differences import Contents, changed_images, changed_keys
 
@@ -32,7 +33,7 @@ class RunFolder:
         self.path = path
         self.config, self.metrics = path / "config.yaml", path / "metrics.jsonl"
         self.model, self.result = path / MODEL_FILE, path / "result.json"
-        self.trace = path / "trace.json"
+        self.trace, self.skipped, self.previous = path / "trace.json", path / "skipped.jsonl", path / "previous"
         self.checkpoints = Checkpoints(path / "checkpoints")
 
     def finished_result(self, config: Config, images: Contents | None = None) -> dict[str, Any] | None:
@@ -89,6 +90,8 @@ class RunFolder:
         with writing(self.path):
             for leftover in (*self.path.glob(".*.partial"), *self.checkpoints.folder.glob(".*.partial")):
                 leftover.unlink()
+            if self.result.exists() or (model is None and self.model.exists() and not self.previous.exists()):
+                self._set_aside()
             self.result.unlink(missing_ok=True)
             if model is None:
                 self.model.unlink(missing_ok=True)
@@ -104,11 +107,21 @@ class RunFolder:
     def finish(self, result: dict[str, Any]) -> dict[str, Any]:
         result = {"format": RESULT_FORMAT, **result}
         write_atomically(self.result, json.dumps(result, indent=2).encode() + b"\n")
+        if not (self.previous / self.result.name).exists():
+            shutil.rmtree(self.previous, ignore_errors=True)  # this run has gone past what was set aside
         return result
+
+    def _set_aside(self) -> None:
+        """A result or a model that no checkpoint could bring back, as a run's folder of its own."""
+        (self.previous / self.result.name).unlink(missing_ok=True)
+        for file in (self.config, self.metrics, self.model, self.result):
+            if file.exists():
+                write_atomically(self.previous / file.name, file.read_bytes())
+        log.info("what the folder held is kept in %s", self.previous)
 
     def _check_ours(self) -> None:
         try:
-            files = self.config, self.metrics, self.model, self.trace, self.result
+            files = self.config, self.metrics, self.model, self.trace, self.skipped, self.previous, self.result
             present = [file for file in files if file.exists()]
             config = self.config.read_bytes() if self.config.is_file() else b""
         except OSError as error:
@@ -129,7 +142,8 @@ class RunFolder:
         if isinstance(result.get("format"), int) and result["format"] > RESULT_FORMAT:
             raise UserError(f"{self.result} has format {result['format']}, which needs a newer fastdg.")
         if "data_fingerprint" not in result:
-            raise UserError(f"{self.result} is damaged. Delete it, and the same command writes it again.")
+            how = "writes it again" if self.checkpoints.paths() else "trains again from step 1"
+            raise UserError(f"{self.result} is damaged. Delete it, and the same command {how}.")
         return result
 
     def _taken(self, why: str) -> UserError:

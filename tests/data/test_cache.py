@@ -2,26 +2,23 @@ import shutil
 from contextlib import closing
 
 import numpy as np
-import pytest
 import torch
 
 from fastdg.config.schema import DataConfig
 from fastdg.data.cache import CachedLoader
-from fastdg.data.index import build_index
-from fastdg.data.loader import make_loader
+from fastdg.data.indexing import build_index
+from fastdg.data.loader import Loader
 from fastdg.data.plan import evaluation_requests
-from fastdg.errors import UserError
 
 
 def test_what_fits_is_decoded_once_and_the_rest_every_time(backend, digits, tmp_path, device):
     index = build_index(shutil.copytree(digits, tmp_path / "copy"))
     requests = list(evaluation_requests(index, np.arange(20), 8))
-    with closing(make_loader(backend, index, DataConfig(image_size=10), 8, device)) as loader:
+    with closing(Loader(backend, index, DataConfig(image_size=10), 8, device)) as loader:
         cached = CachedLoader(loader, budget=19 * 300)  # two of the three batches
-        first = torch.cat([images for _, images in cached.load(requests)])
+        first = torch.cat([loaded.images for loaded in cached.load(requests)])
         for row in range(16):
             (index.root / index.files[row]).unlink()
-        assert torch.equal(torch.cat([images for _, images in cached.load(requests)]), first) and len(first) == 20
+        assert torch.equal(torch.cat([loaded.images for loaded in cached.load(requests)]), first) and len(first) == 20
         (index.root / index.files[19]).unlink()
-        with pytest.raises(UserError, match="cannot read the image"):
-            list(cached.load(requests))
+        assert [loaded.failed for loaded in cached.load(requests)] == [[], [], [3]]

@@ -7,13 +7,12 @@ from contextlib import closing
 import numpy as np
 import pytest
 import torch
-from PIL import Image, ImageFile
+from PIL import Image, ImageFile, ImageOps
 
 from fastdg.config.schema import DataConfig
-from fastdg.data import load_image
-from fastdg.data.images import Encoding
-from fastdg.data.index import build_index
-from fastdg.data.loader import choose_backend, make_loader
+from fastdg.data.headers import Encoding
+from fastdg.data.indexing import build_index
+from fastdg.data.loader import Loader, choose_backend
 from fastdg.data.plan import Request, evaluation_requests, random_boxes
 from fastdg.errors import UserError
 from tests.support.images import as_batch, mean_errors, picture
@@ -42,7 +41,7 @@ def assorted(tmp_path_factory):
     picture(1, 20, 17).save(folder / "small.png")
     picture(2, 1, 1).save(folder / "one pixel.png")
     (folder / "truncated.jpg").write_bytes((folder / "plain.jpg").read_bytes()[:-1500])
-    return build_index(root)
+    return build_index(root, DataConfig(pixels="plain"))
 
 
 def cropping(index, rows, batch_size):
@@ -52,22 +51,23 @@ def cropping(index, rows, batch_size):
 
 
 def by_pillow(index, request):
+    turn = (lambda image: image) if index.plain else ImageOps.exif_transpose
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(ImageFile, "LOAD_TRUNCATED_IMAGES", True)  # as DomainBed does
-        images = [Image.open(index.path(row)).convert("RGB") for row in request.rows]
+        images = [turn(Image.open(index.path(row))).convert("RGB") for row in request.rows]
     crops = (image.crop((x, y, x + w, y + h)) for image, (x, y, w, h) in zip(images, request.boxes, strict=True))
     return as_batch([crop.resize((SIZE, SIZE), Image.BILINEAR) for crop in crops])
 
 
 def open_loader(backend, index, device):
-    return closing(make_loader(backend, index, DataConfig(image_size=SIZE), 8, device))
+    return closing(Loader(backend, index, DataConfig(image_size=SIZE), 8, device))
 
 
 def assert_like_pillow(loader, index, requests, device):
     batches = list(loader.load(requests))  # held, so a buffer that is used again would show
-    assert [id(request) for request, _ in batches] == list(map(id, requests))
-    for request, images in batches:
-        assert images.dtype == torch.uint8 and images.device == device
+    assert [id(loaded.request) for loaded in batches] == list(map(id, requests))
+    for request, images, failed in batches:
+        assert not failed and images.dtype == torch.uint8 and images.device == device
         for row, error in zip(request.rows, mean_errors(images, by_pillow(index, request)), strict=True):
             assert error < (1 if device == CPU else 2), index.files[row]  # nvJPEG's transform is not libjpeg's
 
@@ -82,7 +82,7 @@ def test_every_kind_of_file_cropped_and_whole(backend, assorted, device):
 
 
 def test_real_images(backend, pacs_mini, device):
-    index = build_index(pacs_mini)
+    index = build_index(pacs_mini, DataConfig(pixels="plain"))
     with open_loader(backend, index, device) as loader:
         assert_like_pillow(loader, index, cropping(index, np.arange(0, len(index.files), 9), 8), device)
 
@@ -94,32 +94,62 @@ def test_a_loader_that_was_left_midway_starts_clean(backend, assorted):
         assert_like_pillow(loader, assorted, requests[::-1], CPU)
 
 
-def test_a_file_that_vanishes_is_named(backend, assorted, tmp_path):
-    index = build_index(shutil.copytree(assorted.root, tmp_path / "copy"))
-    (index.root / "domain/class/plain.jpg").unlink()
-    with open_loader(backend, index, CPU) as loader, pytest.raises(UserError, match=r"cannot read .*plain\.jpg"):
-        loader.jpeg_on_device = True
-        list(loader.load(evaluation_requests(index, np.arange(len(index.files)), 8)))
+def with_fast_jpeg(loader):
+    """The torch loader's GPU path runs on the CPU too."""
+    if loader.name == "torch":
+        loader.decoder.takes = (Encoding.JPEG,)
+    return loader
 
 
-def test_the_torch_loaders_gpu_path_runs_on_the_cpu_too(assorted):
+def test_the_torch_loaders_gpu_path(assorted, caplog):
     with open_loader("torch", assorted, CPU) as loader:
-        loader.jpeg_on_device = True
-        assert_like_pillow(loader, assorted, cropping(assorted, np.arange(len(assorted.files)), 8), CPU)
-        assert loader.jpeg_on_device and (assorted.encoding == Encoding.JPEG).sum() == 4
+        assert_like_pillow(with_fast_jpeg(loader), assorted, cropping(assorted, np.arange(19), 8), CPU)
+    assert not caplog.text and (assorted.headers["encoding"] == Encoding.JPEG).sum() == 4
 
 
-def test_the_torch_loader_says_when_it_gives_up_gpu_decoding(assorted, monkeypatch, caplog):
+def test_every_exif_orientation_stays_with_the_fast_decoder(backend, tmp_path, device):
+    (tmp_path / "class").mkdir()
+    for orientation in range(1, 9):
+        exif = Image.Exif()
+        exif[0x0112] = orientation
+        for extension in ("jpg", "png", "webp", "tiff"):
+            picture(orientation, 150, 110).save(tmp_path / f"class/{orientation}.{extension}", exif=exif)
+    index = build_index(tmp_path)
+    assert index.size.tolist() == [[150, 110]] * 16 + [[110, 150]] * 16
+    assert (index.headers["encoding"] != Encoding.OTHER).sum() == 16
+    with open_loader(backend, index, device) as loader:
+        assert_like_pillow(with_fast_jpeg(loader), index, cropping(index, np.tile(np.arange(32), 2), 8), device)
+
+
+@pytest.mark.parametrize("damage", ["gone", "emptied", "a page", "shrunk", "garbled"])
+def test_a_file_that_goes_bad_fails_alone(backend, digits, tmp_path, caplog, damage, device):
+    index = build_index(shutil.copytree(digits / "pen", tmp_path / "copy"))
+    requests, file = cropping(index, np.tile(np.arange(40), 2), 8), index.root / index.files[19]
+    with open_loader(backend, index, device) as loader:
+        before = torch.cat([loaded.images for loaded in with_fast_jpeg(loader).load(requests)])
+        contents = {"emptied": b"", "a page": b"<html>", "garbled": file.read_bytes()[:20] + bytes(900)}
+        if damage == "shrunk":
+            picture(0, 5, 5).save(file)
+        else:
+            file.write_bytes(contents[damage]) if damage in contents else file.unlink()
+        after = list(loader.load(requests))
+    assert [loaded.failed for loaded in after] == [[], [], [3], [], []] * 2 and list(loader.bad.reasons) == [19]
+    before[[19, 59]] = 0
+    assert torch.equal(torch.cat([loaded.images for loaded in after]), before)
+    assert len(caplog.records) == 1 and f"skipped {file}" in caplog.text
+
+
+def test_pillow_takes_over_from_a_decoder_that_keeps_failing(digits, monkeypatch, caplog):
     monkeypatch.delattr("torchvision.io.decode_jpeg")
-    with open_loader("torch", assorted, CPU) as loader:
-        loader.jpeg_on_device = True
-        assert_like_pillow(loader, assorted, cropping(assorted, np.arange(len(assorted.files)), 8), CPU)
-    assert caplog.text.count("Using Pillow from here on") == 1
+    index = build_index(digits)
+    with open_loader("torch", index, CPU) as loader:
+        assert_like_pillow(with_fast_jpeg(loader), index, cropping(index, np.arange(200, 400), 8), CPU)
+    assert len(caplog.records) == 5 and "Pillow reads every file from here on" in caplog.records[-1].message
 
 
 def test_dali_accepts_the_gpu_graph():
     dali = pytest.importorskip("nvidia.dali")
-    from fastdg.data.dali_loader import define_graph
+    from fastdg.data.dali_decoder import define_graph
 
     pipeline = dali.Pipeline(8, 1, device_id=None)
     define_graph(pipeline, lambda: None, SIZE, "mixed")
@@ -131,8 +161,3 @@ def test_without_dali_auto_warns_and_dali_is_refused(monkeypatch, caplog):
     assert choose_backend("auto") == "torch" and "pip install nvidia-dali-cuda1" in caplog.text
     with pytest.raises(UserError, match=r"data\.backend=torch"):
         choose_backend("dali")
-
-
-def test_load_image_is_pillows_rgb(assorted):
-    path = assorted.root / "domain/class/CMYK.jpg"
-    assert torch.equal(load_image(path), as_batch([Image.open(path).convert("RGB")])[0])

@@ -13,8 +13,8 @@ from safetensors.torch import load_file, save_file
 from torch import nn
 
 from fastdg.cli import main
-from fastdg.data import torch_loader
-from fastdg.engine import record, run
+from fastdg.data import loader
+from fastdg.engine import inputs, record
 from fastdg.engine.state import training_state
 from fastdg.kernels import noise
 from fastdg.kernels.covariance import ClassCovariance
@@ -86,6 +86,15 @@ def test_any_number_of_processes_and_any_micro_batch_give_the_same_run(digits, w
     assert 0 < sum(line.get("wider_fraction", 0) for line in untimed_metrics(tmp_path / "0")) < 3
 
 
+def test_fp16_overflows_no_sooner_in_a_larger_job(digits, tmp_path):
+    settings = "method=erm data.batch_per_domain=2 data.image_size=16 train.precision=fp16 optim.name=sgd optim.lr=0.01"
+    for count in (1, 3):
+        Job(count, short_run(digits, tmp_path / str(count)) + settings.split(), tmp_path).succeeds()
+    alone, together = (last_state(tmp_path / count) for count in "13")
+    assert together["loss_scale/scale"] >= alone["loss_scale/scale"]
+    assert relative_error(*([state["label/model/head.weight"]] for state in (together, alone))) < 0.01
+
+
 def test_a_run_resumes_at_another_number_of_processes(digits, tmp_path):
     def arguments(out, *more):
         return [*short_run(digits, tmp_path / out), *EXACT.split(), "sfa.update_every=3", "data.image_size=16", *more]
@@ -111,8 +120,8 @@ def watch(folder, rank):
 
         setattr(owner, name, noting)
 
-    note(torch_loader, "open_rgb", lambda _, path: path)
-    note(run, "build_index", lambda *_: 0)
+    note(loader, "open_rgb", lambda _, path, plain: path)
+    note(inputs, "build_index", lambda *_: 0)
     note(backbones, "_read_weights", lambda *_: 0)
     note(noise, "unit_noise", lambda drawn, *_: drawn.flatten()[:3].tolist())
     note(

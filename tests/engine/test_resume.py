@@ -45,14 +45,14 @@ def uninterrupted(digits, tmp_path_factory):
     return run
 
 
-def assert_identical(ours, theirs):
+def assert_identical(ours, theirs, *more):
     torch.testing.assert_close(last_state(ours), last_state(theirs), atol=0, rtol=0)
     torch.testing.assert_close(*(load_file(out / "model.safetensors") for out in (ours, theirs)), atol=0, rtol=0)
     assert untimed_metrics(ours) == untimed_metrics(theirs)
     results = [json.loads((out / "result.json").read_text()) for out in (ours, theirs)]
     assert results[0].pop("images_per_second") > 0 < results[1].pop("images_per_second") and results[0] == results[1]
     left = {path.name for path in ours.iterdir()} - {".lock", "config.yaml", "metrics.jsonl", "model.safetensors"}
-    assert left == {"result.json", "checkpoints"} and len(list(ours.glob("checkpoints/*"))) <= 2
+    assert left == {"result.json", "checkpoints", *more} and len(list(ours.glob("checkpoints/*"))) <= 2
 
 
 def never_finish(rank):
@@ -181,7 +181,8 @@ def test_more_steps_continue_a_finished_run_as_if_it_had_been_that_long(digits, 
         job = Job(1, arguments(digits, out, f"train.steps={steps}"), tmp_path).succeeds()
         assert json.loads((out / "result.json").read_text())["steps"] == untimed_metrics(out)[-1]["step"] == steps
     assert "after step 17" in job.stderr() and "step 16/" not in job.stderr()
-    assert_identical(out, uninterrupted(1))
+    assert json.loads((out / "previous/result.json").read_text())["steps"] == 17
+    assert_identical(out, uninterrupted(1), "previous")
 
 
 def test_two_jobs_cannot_write_to_one_folder(digits, tmp_path, uninterrupted):

@@ -4,11 +4,11 @@ import torch
 from safetensors.torch import load_file, save_file
 
 import fastdg
+from fastdg.atomic import write_atomically
 from fastdg.config.schema import ModelConfig
 from fastdg.errors import TrainingError, UserError
 from fastdg.models.classifier import Classifier
 from fastdg.models.folding import fold_frozen_bn
-from fastdg.results.atomic import write_atomically
 from fastdg.results.model_file import serialize_model
 from tests.support.weights import roughen
 
@@ -18,7 +18,9 @@ CLASSES = ["007", "été", "a,b"]
 def saved(tmp_path, name, size, **settings):
     model = roughen(Classifier(ModelConfig(name, pretrained=False, **settings), CLASSES, size))
     fold_frozen_bn(model)
-    (tmp_path / "model.safetensors").write_bytes(serialize_model(model.to(memory_format=torch.channels_last), step=1))
+    (tmp_path / "model.safetensors").write_bytes(
+        serialize_model(model.to(memory_format=torch.channels_last), 1, "viewer")
+    )
     return model.eval()
 
 

@@ -1,6 +1,7 @@
 """Which commands a folder that holds a run accepts."""
 
 import shutil
+import signal
 
 import pytest
 from filelock import FileLock
@@ -79,6 +80,17 @@ def test_without_its_checkpoints_a_finished_run_is_still_kept(again, tmp_path):
     assert "no checkpoint left" in again("train.steps=8")[1]
     (tmp_path / "data/pen/0/000.jpg").unlink()
     assert "have changed" in again()[1] and contents(tmp_path / "run") == before
+
+
+def test_a_model_that_no_checkpoint_holds_is_set_aside_until_it_is_replaced(again, tmp_path, monkeypatch):
+    shutil.rmtree(tmp_path / "run/checkpoints")
+    (tmp_path / "run/result.json").unlink()
+    model = (tmp_path / "run/model.safetensors").read_bytes()
+    with monkeypatch.context() as patch:
+        patch.setattr("fastdg.engine.run.fit", lambda *_: signal.default_int_handler(signal.SIGINT, None))
+        assert again()[0] == again()[0] == 130
+    assert (tmp_path / "run/previous/model.safetensors").read_bytes() == model
+    assert again()[0] == 0 and not (tmp_path / "run/previous").exists()
 
 
 def test_a_damaged_result_can_be_made_again(again, tmp_path):

@@ -1,0 +1,84 @@
+"""`fastdg data check ROOT` and `fastdg data download NAME ROOT`"""
+
+import argparse
+import json
+import logging
+import re
+from collections.abc import Callable
+from urllib.parse import urlsplit
+
+from fastdg.cli.findings import describe
+from fastdg.config.checks import build, check_combination
+from fastdg.config.loading import parse_arguments
+from fastdg.data.benchmarks import BENCHMARKS, differences
+from fastdg.errors import UserError, suggest
+from fastdg.paths import user_path
+
+log = logging.getLogger(__name__)
+
+
+def register(add_parser: Callable[..., argparse.ArgumentParser]) -> None:
+    parser = add_parser("data", help="check a data set, or download a benchmark")
+    commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
+
+    about = "Show what training would see, and what is wrong with it. Exits 2 if training would refuse the data."
+    check = commands.add_parser("check", help="counts, bad files and leaks", description=about)
+    check.add_argument("root", metavar="ROOT", help="as data.root")
+    check.add_argument(
+        "settings", metavar="key=value", nargs="*", default=[], help="data keys, such as data.target=sketch"
+    )
+    check.add_argument("--json", action="store_true", help="everything, in full, for a program")
+    check.add_argument("--decode", action="store_true", help="decode every image, and not just its header")
+    check.add_argument("--sheet", metavar="FILE", type=user_path, help="draw a contact sheet, as .png or .jpg")
+    check.set_defaults(run=run_check)
+
+    about = "Fetch a benchmark, verify it and lay it out. The same command resumes."
+    fetch = commands.add_parser("download", help="a benchmark, verified and laid out", description=about)
+    fetch.add_argument("name", metavar="NAME", help=", ".join(BENCHMARKS))
+    fetch.add_argument("root", metavar="ROOT", type=user_path, help="the folder to make, which is then data.root")
+    about = "use this file, or the files in this folder, and download only the rest"
+    fetch.add_argument("--archive", metavar="FILE", type=user_path, action="extend", nargs="+", default=[], help=about)
+    fetch.add_argument("--mirror", metavar="URL", help="download from URL/<file name>")
+    fetch.add_argument("--no-verify", action="store_true", help="accept files without the published checksums")
+    fetch.set_defaults(run=run_download)
+
+
+def run_check(arguments: argparse.Namespace) -> None:
+    from fastdg.data.check import check, decoded
+    from fastdg.data.indexing import build_index
+    from fastdg.data.sheet import draw_sheet, sheet_format
+    from fastdg.data.synthetic import data_root
+
+    config = build(parse_arguments(arguments.settings))
+    check_combination(config)
+    if arguments.sheet:
+        sheet_format(arguments.sheet)
+    index = build_index(data_root(arguments.root), config.data)
+    index = decoded(index) if arguments.decode else index
+    findings = check(index, config.data)
+    print(json.dumps(findings, indent=1) if arguments.json else describe(findings, config.data.targets), flush=True)
+    if arguments.sheet:
+        draw_sheet(index, arguments.sheet)
+        log.info("drew %s", arguments.sheet)
+    if findings["refusal"]:
+        raise UserError(findings["refusal"])
+
+
+def run_download(arguments: argparse.Namespace) -> None:
+    from fastdg.config.schema import DataConfig
+    from fastdg.data.download import download
+    from fastdg.data.indexing import build_index
+
+    names = {name.replace("_", ""): name for name in BENCHMARKS}
+    if not (name := names.get(re.sub(r"[-_ ]", "", arguments.name.lower()))):
+        raise UserError(f"unknown benchmark '{arguments.name}'. {suggest(arguments.name, BENCHMARKS)}")
+    if arguments.mirror and urlsplit(arguments.mirror).scheme not in ("http", "https"):
+        raise UserError(
+            f"--mirror {arguments.mirror} must begin with http:// or https://. For a folder, use --archive."
+        )
+    download(name, arguments.root, arguments.archive, arguments.mirror, verify=not arguments.no_verify)
+
+    index, benchmark = build_index(arguments.root, DataConfig(pixels="plain")), BENCHMARKS[name]
+    if unlike := differences(benchmark, index.counts()):
+        log.warning("unlike the published %s, %s. %s", benchmark.title, "; ".join(unlike), benchmark.note)
+    print(f"{benchmark.title}: {len(index.files):,} images of {len(index.classes)} classes in {arguments.root}")

@@ -1,0 +1,77 @@
+"""Read, decode, crop and resize in DALI: with nvJPEG on a GPU, and the same graph on the CPU."""
+
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from nvidia.dali import Pipeline, fn, types
+from torch import Tensor
+from torch.utils.dlpack import from_dlpack
+
+from fastdg.data.headers import Encoding
+from fastdg.data.plan import Job
+
+BLANK = Path(__file__).with_name("blank.png")  # DALI takes no empty batch
+
+
+def define_graph(pipeline: Any, source: Any, size: int, decoder: str) -> None:
+    """`source` gives each batch's paths, crop corners and crop shapes. `decoder` is "cpu" or "mixed"."""
+    with pipeline:
+        paths, corners, shapes = fn.external_source(source=source, num_outputs=3)
+        # Cropping in the decoder keeps the resize from reading pixels outside the crop, as in Pillow.
+        crops = fn.decoders.image_slice(
+            fn.io.file.read(paths, dont_use_mmap=True),
+            corners,
+            shapes,
+            device=decoder,
+            output_type=types.RGB,
+            normalized_anchor=False,
+            normalized_shape=False,
+            adjust_orientation=False,  # the loader turns the crops, if data.pixels asks for that
+            jpeg_fancy_upsampling=True,
+        )
+        pipeline.set_outputs(fn.resize(crops, size=[size, size], interp_type=types.INTERP_LINEAR, antialias=True))
+
+
+class DaliDecoder:
+    takes = (Encoding.JPEG, Encoding.PNG)
+
+    def __init__(self, size: int, batch_size: int, threads: int, device: torch.device) -> None:
+        self.size, self.batch_size, self.threads, self.device = size, batch_size, threads, device
+        self._jobs: Iterator[Job] = iter(())
+        self._idle_pipeline: Any = None
+
+    def decode(self, jobs: Iterator[Job]) -> Iterator[Tensor]:
+        self._jobs = jobs
+        # A pipeline is used again only if it ran to its end: one that was left midway still holds batches.
+        pipeline, self._idle_pipeline = self._idle_pipeline or self._build(), None
+        while True:
+            try:
+                # With no stream given, a batch is complete when `run` returns, so any stream may read it.
+                (images,) = pipeline.run()
+            except StopIteration:
+                pipeline.reset()
+                self._idle_pipeline = pipeline
+                return
+            # Safe with the default executor, which reuses a buffer only after torch's queued work is done with it.
+            yield from_dlpack(images.as_tensor()).permute(0, 3, 1, 2).contiguous()
+
+    def close(self) -> None:
+        self._idle_pipeline = None
+
+    def _build(self) -> Any:
+        on_gpu = self.device.type == "cuda"
+        pipeline = Pipeline(self.batch_size, self.threads, device_id=self.device.index if on_gpu else None)
+        define_graph(pipeline, self._next_inputs, self.size, "mixed" if on_gpu else "cpu")
+        pipeline.build()
+        return pipeline
+
+    def _next_inputs(self) -> tuple[Any, Any, Any]:
+        paths, boxes = next(self._jobs)
+        if not paths:
+            paths, boxes = [str(BLANK)], np.array([[0, 0, 1, 1]])
+        encoded = [np.frombuffer(os.fsencode(path), np.uint8) for path in paths]
+        return encoded, boxes[:, :2].astype(np.int32), boxes[:, 2:].astype(np.int32)

@@ -1,0 +1,104 @@
+"""Fetches a benchmark, verifies it and lays it out. Whatever stops it, the same call goes on from there."""
+
+import logging
+import shutil
+from pathlib import Path
+
+from filelock import FileLock, Timeout
+
+from fastdg.data.benchmarks import BENCHMARKS, Benchmark, Source
+from fastdg.data.download.archives import Damaged
+from fastdg.data.download.fetch import Unavailable, checksum, fetch, is_page
+from fastdg.data.download.preparation import prepare
+from fastdg.data.layouts.walk import contents
+from fastdg.errors import TrainingError, UserError, listed
+
+log = logging.getLogger(__name__)
+
+
+def download(name: str, root: Path, archives: list[Path], mirror: str | None, verify: bool) -> None:
+    """`archives` are files that the user has fetched, or folders of them. They are only read."""
+    benchmark, work = BENCHMARKS[name], root / ".download"
+    try:
+        given = _match(benchmark, archives)
+        present = {entry for names in contents(root) for entry in names} if root.exists() else set()
+        if present >= set(benchmark.images) and not work.exists():
+            log.info("%s is already in %s", benchmark.title, root)
+            return
+        if not (work / "ready").exists() and (others := present - {path.name for path in [*archives, *given.values()]}):
+            raise UserError(
+                f"{root} is not empty ({listed(sorted(others))}). ROOT becomes the data set's own folder: "
+                f"name a new one, such as {root / benchmark.folder}."
+            )
+        work.mkdir(parents=True, exist_ok=True)
+        with FileLock(work / "lock", timeout=0):
+            if not (work / "ready").exists():
+                files = [_obtain(source, given.get(source.name), work, mirror, verify) for source in benchmark.sources]
+                _unpack(name, files, work)
+            for domain in list((work / "ready").iterdir()):
+                domain.rename(root / domain.name)
+        shutil.rmtree(work)
+    except Timeout:
+        raise UserError(f"another download into {root} is running.") from None
+    except OSError as error:
+        raise UserError(f"cannot use {error.filename or root}: {error.strerror}.") from None
+
+
+def _match(benchmark: Benchmark, archives: list[Path]) -> dict[str, Path]:
+    """By name, unless the benchmark is a single file."""
+    names = [source.name for source in benchmark.sources]
+    given: dict[str, Path] = {}
+    for path in archives:
+        if not path.exists():
+            raise UserError(f"--archive {path} does not exist.")
+        if path.is_dir():
+            found = {name: path / name for name in names if (path / name).is_file()}
+        else:
+            found = {name: path for name in names if name == path.name or len(names) == 1}
+        if not found:
+            raise UserError(f"--archive {path} has none of the names of {benchmark.title}'s files: {', '.join(names)}.")
+        given |= found
+    return given
+
+
+def _obtain(source: Source, given: Path | None, work: Path, mirror: str | None, verify: bool) -> Path:
+    path, url = given or work / source.name, f"{mirror.rstrip('/')}/{source.name}" if mirror else source.url
+    if not path.exists():
+        try:
+            fetch(url, path)
+        except Unavailable as error:
+            raise TrainingError(
+                f"cannot download {source.name} from {url}: {error}. The same command tries again and keeps what has "
+                f"arrived. Or fetch the file in another way, and add --archive {source.name}."
+            ) from None
+    with path.open("rb") as file:
+        if is_page(file.read(512)):
+            raise UserError(
+                f"{path} is a web page, not the archive. Open its link in a browser, and save it from there."
+            )
+    if source.checksum is None:
+        log.info("no checksum is published for %s, so only the archive's own and the counts are checked", source.name)
+    elif verify and (found := checksum(path, source.checksum.partition(":")[0])) != source.checksum:
+        if not given:
+            path.unlink()
+        raise UserError(
+            f"{given or url} is not the published {source.name}: its checksum is {found}, not {source.checksum}. "
+            "Fetch it again. If it is a repacked copy that you trust, add --no-verify."
+        )
+    return path
+
+
+def _unpack(name: str, files: list[Path], work: Path) -> None:
+    folder = work / "unpacking"
+    shutil.rmtree(folder, ignore_errors=True)
+    try:
+        prepare(name, files, folder)
+        if lacking := [domain for domain in BENCHMARKS[name].images if not (folder / domain).is_dir()]:
+            raise UserError(f"{listed([str(file) for file in files])}: there are no images of {listed(lacking)} in it.")
+        folder.rename(work / "ready")
+    except Damaged as error:
+        if error.archive.parent == work:
+            error.archive.unlink()  # so that the next try fetches it again
+        raise
+    finally:
+        shutil.rmtree(folder, ignore_errors=True)

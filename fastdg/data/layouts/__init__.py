@@ -1,0 +1,75 @@
+"""Tells how the data at `data.root` is laid out, and lists it. docs/data.md shows each layout."""
+
+import os
+from pathlib import Path
+
+from fastdg.config.schema import DataConfig
+from fastdg.data.layouts.folders import read_folders
+from fastdg.data.layouts.listing import PARTS, Listing
+from fastdg.data.layouts.lists import find_lists, read_lists
+from fastdg.data.layouts.parquet import find_parquet, holds_images, read_parquet
+from fastdg.data.layouts.table import SUFFIXES, find_tables, read_tables
+from fastdg.data.layouts.walk import EXTENSIONS, PLAIN_EXTENSIONS, contents
+from fastdg.errors import UserError, listed, suggest
+
+EXPECTED = "a folder of <domain>/<class>/<image> or <class>/<image>, or one with list files, a table or parquet files"
+FILE_LAYOUTS = {".parquet": "parquet", ".txt": "lists"} | dict.fromkeys(SUFFIXES, "table")
+
+
+def list_images(root: Path, config: DataConfig) -> Listing:
+    try:
+        listing = _list_folder(root, config) if root.is_dir() else _list_file(root, config)
+    except OSError as error:
+        raise UserError(f"cannot read {error.filename or root}: {error.strerror}.") from None
+    if not listing.groups:
+        layout = "" if config.layout == "auto" else f" that fit data.layout={config.layout}"
+        raise UserError(f"no images in {root}{layout}. data.root must be {EXPECTED}.")
+    return listing
+
+
+def _list_folder(root: Path, config: DataConfig) -> Listing:
+    """A file that describes the images wins over the folders that they lie in."""
+    layout, columns = config.layout, config.columns or {}
+    if layout in ("auto", "dassl", "lists") and (lists := find_lists(root, any_name=layout == "lists")):
+        return read_lists(root, lists)
+    if layout in ("auto", "table") and (tables := find_tables(root, columns, any_header=layout == "table")):
+        return read_tables(root, tables, columns)
+    if layout == "auto" and (shards := find_parquet(root, anywhere=False)) and holds_images(shards[0], columns):
+        return read_parquet(root, shards, columns)
+
+    listing = Listing(root, layout)
+    if layout not in FILE_LAYOUTS.values():
+        listing = read_folders(root, layout, PLAIN_EXTENSIONS if config.pixels == "plain" else EXTENSIONS)
+    names = {name for _, name, _ in listing.groups}
+    if (
+        len({name.lower() for name in names} - set(PARTS)) < 2
+    ):  # no classes in the folders: look harder for a description
+        if layout in ("auto", "parquet") and (shards := find_parquet(root, anywhere=True)):
+            return read_parquet(root, shards, columns)
+        if layout == "auto" and (lists := find_lists(root, any_name=True)):
+            return read_lists(root, lists)
+        if layout == "auto" and (tables := find_tables(root, columns, any_header=True)):
+            return read_tables(root, tables, columns)
+        if layout == "auto" and names and all(name.lower() in PARTS for name in names):
+            raise UserError(f"the classes in {root} would be {listed(sorted(names))}. data.root must be {EXPECTED}.")
+    return listing
+
+
+def _list_file(path: Path, config: DataConfig) -> Listing:
+    if not path.exists():
+        siblings = (
+            [name for names in contents(path.parent) for name in names]
+            if os.access(path.parent, os.R_OK) and path.parent.is_dir()
+            else []
+        )
+        hint = f" In {path.parent}: {suggest(path.name, siblings)}" if siblings else ""
+        raise UserError(f"no data: looked in {path}, which does not exist. Set data.root to {EXPECTED}.{hint}")
+    layout = FILE_LAYOUTS.get(path.suffix.lower()) if config.layout == "auto" else config.layout
+    if layout == "parquet":
+        return read_parquet(path.parent, [path], config.columns or {})
+    if layout == "table":
+        return read_tables(path.parent, [path], config.columns or {})
+    if layout == "lists":
+        return read_lists(path.parent, [path])
+    cure = "Save a spreadsheet as CSV, and unpack an archive"
+    raise UserError(f"no data: {path} is not a folder, a table, a list or a parquet file. {cure}.")

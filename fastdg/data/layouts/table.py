@@ -1,0 +1,145 @@
+"""A CSV or TSV file with a row for each image."""
+
+import csv
+import logging
+from collections import defaultdict
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+from itertools import islice
+from operator import itemgetter
+from pathlib import Path
+
+from fastdg.data.layouts.columns import check_columns, find_columns, part_named, simplified, whole_number
+from fastdg.data.layouts.listing import (
+    IMAGE_FOLDERS,
+    NAME,
+    ONE_DOMAIN,
+    TITLE_LINES,
+    Listing,
+    Part,
+    domain_and_part,
+    first_lines,
+    locator,
+)
+from fastdg.data.layouts.walk import contents
+from fastdg.errors import UserError, listed
+from fastdg.text import open_text
+from fastdg.tracking import tracked
+
+log = logging.getLogger(__name__)
+
+SUFFIXES = (".csv", ".tsv", ".tab")
+DELIMITERS = ",;\t|"
+ROWS_PER_ADVANCE = 10_000
+
+
+@dataclass(frozen=True)
+class Header:
+    line: int
+    delimiter: str
+    names: list[str]
+    columns: dict[str, int]
+
+
+def find_tables(root: Path, chosen: Mapping[str, str], any_header: bool) -> list[Path]:
+    """Those in the folder that list images. A file of predictions does too, and has a confidence."""
+    candidates = sorted(root / name for name in contents(root)[0] if name.lower().endswith(SUFFIXES))
+    headers = {path: _best_header(first_lines(path), chosen) for path in candidates}
+    tables = [
+        path
+        for path, header in headers.items()
+        if {"path", "label"} <= set(header.columns) and "confidence" not in map(simplified, header.names)
+    ]
+    if len(tables) > 1 and not all(NAME.fullmatch(path.stem) for path in tables):
+        raise UserError(
+            f"{root} has several tables of images: {listed([path.name for path in tables])}. Set data.root to one."
+        )
+    return tables or candidates[:1] * any_header
+
+
+def read_tables(root: Path, tables: list[Path], chosen: Mapping[str, str]) -> Listing:
+    listing = Listing(root, "table", tables)
+    for path in tables:
+        with open_text(path) as text:
+            header = _best_header(list(islice(text, TITLE_LINES)), chosen)
+        check_columns(header.names, header.columns, chosen, f"{path}, line {header.line}")
+        roles = [role for role in header.columns if role != "path"]
+        log.info(
+            "%s: %s",
+            path.name,
+            ", ".join(f"the {role} is column '{header.names[at]}'" for role, at in header.columns.items()),
+        )
+        groups, lines = _read_rows(path, header, roles)
+        if not groups:
+            raise UserError(f"{path} has no row below its header, which is line {header.line}.")
+        bases = [root, *(root / name for name in (*IMAGE_FOLDERS, path.stem)), root.parent]
+        sample = [file for paths in groups.values() for file in paths[:3]]
+        locate = locator(root, bases, sample, f"{path}, line {min(lines.values())}", needed=True)
+        file_domain, file_part = domain_and_part(path) if len(tables) > 1 else (None, Part.NONE)
+        for cells, paths in groups.items():
+            values, source = dict(zip(roles, map(str.strip, cells), strict=False)), f"{path}, line {lines[cells]}"
+            for role in ("label", "domain"):
+                if values.get(role) == "":
+                    raise UserError(f"{source}: the {role} is empty. Fill it in, or remove the row.")
+            part = part_named(values["split"], source) if "split" in values else file_part
+            domain = whole_number(values.get("domain", file_domain or ONE_DOMAIN))
+            listing.groups[domain, whole_number(values["label"]), part] += map(locate, paths)
+            paths.clear()
+    return listing
+
+
+def _best_header(lines: list[str], chosen: Mapping[str, str]) -> Header:
+    """The line and the delimiter that give the most known columns, or else the most columns."""
+    headers = [Header(1, ",", [], {})]
+    for number, line in enumerate(lines, 1):
+        for delimiter in DELIMITERS:
+            with suppress(csv.Error):
+                names = [
+                    name.strip() for name in next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
+                ]
+                headers.append(Header(number, delimiter, names, find_columns(names, chosen)))
+    return max(headers, key=lambda header: (len(header.columns), sum(map(bool, header.names))))
+
+
+def _read_rows(
+    path: Path, header: Header, roles: list[str]
+) -> tuple[dict[tuple[str, ...], list[str]], dict[tuple[str, ...], int]]:
+    """The paths by the cells of `roles`, and the line on which each such combination first stands."""
+    groups: dict[tuple[str, ...], list[str]] = defaultdict(list)
+    lines: dict[tuple[str, ...], int] = {}
+    at, width = header.columns["path"], max(number for number, name in enumerate(header.names, 1) if name)
+    needed = max(header.columns.values()) + 1
+    cells_of = itemgetter(*(header.columns[role] for role in roles), header.columns["label"])  # always a tuple
+    with open_text(path) as text, tracked(f"reading {path.name}", unit="rows") as advance:
+        reader = csv.reader(
+            islice(text, header.line, None), delimiter=header.delimiter, skipinitialspace=True, strict=True
+        )
+        line = header.line + 1
+
+        def refuse(cause: str) -> UserError:
+            return UserError(f"{path}, line {line}: {cause}.")
+
+        try:
+            for row in reader:
+                file = row[at].strip() if len(row) >= needed else ""
+                if len(row) > width and "".join(row[width:]).strip():
+                    raise refuse(
+                        f"it has {len(row)} cells and the header {width}. Put quotes around a '{header.delimiter}'"
+                    )
+                if file and file != header.names[at]:  # joined files repeat their header
+                    cells = cells_of(row)
+                    if "\n" in file or "\0" in file or (cells not in lines and "\n" in "".join(cells).strip()):
+                        raise refuse("a cell runs over the end of the line. Is a quote left open?")
+                    groups[cells].append(file)
+                    lines.setdefault(cells, line)
+                elif not file and "".join(row).strip() and not row[0].startswith("#"):
+                    raise refuse(
+                        "the path is empty" if len(row) >= needed else f"it has {len(row)} cells and the header {width}"
+                    )
+                line = header.line + reader.line_num + 1
+                if reader.line_num % ROWS_PER_ADVANCE == 0:
+                    advance(ROWS_PER_ADVANCE)
+        except csv.Error as error:
+            raise refuse(f"{error}. Is a quote left open?") from None
+    return groups, lines

@@ -1,0 +1,28 @@
+"""EXIF orientation for the fast decoders. They crop the image as it is stored, and the small result is turned."""
+
+import numpy as np
+from torch import Tensor
+
+from fastdg.data.index import Ints
+from fastdg.transfer import upload
+
+# From stored to upright: swap the axes, and then mirror.
+SWAPPED, MIRRORED_ACROSS, MIRRORED_DOWN = (5, 6, 7, 8), (2, 3, 6, 7), (3, 4, 7, 8)
+
+
+def stored_boxes(boxes: Ints, upright_sizes: Ints, orientations: Ints) -> Ints:
+    corner, shape = boxes[:, :2], boxes[:, 2:]
+    mirrored = np.stack([np.isin(orientations, MIRRORED_ACROSS), np.isin(orientations, MIRRORED_DOWN)], axis=1)
+    boxes = np.concatenate([np.where(mirrored, upright_sizes - corner - shape, corner), shape], axis=1)
+    return np.where(np.isin(orientations, SWAPPED)[:, None], boxes[:, [1, 0, 3, 2]], boxes)
+
+
+def upright(images: Tensor, orientations: Ints) -> Tensor:
+    """`images` are square, [B, 3, S, S]."""
+    for orientation in set(orientations.tolist()) - {1}:
+        rows = upload(np.flatnonzero(orientations == orientation), images.device)
+        turned = images.index_select(0, rows)
+        turned = turned.transpose(2, 3) if orientation in SWAPPED else turned
+        axes = [3] * (orientation in MIRRORED_ACROSS) + [2] * (orientation in MIRRORED_DOWN)
+        images = images.index_copy(0, rows, turned.flip(axes))
+    return images
