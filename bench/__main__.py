@@ -9,7 +9,7 @@ from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from bench import agreement, end_to_end, fused, inputs, machine, scaling
+from bench import agreement, end_to_end, fused, indexing, inputs, machine, scaling
 from bench.setting import SIZES, Setting
 from bench.table import Figure, Row, markdown
 from fastdg.atomic import write_atomically
@@ -21,7 +21,7 @@ from fastdg.errors import UserError, first_line, suggest
 Part = Callable[[Setting], Iterable[Row]]
 
 LAST_START = 35  # seconds before the time is up
-ON_REQUEST = {"scaling"}  # it starts up to twelve jobs, which alone take most of the time allowed
+ON_REQUEST = {"scaling", "indexing"}  # either alone can take all the time allowed
 
 
 def limits(setting: Setting) -> Iterator[Row]:
@@ -39,7 +39,12 @@ def parts(setting: Setting) -> dict[str, Part]:
     cheap: dict[str, Part] = {"decoding": inputs.decoding, "kernels": fused.kernels, "agreement": agreement.measure}
     order: dict[str, Part] = {"limits": limits, **first, **cheap, **second, **third, "covariance": fused.covariance}
     order |= {name: part for case in others for name, part in case.items()}
-    return order | {"executors": inputs.executors, "exchange": scaling.exchange, "scaling": scaling.measure}
+    return order | {
+        "executors": inputs.executors,
+        "exchange": scaling.exchange,
+        "scaling": scaling.measure,
+        "indexing": indexing.measure,
+    }
 
 
 def parse(argv: list[str] | None) -> argparse.Namespace:
@@ -51,7 +56,7 @@ def parse(argv: list[str] | None) -> argparse.Namespace:
     parser.add_argument("--pretrained", action="store_true", help="download a1_in1k weights, in place of random ones")
     parser.add_argument("--device", default="auto", help="as train.device")
     parser.add_argument("--precision", default="auto", help="as train.precision, for fastdg and the careful baseline")
-    for size in ("image-size", "per-domain", "rounds", "turn"):
+    for size in ("image-size", "per-domain", "rounds", "turn", "files"):
         parser.add_argument(f"--{size}", type=int, metavar="N", help="in place of this device's size")
     return parser.parse_args(argv)
 

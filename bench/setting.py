@@ -22,6 +22,7 @@ class Sizes:
     per_domain: int
     rounds: int
     turn: int  # timed steps of one arm in a round
+    files: int = 600_000  # to index
 
     @property
     def few_rounds(self) -> int:

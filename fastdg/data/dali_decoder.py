@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from nvidia.dali import Pipeline, fn, types
+from nvidia.dali import Pipeline, fn, math, types
 from torch import Tensor
 from torch.utils.dlpack import from_dlpack
 
@@ -21,11 +21,16 @@ def define_graph(pipeline: Any, source: Any, size: int, decoder: str) -> None:
     """`source` gives each batch's paths, crop corners and crop shapes. `decoder` is "cpu" or "mixed"."""
     with pipeline:
         paths, corners, shapes = fn.external_source(source=source, num_outputs=3)
+        files = fn.io.file.read(paths, dont_use_mmap=True)
+        # When the decoder refuses a header or a crop, its threads outlive the error and crash the process (DALI 2.4).
+        # So it waits for an operator that reads the header and fails cleanly, and gets only crops that fit.
+        sizes = fn.peek_image_shape(files, adjust_orientation=False, dtype=types.INT32)[1::-1]
+        beyond = math.max(corners + shapes - sizes, 0)
         # Cropping in the decoder keeps the resize from reading pixels outside the crop, as in Pillow.
         crops = fn.decoders.image_slice(
-            fn.io.file.read(paths, dont_use_mmap=True),
-            corners,
-            shapes,
+            files,
+            math.max(corners - beyond, 0),
+            math.min(shapes, sizes),
             device=decoder,
             output_type=types.RGB,
             normalized_anchor=False,
@@ -33,7 +38,9 @@ def define_graph(pipeline: Any, source: Any, size: int, decoder: str) -> None:
             adjust_orientation=False,  # the loader turns the crops, if data.pixels asks for that
             jpeg_fancy_upsampling=True,
         )
-        pipeline.set_outputs(fn.resize(crops, size=[size, size], interp_type=types.INTERP_LINEAR, antialias=True))
+        pipeline.set_outputs(
+            fn.resize(crops, size=[size, size], interp_type=types.INTERP_LINEAR, antialias=True), beyond
+        )
 
 
 class DaliDecoder:
@@ -51,11 +58,13 @@ class DaliDecoder:
         while True:
             try:
                 # With no stream given, a batch is complete when `run` returns, so any stream may read it.
-                (images,) = pipeline.run()
+                images, beyond = pipeline.run()
             except StopIteration:
                 pipeline.reset()
                 self._idle_pipeline = pipeline
                 return
+            if beyond.as_array().any():
+                raise RuntimeError("an image is smaller than its crop")
             # Safe with the default executor, which reuses a buffer only after torch's queued work is done with it.
             yield from_dlpack(images.as_tensor()).permute(0, 3, 1, 2).contiguous()
 

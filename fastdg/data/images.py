@@ -43,7 +43,7 @@ def reading() -> Iterator[None]:
         raise
     except UnidentifiedImageError:
         raise Unreadable("not an image, or in a format that Pillow lacks") from None
-    except Image.DecompressionBombError:
+    except (Image.DecompressionBombError, Image.DecompressionBombWarning):
         raise Unreadable(f"more than {MOST_PIXELS:,} pixels") from None
     except Exception as error:  # Pillow's readers raise many kinds on a damaged file
         raise Unreadable(getattr(error, "strerror", None) or first_line(error)) from None

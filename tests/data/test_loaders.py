@@ -139,6 +139,22 @@ def test_a_file_that_goes_bad_fails_alone(backend, digits, tmp_path, caplog, dam
     assert len(caplog.records) == 1 and f"skipped {file}" in caplog.text
 
 
+def test_no_damage_to_a_file_takes_dali_down(digits, tmp_path, device):
+    """DALI's decoder can crash the whole process on a header that it refuses, if it has several threads."""
+    pytest.importorskip("nvidia.dali")
+    index, rng = build_index(shutil.copytree(digits, tmp_path / "copy")), np.random.default_rng(0)
+    damaged = rng.choice(400, 30, replace=False)
+    for file in (index.root / index.files[row] for row in damaged):
+        whole, at = file.read_bytes(), rng.integers(200)
+        file.write_bytes([b"<html>", whole[:at], whole[:at] + rng.bytes(40) + whole[at + 40 :]][at % 3])
+    sound = np.setdiff1d(np.arange(400), damaged)
+    with closing(Loader("dali", index, DataConfig(image_size=8, threads=4, bad_limit=1), 40, device)) as loader:
+        for row in damaged:
+            (loaded,) = loader.load(cropping(index, rng.permutation([row, *rng.choice(sound, 39)]), 40))
+            assert set(loaded.request.rows[loaded.failed]) <= {row}
+    assert len(loader.bad.reasons) > 20 and loader.name == "dali"
+
+
 def test_pillow_takes_over_from_a_decoder_that_keeps_failing(digits, monkeypatch, caplog):
     monkeypatch.delattr("torchvision.io.decode_jpeg")
     index = build_index(digits)

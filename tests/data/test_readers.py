@@ -60,7 +60,7 @@ def test_any_way_of_saving_a_table(root):
             [d, c, spell(path), rng.choice(["", 'a "b"', "x,y;z"]), ""] for d, c, path in rng.sample(TRUTH, len(TRUTH))
         ]
         rows += rng.sample(rows, rng.choice([0, 2]))
-        order, lines = rng.sample(range(5), rng.choice([5, 5])), []
+        order, lines = rng.sample(range(5), 5), []
         for row in [list(map(case, header)), *rows]:
             line = io.StringIO()
             csv.writer(line, delimiter=delimiter, quoting=quoting, lineterminator="").writerow(
@@ -77,10 +77,14 @@ def test_any_way_of_saving_lists(root):
         rng = random.Random(seed)
         numbers = dict(zip(CLASSES, rng.sample(range(rng.choice([0, 1]), 9), 5), strict=True))
         gap, spell = rng.choice([" ", "\t", "  ", ",", "; "]), some_spelling(rng, root)
-        label = rng.choice([lambda kind: f"{gap}{numbers[kind]}", lambda kind: f"{gap}{kind}", lambda kind: ""])
+        label = rng.choice([f"{gap}{{number}}", f"{gap}{{kind}}", ""]).format
         quote = rng.choice(["{}", '"{}"']).format
         for domain in DOMAINS:
-            lines = [quote(spell(path)) + label(kind) + rng.choice(["", " "]) for d, kind, path in TRUTH if d == domain]
+            lines = [
+                quote(spell(path)) + label(kind=kind, number=numbers[kind]) + rng.choice(["", " "])
+                for d, kind, path in TRUTH
+                if d == domain
+            ]
             rng.shuffle(lines)
             for part, some in (("train", lines[:14]), ("test", lines[14:])):
                 title = rng.choice([[], ["path label"], ["# from 1.png on"]])

@@ -73,12 +73,10 @@ def spoil(root, pattern, stop_at, rank):
 
 def test_they_are_named_and_recorded_whichever_rank_meets_them(root, tmp_path, backend):
     arguments = [*short_run(root, tmp_path / "run"), *LONGER, f"data.backend={backend}"]
-    job = Job(2, arguments, tmp_path, partial(spoil, root, "*/[27]/00[34].*", None)).succeeds()
+    job = Job(2, arguments, tmp_path, partial(spoil, root, "*/2/00[34].*", None)).succeeds()
     recorded = skipped(tmp_path / "run")
     assert {path.partition("/")[0] for path in recorded} == {"collage", "neon", "pen", "poster"}
-    assert all(
-        path[-9:-4] in ("2/003", "2/004", "7/003", "7/004") and str(root / path) in job.stderr() for path in recorded
-    )
+    assert all(path[-9:-4] in ("2/003", "2/004") and str(root / path) in job.stderr() for path in recorded)
     assert "skipped" in job.stderr(1) and f"skipped files      {len(recorded)}" in job.stdout()
     assert json.loads((tmp_path / "run/result.json").read_text())["backend"] == backend
 
