@@ -44,6 +44,33 @@ def test_yaml_as_editors_save_it(tmp_path, encoding):
     assert config.optim.lr == 5e-5 and config.sfa.gamma == 1
 
 
+@pytest.mark.parametrize("name", ["007", "1.10", "no", "2024-01-01", "1e3", "1_000", "12:30", "0x1F"])
+def test_names_stay_as_they_are_written(tmp_path, name):
+    text = f"""
+        data:
+          root: {name}  # a comment
+          target: {name}
+          sources: [010, 'on', é]
+          rename: {{ {name}: 01, 1: yes }}
+        rows: [{{when: {{data.target: {name} }}, set: {{seed: 7}}}}]
+    """
+    config = from_text(tmp_path, text, "data.rename.a.b=c")
+    assert (config.data.root, config.data.target, config.data.sources) == (name, name, ["010", "on", "é"])
+    assert config.data.rename == {name: "01", "1": "yes", "a.b": "c"} and config.seed == 7
+    assert from_text(tmp_path, to_yaml(config)) == config
+
+
+def test_lists_of_names_on_the_command_line():
+    given = ["b,a", "[b, 007]", '["a,b"]', "null"]
+    assert [load_config("pacs", [f"data.target={text}"]).data.target for text in given] == [
+        ["a", "b"],
+        ["007", "b"],
+        "a,b",
+        None,
+    ]
+    assert load_config("pacs", ["data.target=b,a"]).out == "runs/pacs-teach_dcaug-a+b-seed0"
+
+
 @pytest.mark.parametrize(
     ("text", "message"),
     [
@@ -51,6 +78,8 @@ def test_yaml_as_editors_save_it(tmp_path, encoding):
         ("seed: 1\nseed: 2\n", "line 2: found duplicate key"),
         ("optim: {rl: 1}", "mine.yaml: unknown key 'optim.rl'. Did you mean 'optim.lr'?"),
         ("optim:\n\tlr: 1", "not tabs"),
+        ('seed: 1\ndata: {root: "C:\\data"}', "line 2: found unknown escape character 'd'. Write a path"),
+        ("data: {rename: [a, b]}", "must map names to names"),
         ("- seed", "expected lines of `key: value`"),
         ("base: mine.yaml", "its own base"),
         ("base: pasc", "Did you mean 'pacs'?"),
@@ -76,6 +105,9 @@ def test_a_bad_file_is_explained(tmp_path, text, message):
         ("train.precision=bf61", "Did you mean 'bf16'?"),
         ("train.compile=maybe", "auto, true, false"),
         ("data.target=", "or null"),
+        ("data.target=[a", "left open"),
+        ("data.sources=art_painting", "must not be trained on"),
+        ("data.columns.lable=x", "Did you mean 'label'?"),
         ("augment.policy=none", "makes only one"),
         ("method=randaugment augment.space=wider", "continuous"),
         ("method=sfa_s sfa.alpha=false sfa.beta=false", "no noise term"),

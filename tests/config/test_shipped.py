@@ -78,7 +78,7 @@ def test_the_domainbed_protocol(name):
         1,
         12,
     )
-    assert config.data.target in DCAUG[name]
+    assert config.data.target in DCAUG[name] and (config.data.pixels, config.data.split) == ("plain", "domainbed")
 
 
 @pytest.mark.parametrize(
