@@ -9,7 +9,7 @@ from pathlib import Path
 from fastdg.errors import TrainingError
 
 
-def write_atomically(path: Path, content: bytes) -> None:
+def write_atomically(path: Path, content: bytes | memoryview) -> None:
     partial = path.with_name(f".{path.name}.{secrets.token_hex(4)}.partial")  # two jobs may share a cache
     try:
         with writing(path):

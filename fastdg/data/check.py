@@ -10,12 +10,12 @@ import numpy as np
 
 from fastdg.config.schema import DataConfig
 from fastdg.data.benchmarks import differences, recognise
-from fastdg.data.headers import in_chunks
 from fastdg.data.images import Unreadable, open_rgb
 from fastdg.data.index import Index
 from fastdg.data.layouts.listing import Part
 from fastdg.data.split import split_index
 from fastdg.data.vetting import missing_classes, refuse_unfit, truncated
+from fastdg.data.workers import in_chunks
 from fastdg.errors import UserError
 
 
@@ -57,33 +57,35 @@ def identical_files(index: Index) -> list[list[int]]:
     """Groups of rows. Only the files whose digests agree are read whole."""
     _, which, counts = np.unique(index.headers["digest"], return_inverse=True, return_counts=True)
     suspects = np.flatnonzero(counts[which] > 1).tolist()
-    hashes: dict[int, bytes] = {}
 
-    def read(part: slice) -> None:
+    def read(part: slice) -> dict[int, bytes]:
+        hashes = {}
         for row in suspects[part]:
             with suppress(OSError):
                 hashes[row] = hashlib.sha256(Path(index.path(row)).read_bytes()).digest()
+        return hashes
 
-    in_chunks("comparing files", len(suspects), read)
     groups: dict[bytes, list[int]] = defaultdict(list)
-    for row in sorted(hashes):
-        groups[hashes[row]].append(row)
+    for hashes in in_chunks("comparing files", len(suspects), 250, read):
+        for row, content in hashes.items():
+            groups[content].append(row)
     return [rows for rows in groups.values() if len(rows) > 1]
 
 
 def decoded(index: Index) -> Index:
     """Without the files that fail past their headers, which training would skip when it met them."""
-    problems: dict[int, str] = {}
 
-    def decode(part: slice) -> None:
+    def decode(part: slice) -> dict[int, str]:
+        problems = {}
         for row in range(part.start, part.stop):
             try:
                 open_rgb(index.path(row), index.plain)
             except Unreadable as error:
                 problems[row] = str(error)
+        return problems
 
-    in_chunks("decoding", len(index.files), decode, threads_at_once=True)
-    return index.without(problems)
+    chunks = in_chunks("decoding", len(index.files), 50, decode)
+    return index.without({row: why for problems in chunks for row, why in problems.items()})
 
 
 def _describe(index: Index, rows: list[int]) -> dict[str, Any]:

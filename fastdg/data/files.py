@@ -14,7 +14,7 @@ BLOCK = 2**16  # paths
 class Files:
     """Paths that are relative to the data's root, or absolute."""
 
-    def __init__(self, blocks: Iterable[bytes]) -> None:
+    def __init__(self, blocks: Iterable[bytes | memoryview]) -> None:
         """Each block is paths that all end in a zero byte."""
         self._buffer, ends = bytearray(), [np.zeros(1, np.int64)]
         for block in blocks:
@@ -25,6 +25,11 @@ class Files:
     @staticmethod
     def block(paths: Iterable[str]) -> bytes:
         return os.fsencode("\0".join([*paths, ""]))
+
+    @property
+    def buffer(self) -> memoryview:
+        """One block that holds them all."""
+        return memoryview(self._buffer)
 
     def __len__(self) -> int:
         return len(self._starts) - 1

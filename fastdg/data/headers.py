@@ -4,10 +4,7 @@ kinds of file on which the two agree.
 
 import os
 import stat
-import time
 import zlib
-from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
 from enum import IntEnum
 from pathlib import Path
 from typing import Any
@@ -18,14 +15,13 @@ from PIL import Image
 
 from fastdg.data.files import Files
 from fastdg.data.images import JPEG_END, Unreadable, open_image, open_rgb, orientation_of, reading
-from fastdg.tracking import tracked
+from fastdg.data.workers import in_chunks
 
 Headers = NDArray[Any]
 
 HEADER = np.dtype([("size", "<i4", 2), ("encoding", "u1"), ("orientation", "u1"), ("digest", "<i8")])
 PNG_END = b"IEND\xaeB`\x82"
 TAIL = 4096  # bytes
-CHUNK, THREADS = 256, 16
 NO_STAMP = -1  # Python's hash never gives it
 
 
@@ -69,7 +65,6 @@ def _encoding(image: Image.Image, tail: bytes, path: str | Path) -> Encoding:
 
 def stamp_files(root: Path, files: Files) -> NDArray[np.int64]:
     """A number for each file, which changes with its name, length or times. Takes no more than a `stat`."""
-    stamps = np.full(len(files), NO_STAMP, np.int64)
     folder = os.open(root, os.O_RDONLY)
 
     def stamp(name: bytes) -> int:
@@ -79,47 +74,28 @@ def stamp_files(root: Path, files: Files) -> NDArray[np.int64]:
             return NO_STAMP
         return hash((zlib.crc32(name), status.st_size, status.st_mtime_ns, status.st_ctime_ns))
 
-    def stamp_chunk(rows: slice) -> None:
-        stamps[rows] = list(map(stamp, files.encoded(rows)))
+    def stamp_chunk(rows: slice) -> NDArray[np.int64]:
+        return np.fromiter(map(stamp, files.encoded(rows)), np.int64)
 
     try:
-        in_chunks("looking for changes", len(files), stamp_chunk)
+        return np.concatenate(list(in_chunks("looking for changes", len(files), 4000, stamp_chunk)))
     finally:
         os.close(folder)
-    return stamps
 
 
 def read_headers(root: Path, files: Files, rows: NDArray[np.int64], plain: bool) -> tuple[Headers, dict[int, str]]:
     """The headers of `rows`, and by row the reason why a file is unreadable."""
-    headers, problems = np.zeros(len(rows), HEADER), {}
 
-    def read_chunk(part: slice) -> None:
-        for position, row in enumerate(rows[part].tolist(), part.start):
+    def read_chunk(part: slice) -> tuple[Headers, dict[int, str]]:
+        headers, problems = np.zeros(len(rows[part]), HEADER), {}
+        for position, row in enumerate(rows[part].tolist()):
             try:
                 headers[position] = read_header(files.path(root, row), plain)
             except Unreadable as error:
                 problems[row] = str(error)
+        return headers, problems
 
-    in_chunks("reading headers", len(rows), read_chunk)
-    return headers, problems
-
-
-def in_chunks(what: str, count: int, work: Callable[[slice], None], threads_at_once: bool = False) -> None:
-    """Threads hide a slow disk's latency, and on a fast one only fight for the interpreter. So they join in once the
-    work has spent longer waiting than computing.
-    """
-    chunks: Iterator[slice] = (slice(start, min(start + CHUNK, count)) for start in range(0, count, CHUNK))
-    with tracked(what, count) as advance:
-        wall, processor = time.perf_counter(), time.thread_time()
-        for chunk in () if threads_at_once else chunks:
-            work(chunk)
-            advance(chunk.stop - chunk.start)
-            if time.perf_counter() - wall > 0.5 + 3 * (time.thread_time() - processor):
-                break
-        pool = ThreadPoolExecutor(THREADS)
-        try:
-            for chunk, done in [(chunk, pool.submit(work, chunk)) for chunk in chunks]:
-                done.result()
-                advance(chunk.stop - chunk.start)
-        finally:
-            pool.shutdown(cancel_futures=True)
+    chunks = [(np.zeros(0, HEADER), {}), *in_chunks("reading headers", len(rows), 250, read_chunk)]
+    return np.concatenate([headers for headers, _ in chunks]), {
+        row: why for _, some in chunks for row, why in some.items()
+    }

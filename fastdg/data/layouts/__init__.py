@@ -6,7 +6,7 @@ from pathlib import Path
 from fastdg.config.schema import DataConfig
 from fastdg.data.layouts.folders import read_folders
 from fastdg.data.layouts.listing import PARTS, Listing
-from fastdg.data.layouts.lists import find_lists, read_lists
+from fastdg.data.layouts.lists import LIST_FOLDERS, find_lists, read_lists
 from fastdg.data.layouts.parquet import find_parquet, holds_images, read_parquet
 from fastdg.data.layouts.table import SUFFIXES, find_tables, read_tables
 from fastdg.data.layouts.walk import EXTENSIONS, PLAIN_EXTENSIONS, contents
@@ -25,6 +25,15 @@ def list_images(root: Path, config: DataConfig) -> Listing:
         layout = "" if config.layout == "auto" else f" that fit data.layout={config.layout}"
         raise UserError(f"no images in {root}{layout}. data.root must be {EXPECTED}.")
     return listing
+
+
+def descriptions(root: Path) -> list[Path]:
+    """The folders and files that decide which layout this is."""
+    folders = [folder for name in (*LIST_FOLDERS, "data") if (folder := root / name).is_dir()]
+    files = [
+        folder / name for folder in folders for name in contents(folder)[0] if name.lower().endswith((*FILE_LAYOUTS,))
+    ]
+    return [root, *folders, *files]
 
 
 def _list_folder(root: Path, config: DataConfig) -> Listing:

@@ -22,6 +22,7 @@ def read_folders(root: Path, layout: str, extensions: tuple[str, ...]) -> Listin
     tree: Tree = {}
     listing = Listing(root, layout)
     for folder, names in walk(root):
+        listing.walked.append(root.joinpath(*folder))
         prefix = "".join(f"{name}/" for name in folder)
         if images := [prefix + name for name in names if name.lower().endswith(extensions)]:
             tree[folder] = images

@@ -7,7 +7,7 @@ from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from enum import IntFlag
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 
 from fastdg.errors import UserError
 from fastdg.text import open_text
@@ -38,6 +38,7 @@ class Listing:
     root: Path  # what the paths are relative to
     layout: str
     sources: list[Path] = field(default_factory=list)  # the lists or tables that were read
+    walked: list[Path] = field(default_factory=list)  # the folders
     groups: dict[tuple[str, str, Part], list[str]] = field(default_factory=lambda: defaultdict(list))
     ignored: int = 0  # files beside the images that are not named like images
 
@@ -63,8 +64,10 @@ def first_lines(path: Path) -> list[str]:
         return file.read(2**16).replace(b"\0", b"").decode(errors="ignore").splitlines()[:TITLE_LINES]
 
 
-def locator(root: Path, bases: Sequence[Path], paths: Sequence[str], source: str, needed: bool) -> Callable[[str], str]:
-    """Turns a path as a list or table writes it into one from `root`, by the base that has most of `paths`."""
+def locator(
+    root: Path, bases: Sequence[Path], paths: Sequence[str], source: str, needed: bool
+) -> Callable[[list[str]], list[str]]:
+    """Turns paths as a list or table writes them into ones from `root`, by the base that has most of `paths`."""
     sample = [_tidy(path) for path in paths[:: max(1, len(paths) // PROBED)]]
     found = [sum(os.path.lexists(base / _as_stored(base, path)) for path in sample) for base in bases]
     if needed and not max(found):
@@ -75,18 +78,26 @@ def locator(root: Path, bases: Sequence[Path], paths: Sequence[str], source: str
     base = bases[found.index(max(found))]
     prefix = "" if base == root else f"{os.path.relpath(base, root)}/"
 
-    def locate(path: str) -> str:
-        if "\\" in path or "./" in path or "//" in path:
-            path = _tidy(path)
-        if not path.isascii():
-            path = _as_stored(base, path)
-        return path if not prefix or path[0] == "/" else prefix + path
+    def locate(paths: list[str]) -> list[str]:
+        together = "\0".join(paths)
+        if "\\" in together or "./" in together or "//" in together:
+            paths = list(map(_tidy, paths))
+        if not together.isascii():
+            paths = [path if path.isascii() else _as_stored(base, path) for path in paths]
+        return [path if path[0] == "/" else prefix + path for path in paths] if prefix else paths
 
     return locate
 
 
+def common_folder(paths: list[str]) -> str | None:
+    """With its last slash, if they all lie right in one. That is usual, and saves looking at each."""
+    folder, together = paths[0][: paths[0].rfind("/") + 1], "\0" + "\0".join(paths)
+    alike = together.count("\0" + folder) == len(paths) and together.count("/") == len(paths) * folder.count("/")
+    return folder if alike else None
+
+
 def _tidy(path: str) -> str:
-    return PurePosixPath(path.replace("\\", "/")).as_posix()
+    return re.sub(r"(?<![^/])\./|(?<=/)/", "", path.replace("\\", "/")) or "."
 
 
 def _as_stored(base: Path, path: str) -> str:

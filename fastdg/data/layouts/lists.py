@@ -12,6 +12,7 @@ from fastdg.data.layouts.listing import (
     ONE_DOMAIN,
     PARTS,
     Listing,
+    common_folder,
     domain_and_part,
     first_lines,
     locator,
@@ -58,10 +59,11 @@ def read_lists(root: Path, lists: list[Path]) -> Listing:
         locate = locator(root, bases, sample, str(path), needed=len(lists) == 1)
         for label, paths in by_label.items():
             name = names[path][label] if len(names) == len(lists) else label
-            if name != label and (odd := next((file for file in paths if f"/{name}/" not in f"/{file}"), None)):
+            unlike = paths if name != label and common_folder(paths) is None else ()
+            if odd := next((file for file in unlike if f"/{name}/" not in f"/{file}"), None):
                 log.warning("%s%s has the number of '%s', and counts as that", odd, listing.where(odd), name)
             for their_domain, files in ({domain: paths} if domain else _by_domain_folder(paths, name)).items():
-                listing.groups[their_domain, name, part] += map(locate, files)
+                listing.groups[their_domain, name, part] += locate(files)
         by_label.clear()
     _note_unlisted(listing)
     return listing
@@ -110,7 +112,9 @@ def _folder_names(by_label: ByLabel) -> dict[str, str] | None:
 
 def _commonest_folder(paths: list[str], depth: int) -> tuple[str, int]:
     names: Counter[str] = Counter()
-    for folder, count in Counter(path[: path.rfind("/") + 1] for path in paths).items():
+    one = common_folder(paths)
+    folders = Counter(path[: path.rfind("/") + 1] for path in paths) if one is None else {one: len(paths)}
+    for folder, count in folders.items():
         names[["", "", *folder.split("/")][-depth]] += count
     return names.most_common(1)[0]
 

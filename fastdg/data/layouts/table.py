@@ -84,7 +84,7 @@ def read_tables(root: Path, tables: list[Path], chosen: Mapping[str, str]) -> Li
                     raise UserError(f"{source}: the {role} is empty. Fill it in, or remove the row.")
             part = part_named(values["split"], source) if "split" in values else file_part
             domain = whole_number(values.get("domain", file_domain or ONE_DOMAIN))
-            listing.groups[domain, whole_number(values["label"]), part] += map(locate, paths)
+            listing.groups[domain, whole_number(values["label"]), part] += locate(paths)
             paths.clear()
     return listing
 

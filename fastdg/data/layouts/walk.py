@@ -12,7 +12,7 @@ PLAIN_EXTENSIONS = (".jpg", ".jpeg", ".png", ".ppm", ".bmp", ".pgm", ".tif", ".t
 # Pillow cannot read the last two, and they are here so that they are named as skipped.
 EXTENSIONS = (*PLAIN_EXTENSIONS, ".gif", ".jfif", ".jpe", ".mpo", ".pbm", ".pnm", ".avif", ".heic", ".heif")
 LITTER = {"__macosx", "__pycache__", "$recycle.bin", "#recycle", "@eadir", "system volume information", "lost+found"}
-LITTER |= {"thumbs.db", "desktop.ini"}
+LITTER_FILES = {"Thumbs.db", "desktop.ini", "Desktop.ini"}
 
 Folder = tuple[str, ...]  # the names that lead to it from the root
 
@@ -41,13 +41,11 @@ def contents(folder: Path) -> tuple[list[str], list[str]]:
     try:
         with os.scandir(folder) as entries:
             for entry in entries:
-                name = entry.name
-                if name[0] == "." or name.lower() in LITTER:
-                    continue
                 try:
-                    (folders if entry.is_dir() else files).append(name)
+                    (folders if entry.is_dir() else files).append(entry.name)
                 except OSError:  # a link to itself
-                    files.append(name)
+                    files.append(entry.name)
     except OSError as error:
         raise UserError(f"cannot list {folder}: {error.strerror}.") from None
-    return files, folders
+    files = [name for name in files if name[0] != "." and name not in LITTER_FILES]
+    return files, [name for name in folders if name[0] != "." and name.lower() not in LITTER]
