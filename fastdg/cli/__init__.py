@@ -1,6 +1,7 @@
 """The commands: the only code that prints or exits. Results go to stdout, all else to stderr."""
 
 import argparse
+import io
 import logging
 import sys
 from collections.abc import Sequence
@@ -32,6 +33,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     if rest:  # argparse leaves over the key=value words that follow an option
         arguments.settings = [*arguments.settings, *rest]
 
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # a name need not fit the terminal's encoding
     logger, handler = logging.getLogger("fastdg"), _Messages()
     logger.setLevel(logging.INFO)
     logger.addHandler(handler)

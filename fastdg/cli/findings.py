@@ -25,7 +25,7 @@ def describe(found: dict[str, Any], targets: list[str]) -> str:
         lines += [f"  {known['note']}"] * bool(known["differences"] and known["note"])
     if not (found["skipped"] or found["duplicates"]):
         lines += ["", "No file is skipped, and no two are identical."]
-    return "\n".join(lines).encode(errors="backslashreplace").decode()  # a file's name need not be UTF-8
+    return "\n".join(lines)
 
 
 def _table(found: dict[str, Any], domains: list[str]) -> list[str]:

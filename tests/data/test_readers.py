@@ -134,6 +134,7 @@ def test_a_file_that_is_mangled_at_random_is_read_or_refused_by_name(root, name)
         ("path,label,Label\na.png,x,y\n", "line 1: two columns are called 'label'"),
         ("picture,label\na.png,x\n", "data.columns.path=NAME"),
         ("a.png,x\nb.png,y\n", "The first row must name the columns"),
+        ("path,label\na.png,x\0\n", "line 2: the label 'x\\x00' has a control character"),
         ("path,label\n", "no row below its header"),
         ("path,label\nC:\\data\\a.png,x\n", "line 2: 'C:/data/a.png' is not in"),
         ("", "there is no column"),

@@ -36,7 +36,7 @@ def check_columns(header: Sequence[str], found: Mapping[str, int], chosen: Mappi
         if role not in found:
             wanted = f"'{chosen[role]}'" if role in chosen else f"for the {role}, such as '{role}',"
             raise UserError(
-                f"{source}: there is no column {wanted} among {listed([repr(name) for name in header])}. "
+                f"{source}: there is no column {wanted} among {listed([repr(name) for name in header]) or 'none'}. "
                 f"The first row must name the columns. Choose one with data.columns.{role}=NAME."
             )
     for position in found.values():

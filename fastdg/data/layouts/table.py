@@ -2,6 +2,7 @@
 
 import csv
 import logging
+import re
 from collections import defaultdict
 from collections.abc import Mapping
 from contextlib import suppress
@@ -82,6 +83,8 @@ def read_tables(root: Path, tables: list[Path], chosen: Mapping[str, str]) -> Li
             for role in ("label", "domain"):
                 if values.get(role) == "":
                     raise UserError(f"{source}: the {role} is empty. Fill it in, or remove the row.")
+                if re.search(r"[\x00-\x1f]", values.get(role, "")):
+                    raise UserError(f"{source}: the {role} {values[role]!r} has a control character in it.")
             part = part_named(values["split"], source) if "split" in values else file_part
             domain = whole_number(values.get("domain", file_domain or ONE_DOMAIN))
             listing.groups[domain, whole_number(values["label"]), part] += locate(paths)
@@ -118,14 +121,14 @@ def _read_rows(
         line = header.line + 1
 
         def refuse(cause: str) -> UserError:
-            return UserError(f"{path}, line {line}: {cause}.")
+            return UserError(f"{path}, line {line}: {cause}")
 
         try:
             for row in reader:
                 file = row[at].strip() if len(row) >= needed else ""
                 if len(row) > width and "".join(row[width:]).strip():
                     raise refuse(
-                        f"it has {len(row)} cells and the header {width}. Put quotes around a '{header.delimiter}'"
+                        f"it has {len(row)} cells and the header {width}. Put quotes around a '{header.delimiter}'."
                     )
                 if file and file != header.names[at]:  # joined files repeat their header
                     cells = cells_of(row)
@@ -135,7 +138,9 @@ def _read_rows(
                     lines.setdefault(cells, line)
                 elif not file and "".join(row).strip() and not row[0].startswith("#"):
                     raise refuse(
-                        "the path is empty" if len(row) >= needed else f"it has {len(row)} cells and the header {width}"
+                        "the path is empty."
+                        if len(row) >= needed
+                        else f"it has {len(row)} cells and the header {width}."
                     )
                 line = header.line + reader.line_num + 1
                 if reader.line_num % ROWS_PER_ADVANCE == 0:
