@@ -8,5 +8,10 @@ LINKED = {"fastdg.kernels": "kernels", "fastdg.configs": "configs"}
 setup(
     packages=[*find_packages(include=["fastdg", "fastdg.*"]), *LINKED],
     package_dir=LINKED,
-    package_data={"fastdg": ["py.typed"], "fastdg.data": ["blank.png"], "fastdg.configs": ["*.yaml"]},
+    package_data={
+        "fastdg": ["py.typed"],
+        "fastdg.data": ["blank.png"],
+        "fastdg.configs": ["*.yaml", "sweeps/*.yaml"],
+        "fastdg.report": ["page.css"],
+    },
 )

@@ -1,6 +1,7 @@
-"""Text files as editors and spreadsheets save them."""
+"""Text files as editors and spreadsheets save and read them."""
 
 import codecs
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -23,3 +24,8 @@ def open_text(path: Path) -> Iterator[TextIO]:
         with path.open(encoding=encoding, errors="replace") as text:
             line = next((number for number, content in enumerate(text, 1) if "\ufffd" in content), 1)
         raise UserError(f"{path}, line {line}: this is not UTF-8. Save the file as UTF-8.") from None
+
+
+def as_text_cell(name: str) -> str:
+    """A spreadsheet would run a cell such as =1+1, unless it has an apostrophe in front. A plain number is safe."""
+    return f"'{name}" if re.match(r"\s*[=+@-]|[\t\r]", name) and not re.fullmatch(r"-\d+(\.\d+)?", name) else name

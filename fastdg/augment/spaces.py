@@ -12,6 +12,11 @@ class Range:
     signed: bool = False  # half of the draws are negated
     whole: bool = False  # a step is rounded to the nearest whole number
 
+    @property
+    def bounds(self) -> tuple[float, float]:
+        """The lowest magnitude and the highest."""
+        return (-self.stop, self.stop) if self.signed else (min(self.start, self.stop), max(self.start, self.stop))
+
     def at(self, share: float, negate: bool) -> float:
         magnitude = self.start + share * (self.stop - self.start)
         magnitude = round(magnitude) if self.whole else magnitude

@@ -3,12 +3,13 @@
 import argparse
 import io
 import logging
+import os
 import sys
 from collections.abc import Sequence
 
 from fastdg import __version__
-from fastdg.cli import data, train
-from fastdg.cli.job import is_first_rank, report
+from fastdg.cli import data, preview, report, sweep, train, use
+from fastdg.cli.job import is_first_rank, report_mistake
 from fastdg.cli.tracker import show_work
 from fastdg.errors import Stopped, TrainingError, UserError, exit_status
 from fastdg.tracking import tracked_by
@@ -25,7 +26,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser("fastdg", description="Train image classifiers that work on unseen domains.")
     parser.add_argument("--version", action="version", version=f"fastdg {__version__}")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
-    for command in (train, data):
+    for command in (train, sweep, report, use, data, preview):
         command.register(commands.add_parser)
     arguments, rest = parser.parse_known_args(argv)
     if rest and (not hasattr(arguments, "settings") or any(word.startswith("-") for word in rest)):
@@ -42,10 +43,12 @@ def main(argv: Sequence[str] | None = None) -> int:
         with tracked_by(show_work):
             arguments.run(arguments)
     except (UserError, TrainingError) as error:
-        report(str(error))
+        report_mistake(str(error))
         return exit_status(error)
     except Stopped as stop:
         return exit_status(stop)
+    except BrokenPipeError:  # as in `| head`
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
     except KeyboardInterrupt:
         print("interrupted", file=sys.stderr)
         return 130

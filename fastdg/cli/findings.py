@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from typing import Any
 
+from fastdg.cli.columns import aligned
 from fastdg.errors import MOST_NAMED, listed
 
 MOST_COLUMNS = 8  # domains side by side
@@ -37,10 +38,7 @@ def _table(found: dict[str, Any], domains: list[str]) -> list[str]:
     rows.append(row("total", [sum(counts[domain].values()) for domain in domains]))
     for part in dict.fromkeys(part for by_part in parts.values() for part in by_part):
         rows.append(row(f"  in {part}", [parts.get(domain, {}).get(part) for domain in domains]))
-    first, *widths = (max(map(len, column)) for column in zip(*rows, strict=True))
-    return [
-        name.ljust(first) + "".join(map(str.rjust, cells, (width + 2 for width in widths))) for name, *cells in rows
-    ]
+    return aligned(rows)
 
 
 def _remarks(found: dict[str, Any], targets: list[str]) -> Iterator[tuple[str, list[str]]]:

@@ -24,7 +24,7 @@ def end_rank(status: int, message: str, to_print: bool) -> NoReturn:
     os._exit(status)
 
 
-def report(message: str) -> None:
+def report_mistake(message: str) -> None:
     """For a mistake found before the processes have met, which each of them finds."""
     if "TORCHELASTIC_RUN_ID" in os.environ and os.environ.get("LOCAL_RANK", "0") != "0":
         time.sleep(TO_BE_ENDED)  # torchrun ends this process as soon as the node's first has printed the same

@@ -1,4 +1,4 @@
-"""Progress of indexing and downloads on stderr: a bar on a terminal, and a line now and then anywhere else."""
+"""Progress of indexing, downloads and sweeps: a bar on a terminal, and a line now and then anywhere else."""
 
 import sys
 import time
@@ -23,13 +23,14 @@ def _amount(done: int, total: int | None, unit: str) -> str:
 
 @contextmanager
 def _lines(what: str, total: int | None, unit: str) -> Iterator[Advance]:
-    done, due = 0, time.monotonic() + 2
+    began = time.monotonic()
+    done, due = 0, began + 2
 
     def advance(more: int) -> None:
         nonlocal done, due
         done += more
         if time.monotonic() > due:
-            due = time.monotonic() + SECONDS_BETWEEN_LINES
+            due = time.monotonic() + max(SECONDS_BETWEEN_LINES, (time.monotonic() - began) / 10)  # a sweep takes days
             print(f"{what}: {_amount(done, total, unit)}", file=sys.stderr)
 
     yield advance

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator, Mapping
+from copy import copy
 from dataclasses import Field, fields, is_dataclass, make_dataclass
 from functools import cache, reduce
 from typing import Any, get_args
@@ -85,7 +86,7 @@ def build(settings: Settings) -> Config:
     config = Config()
     for key, value in settings.items():
         *sections, name = key.split(".")
-        setattr(reduce(getattr, sections, config), name, value)
+        setattr(reduce(getattr, sections, config), name, copy(value))
     return config
 
 

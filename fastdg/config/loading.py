@@ -7,6 +7,7 @@ import io
 import logging
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -48,6 +49,15 @@ def load_config(source: str | Path, arguments: Sequence[str] = ()) -> Config:
     if config.out is None:
         config.out = f"runs/{path.stem}-{config.method}-{'+'.join(config.data.targets) or 'all'}-seed{config.seed}"
     return config
+
+
+def load_quietly(source: str | Path, arguments: Sequence[str] = ()) -> Config:
+    """For code that looks at many configs and trains none."""
+    log.disabled = True
+    try:
+        return load_config(source, arguments)
+    finally:
+        log.disabled = False
 
 
 def parse_arguments(arguments: Sequence[str]) -> Settings:
@@ -124,17 +134,21 @@ def _read_layers(path: Path, children: tuple[Path, ...] = ()) -> list[Layer]:
     with open_text(path) as file:
         text = file.read()
     try:
-        tree = _read_yaml(text)
-        base, rows = tree.pop("base", None), tree.pop("rows", None) or []
-        if not isinstance(rows, list) or not all(map(_is_row, rows)):
-            raise UserError("`rows` must be a list of {when: {key: value}, set: {key: value}}.")
-        layers = [Layer(_settings(tree), when={})]
-        layers += [Layer(_settings(row["set"]), when=_settings(row["when"])) for row in rows]
+        base, layers = (_own_layers.__wrapped__ if "${" in text else _own_layers)(text)  # ${…} may read the environment
     except UserError as error:
         raise UserError(f"{path}: {error}") from None
     if base is None:
         return layers
     return _read_layers(_locate(str(base), path.parent), (*children, path.resolve())) + layers
+
+
+@cache  # a sweep reads one file for each of its runs
+def _own_layers(text: str) -> tuple[object, list[Layer]]:
+    tree = _read_yaml(text)
+    base, rows = tree.pop("base", None), tree.pop("rows", None) or []
+    if not isinstance(rows, list) or not all(map(_is_row, rows)):
+        raise UserError("`rows` must be a list of {when: {key: value}, set: {key: value}}.")
+    return base, [Layer(_settings(tree), when={}), *(Layer(_settings(r["set"]), _settings(r["when"])) for r in rows)]
 
 
 def _is_row(row: object) -> bool:

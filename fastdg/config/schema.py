@@ -97,6 +97,7 @@ class TrainConfig:
     cuda_graphs: bool = False
     reuse_scoring: bool | str = auto_or_bool()
     profile: bool = False
+    tensorboard: bool = False
 
 
 @dataclass
@@ -160,3 +161,10 @@ class Config:
     dcaug: DCAugConfig = field(default_factory=DCAugConfig)
     teacher: TeacherConfig = field(default_factory=TeacherConfig)
     sfa: SFAConfig = field(default_factory=SFAConfig)
+
+    def ignores(self, key: str) -> bool:
+        """Whether the key belongs to a part that this run does not have."""
+        section, _, name = key.partition(".")
+        judged = self.dcaug.reward != "none"
+        parts = {"dcaug": judged, "sfa": self.sfa.enabled, "teacher": judged or self.teacher.final}
+        return name not in ("reward", "enabled", "final") and not parts.get(section, True)

@@ -18,8 +18,8 @@ class BadFiles:
         self.index, self.config = index, config
         self.reasons: dict[int, str] = {}  # by row
         self._all = list(index.skipped)
-        self._sizes = Counter({domain: sum(by_class.values()) for domain, by_class in index.counts().items()})
-        self._sizes.update(file.domain for file in index.skipped)
+        self.sizes = Counter({domain: sum(by_class.values()) for domain, by_class in index.counts().items()})
+        self.sizes.update(file.domain for file in index.skipped)
 
     def add(self, row: int, reason: str) -> None:
         """Raises when there are too many."""
@@ -35,4 +35,4 @@ class BadFiles:
         if new:
             self.reasons |= new
             self._all += [Skipped(index.files[row], new[row], index.domains[index.domain[row]]) for row in new]
-            refuse_bad_files(index, self._all, self._sizes, self.config)
+            refuse_bad_files(index, self._all, self.sizes, self.config)

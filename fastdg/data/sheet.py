@@ -22,13 +22,13 @@ PER_ROW, MOST_DOMAINS, MOST_CLASSES = 16, 16, 70
 
 def sheet_format(path: Path) -> str:
     if path.suffix.lower() not in (".png", ".jpg", ".jpeg"):
-        raise UserError(f"the contact sheet {path} must end in .png or .jpg.")
+        raise UserError(f"the picture {path} must end in .png or .jpg.")
     return "PNG" if path.suffix.lower() == ".png" else "JPEG"
 
 
 def draw_sheet(index: Index, path: Path) -> None:
     """The images are squeezed to squares, as evaluation does. Of very many classes or domains, it shows some."""
-    domains, classes = _spread(list(index.counts()), MOST_DOMAINS), _spread(index.classes, MOST_CLASSES)
+    domains, classes = spread(list(index.counts()), MOST_DOMAINS), spread(index.classes, MOST_CLASSES)
     each = max(1, PER_ROW // max(1, len(domains)))
     block, font = each * (SIDE + 2) + GAP, ImageFont.load_default(15)
     sheet = Image.new("RGB", (MARGIN + len(domains) * block, HEADING + len(classes) * (SIDE + 2)), "#e8e8e8")
@@ -47,7 +47,7 @@ def draw_sheet(index: Index, path: Path) -> None:
     for domain, name, rows in index.runs():
         if domain in domains and name in classes:
             x, y = MARGIN + domains.index(domain) * block, HEADING + classes.index(name) * (SIDE + 2)
-            for number, row in enumerate(_spread(range(rows.start, rows.stop), each)):
+            for number, row in enumerate(spread(range(rows.start, rows.stop), each)):
                 with suppress(Unreadable):
                     picture = open_rgb(index.path(row), index.plain).resize((SIDE, SIDE), Image.Resampling.BILINEAR)
                     sheet.paste(picture, (x + number * (SIDE + 2), y))
@@ -56,5 +56,5 @@ def draw_sheet(index: Index, path: Path) -> None:
     write_atomically(path, content.getvalue())
 
 
-def _spread(items: Sequence[T], most: int) -> list[T]:
+def spread(items: Sequence[T], most: int) -> list[T]:
     return [items[position] for position in np.linspace(0, len(items) - 1, min(most, len(items))).round().astype(int)]

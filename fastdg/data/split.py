@@ -53,6 +53,8 @@ def split_index(index: Index, config: DataConfig, seed: int) -> Split:
         own = _own_split(index.part[rows], name in config.targets) if config.split == "official" else None
         held, rest = own or hold_out(len(rows), seed, number, config.holdout)
         official += [name] * bool(own)
+        if own and name in sources and (unassigned := np.count_nonzero(index.part[rows] == 0)):
+            log.warning("%s images of %s are in no part, and are left out", f"{unassigned:,}", name)
         if name in config.targets and len(rest):
             test[name] = rows[rest]
         elif name in sources and len(held):

@@ -27,6 +27,12 @@ def vet(index: Index, config: DataConfig) -> None:
         log.warning("these files are cut short, and are used as far as they go: %s", listed(cut_short))
     for domain, lacking in list(missing_classes(index).items())[:MOST_NAMED]:
         log.warning("%s has no images of %s", domain, listed(lacking))
+    held_out = np.isin(index.domain, [index.domains.index(name) for name in config.targets])
+    digests = index.headers["digest"]
+    if held_out.any() and (leaked := np.count_nonzero(np.isin(digests[held_out], digests[~held_out]))):
+        log.warning(
+            "%s of the target's files seem to be in a source too. `fastdg data check` shows them", f"{leaked:,}"
+        )
 
 
 def refuse_unfit(index: Index, config: DataConfig) -> None:

@@ -8,6 +8,7 @@ from statistics import fmean
 import numpy as np
 import torch
 import torch.nn.functional as F
+from numpy.typing import NDArray
 from torch import nn
 
 from fastdg.data.cache import CachedLoader
@@ -24,6 +25,7 @@ from fastdg.transfer import upload
 class Evaluation:
     by_domain: dict[str, float]
     loss: float
+    by_class: dict[str, dict[str, float]]  # by domain first
 
     @property
     def accuracy(self) -> float:
@@ -63,4 +65,13 @@ class Evaluator:
         if empty := [name for name, domain in zip(parts, counted, strict=True) if not len(domain)]:
             raise TrainingError(f"none of the images to evaluate in '{empty[0]}' can be read any more.")
         accuracies, mean_losses = zip(*(domain.mean(dim=0).tolist() for domain in counted), strict=True)
-        return Evaluation(dict(zip(parts, accuracies, strict=True)), fmean(mean_losses))
+        by_class = {
+            name: self._by_class(parts[name], domain.numpy()) for name, domain in zip(parts, domains, strict=True)
+        }
+        return Evaluation(dict(zip(parts, accuracies, strict=True)), fmean(mean_losses), by_class)
+
+    def _by_class(self, rows: Ints, scores: NDArray[np.float64]) -> dict[str, float]:
+        read, right = (
+            np.bincount(self.index.label[rows], weights) for weights in (scores[:, 0], scores[:, 0] * scores[:, 1])
+        )
+        return {self.index.classes[number]: float(right[number] / read[number]) for number in np.flatnonzero(read)}

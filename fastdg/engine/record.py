@@ -12,14 +12,16 @@ from torch import Tensor
 from fastdg.atomic import write_atomically
 from fastdg.config import Config
 from fastdg.config.checks import flatten
+from fastdg.engine.choices import Choices
 from fastdg.engine.evaluation import Evaluation
 from fastdg.engine.meters import Figures, Throughput
 from fastdg.engine.state import restore_training_state, training_state
 from fastdg.engine.step import Step
+from fastdg.results.board import Board
 from fastdg.results.checkpoints import Checkpoint
 from fastdg.results.differences import Contents
 from fastdg.results.model_file import serialize_model
-from fastdg.results.run_folder import RunFolder
+from fastdg.results.run_folder import RunFolder, fingerprint
 
 Show = Callable[[dict[str, Any]], None]
 
@@ -41,6 +43,8 @@ class Record:
         self.step = self.evaluated = 0  # the last step trained, and the last one evaluated
         self.selection: Selection | None = None
         self.figures, self.throughput = Figures(), Throughput(train_step.runtime.synchronize)
+        self.choices = Choices(config, train_step.sources)
+        self._board: Board | None = None
         self.closed = False  # the last checkpoint is written
         self._metrics = bytearray()
         self._saved, self._saved_at = (0, 0), time.monotonic()
@@ -50,15 +54,24 @@ class Record:
             self._restore(checkpoint.values, checkpoint.tensors)
         if self.folder:
             self.folder.begin(self.config, bytes(self._metrics), self.selection.model if self.selection else None)
+            if self.config.train.tensorboard:
+                self._board = Board(self.folder.tensorboard, list(map(json.loads, self._metrics.splitlines())))
+
+    def close(self) -> None:
+        if self._board:
+            self._board.close()
 
     def add_step(self, step: int, figures: dict[str, Tensor], images: int) -> None:
         self.step = step
         self.figures.add(step, figures)
         self.throughput.add(images)
+        if self.train_step.last_choices is not None:
+            self.choices.add(step, self.train_step.last_choices)
 
     def add_log_line(self, show: Show) -> None:
         if means := self.figures.take_means():
-            show(self._add_line(**means, images_per_second=self.throughput.rate()))
+            by_domain = {"wider_by_domain": shares} if (shares := self.choices.take_by_domain()) else {}
+            show(self._add_line(**means, **by_domain, images_per_second=self.throughput.rate()))
 
     def add_evaluation(self, scores: Evaluation, show: Show) -> None:
         """Selects the first step with the best validation accuracy."""
@@ -66,7 +79,9 @@ class Record:
         show(self._add_line(val_accuracy=scores.accuracy, val_loss=scores.loss, val_by_domain=scores.by_domain))
         if self.selection is None or scores.accuracy > self.selection.validation.accuracy:
             self.selection = Selection(
-                self.step, scores, serialize_model(self.train_step.final_model, self.step, self.config.data.pixels)
+                self.step,
+                scores,
+                serialize_model(self.train_step.final_model, self.step, self.config, fingerprint(self.images)),
             )
             if self.folder:
                 write_atomically(self.folder.model, self.selection.model)
@@ -86,6 +101,7 @@ class Record:
             "evaluated": self.evaluated,
             "selected": best and {"step": best.step, **asdict(best.validation)},
             "unlogged": self.figures.read(),  # raises if a loss was not finite, which keeps the last good checkpoint
+            "choices": self.choices.state(),
             "throughput": {"on": self._hardware(), "images_and_seconds": self.throughput.totals()},
             "config": flatten(asdict(self.config)),
             "images": self.images,
@@ -101,9 +117,11 @@ class Record:
         if "files/metrics" in tensors:
             self._metrics = bytearray(tensors["files/metrics"].numpy().data)
         if best := values["selected"]:
-            validation = Evaluation(best["by_domain"], best["loss"])
+            validation = Evaluation(best["by_domain"], best["loss"], best.get("by_class", {}))
             self.selection = Selection(best["step"], validation, tensors["files/model"].numpy().tobytes())
         self.figures = Figures(values["unlogged"])
+        if choices := values.get("choices"):
+            self.choices.by_operation, self.choices.unlogged = choices["by_operation"], choices["unlogged"]
         # A rate belongs to one kind of machine. With no step left, the earlier one is all there is.
         if values["throughput"]["on"] == self._hardware() or self.step == self.config.train.steps:
             self.throughput.earlier = tuple(values["throughput"]["images_and_seconds"])
@@ -118,4 +136,6 @@ class Record:
         self._metrics += encoded
         if self.folder:
             self.folder.add_metrics(encoded)
+        if self._board:
+            self._board.add(line)
         return line

@@ -78,7 +78,7 @@ def _train(config: Config, progress: ShowProgress, ranks: Ranks) -> dict[str, An
 
     with ExitStack() as stack:
         ranks.from_first(lambda: stack.enter_context(folder.locked()))
-        record = Record(config, images, step, folder if ranks.first else None)
+        record = stack.enter_context(closing(Record(config, images, step, folder if ranks.first else None)))
         record.begin(ranks.from_first(lambda: folder.resume_point(config, images)))
         check_signals = stack.enter_context(stop_on_signals(ranks))
         skipped = SkippedFiles(BadFiles(index, config.data), ranks, record.folder)
@@ -133,6 +133,10 @@ def _train(config: Config, progress: ShowProgress, ranks: Ranks) -> dict[str, An
             "synthetic_data": config.data.root == ROOT_NAME,
             "data_fingerprint": fingerprint(images),
             "versions": _versions(),
+            "images": dict(sorted(skipped.bad.sizes.items())),
+            "val_by_class": selection.validation.by_class,
+            "target_by_class": on_target.by_class if on_target else {},
+            "wider_by_operation": record.choices.state()["by_operation"],
         }
         return ranks.from_first(lambda: folder.finish(result))
 

@@ -27,7 +27,7 @@ log = logging.getLogger(__name__)
 
 class Step:
     def __init__(self, config: Config, split: Split, runtime: Runtime) -> None:
-        self.seed, self.runtime = config.seed, runtime
+        self.seed, self.runtime, self.sources = config.seed, runtime, list(split.train)
         self.share = runtime.ranks.share(config.data.batch_per_domain * len(split.train))
         if self.share.total < runtime.ranks.count:
             raise UserError(
@@ -45,6 +45,7 @@ class Step:
         self.views = Views(config, runtime)
         self.scaler = torch.amp.GradScaler(runtime.device.type, enabled=runtime.precision == "fp16")
 
+        self.last_choices: Tensor | None = None  # the whole batch's: 1 for the wider view
         self.shared: dict[Task, SharedPass] = {}
         judges = {judge: self._judge(judge) for judge in REWARDS.get(config.dcaug.reward, ())}
         self.dcaug = DCAug(judges, config.dcaug.lam, config.dcaug.per_sample) if judges else None
@@ -70,6 +71,7 @@ class Step:
         if self.dcaug:
             with self.runtime.autocast():
                 images, chose_wider = self.dcaug(weak, images, truth, batch.share, batch.step)
+            self.last_choices = batch.share.gather(chose_wider.float())
             figures["wider_fraction"] = chose_wider.sum() / batch.share.total
 
         for task, learner in self.learners.items():

@@ -11,7 +11,7 @@ from typing import Literal, NamedTuple
 import torch
 from torch import Tensor
 
-from fastdg.kernels.select import select
+from fastdg.kernels.select import Scores, select
 from fastdg.ranks import Share
 from fastdg.timing import timed
 
@@ -46,17 +46,24 @@ class DCAug:
     def __call__(
         self, weak: Tensor, wider: Tensor, truth: Mapping[Task, Tensor], share: Share, step: int
     ) -> tuple[Tensor, Tensor]:
+        student, teacher = self.score(weak, wider, truth, step)
+        with timed("selection"):
+            images, chose_wider, _ = select(weak, wider, student, teacher, self.lam, self.per_sample)
+            if not self.per_sample:
+                # An operation may change nothing. That tie must not be left to rounding when a whole batch hangs on it.
+                chose_wider = chose_wider | (weak[0] == wider[0]).all()
+                chose_wider = share.gather(chose_wider.float())[:1].bool().repeat(len(weak))  # rank 0's first
+                images = torch.where(chose_wider[:, None, None, None], wider, weak)
+        return images, chose_wider
+
+    @torch.no_grad()
+    def score(self, weak: Tensor, wider: Tensor, truth: Mapping[Task, Tensor], step: int) -> tuple[Scores, Scores]:
         with timed("scoring"):
             both = torch.cat([weak, wider])
             student, teacher = ((model(both).unflatten(0, (2, -1)), truth[j.task]) for j, model in self.judges.items())
             if step <= COPIED_UNTIL and len({judge.task for judge in self.judges}) == 1:
                 teacher = student  # at λ = 0.5 every reward is 0, and rounding must not break those ties
-        with timed("selection"):
-            images, chose_wider, _ = select(weak, wider, student, teacher, self.lam, self.per_sample)
-            if not self.per_sample and share.ranks.count > 1:  # the batch's first sample is on rank 0
-                chose_wider = share.gather(chose_wider.float())[:1].bool().repeat(len(weak))
-                images = torch.where(chose_wider[:, None, None, None], wider, weak)
-        return images, chose_wider
+        return student, teacher
 
 
 @torch.no_grad()

@@ -45,6 +45,8 @@ class Head(nn.Linear):
 
 
 class Classifier(nn.Module):
+    pixels = "viewer"  # of a loaded model: the data.pixels that it was trained with
+
     def __init__(self, config: ModelConfig, classes: list[str], image_size: int, key: str = "model.pretrained") -> None:
         super().__init__()
         backbone = create_backbone(config.name, config.pretrained, image_size, key)

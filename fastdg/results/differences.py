@@ -10,7 +10,7 @@ from fastdg.errors import listed
 MAY_CHANGE = frozenset(
     {"out", "data.root", "data.backend", "data.threads", "data.cache_gb"}
     | {"data.layout", "data.strict", "data.bad_limit", "data.min_overlap"}
-    | {"train.steps", "train.checkpoint_every", "train.micro_batch", "train.profile"}
+    | {"train.steps", "train.checkpoint_every", "train.micro_batch", "train.profile", "train.tensorboard"}
     | {"train.device", "train.compile", "train.cuda_graphs", "train.reuse_scoring"}
 )
 

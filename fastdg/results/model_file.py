@@ -1,6 +1,7 @@
 """model.safetensors: the weights under the backbone's own names, and in its metadata all that rebuilds the model."""
 
 import json
+from dataclasses import asdict
 from pathlib import Path
 
 import torch
@@ -9,24 +10,32 @@ from safetensors.torch import load as deserialize
 from safetensors.torch import save
 from torch import Tensor
 
+from fastdg.config import Config, load_config
+from fastdg.config.checks import KEYS, flatten
+from fastdg.config.presets import Settings
 from fastdg.config.schema import ModelConfig
+from fastdg.data.synthetic import ROOT_NAME
 from fastdg.errors import UserError, first_line
 from fastdg.models.classifier import Classifier, Normalize
 from fastdg.paths import user_path
-from fastdg.results.run_folder import MODEL_FILE
+from fastdg.results.run_folder import MODEL_FILE, RunFolder
 
 FORMAT = 1
 
 
-def serialize_model(model: Classifier, step: int, pixels: str) -> bytes:
+def serialize_model(model: Classifier, step: int, config: Config, data_fingerprint: str) -> bytes:
+    keys = {key: value for key, value in flatten(asdict(config)).items() if key.startswith("data.") or key == "seed"}
+    if config.data.root not in (None, ROOT_NAME):
+        keys["data.root"] = str(user_path(str(config.data.root)).absolute())
     mean, std = ([round(v, 7) for v in t.flatten().tolist()] for t in (model.normalize.mean, model.normalize.std))
     described = {
         "fastdg_format": FORMAT,
         "step": step,
         "classes": model.classes,
         "feature_scale": model.config.feature_scale,
+        "training": {"keys": keys, "data_fingerprint": data_fingerprint},
         "preprocessing": {
-            "pixels": pixels,
+            "pixels": config.data.pixels,
             "image_size": model.image_size,
             "resize": "bilinear",
             "mean": mean,
@@ -45,29 +54,54 @@ def restore_weights(model: Classifier, file: bytes) -> None:
         tensor.copy_(saved[name].view(tensor.shape))
 
 
-def load(run: str | Path) -> Classifier:
-    """The selected model of a run's folder or model file: on the CPU, in eval mode, with `.classes`.
+def load(run: str | Path, device: str | torch.device = "cpu") -> Classifier:
+    """The selected model of a run's folder or model file, in eval mode, with `.classes`.
 
     It takes RGB floats from 0 to 1 (or uint8) as [N, 3, S, S], where S is `.image_size`, and gives logits.
     """
-    path = user_path(run)
-    path = path / MODEL_FILE if path.is_dir() else path
-    try:
-        with safe_open(path, "pt") as file:
-            metadata = file.metadata() or {}
-    except (OSError, SafetensorError) as error:
-        raise UserError(f"cannot read the model {path}: {first_line(error)}.") from None
-    if "fastdg_format" not in metadata:
-        raise UserError(f"{path} was not saved by fastdg.")
-    if int(metadata["fastdg_format"]) > FORMAT:
-        raise UserError(f"{path} has format {metadata['fastdg_format']}, which needs a newer fastdg.")
-
+    path = model_path(run)
+    metadata = _metadata(path)
     config = ModelConfig(metadata["model"], pretrained=False, feature_scale=json.loads(metadata["feature_scale"]))
     preprocessing = json.loads(metadata["preprocessing"])
     model = Classifier(config, json.loads(metadata["classes"]), preprocessing["image_size"])
-    model.normalize = Normalize(preprocessing["mean"], preprocessing["std"])
+    model.normalize, model.pixels = (
+        Normalize(preprocessing["mean"], preprocessing["std"]),
+        preprocessing.get("pixels", "plain"),
+    )
     restore_weights(model, path.read_bytes())
-    return model.eval()
+    return model.to(device).eval()
+
+
+def training_settings(run: str | Path) -> tuple[Settings, str | None]:
+    """The keys that made the model's split, and the fingerprint of its data."""
+    path = model_path(run)
+    metadata = _metadata(path)
+    if "training" in metadata:
+        training = json.loads(metadata["training"])
+        return {key: value for key, value in training["keys"].items() if key in KEYS}, training["data_fingerprint"]
+    folder, preprocessing = RunFolder(path.parent), json.loads(metadata["preprocessing"])
+    keys: Settings = flatten(asdict(load_config(folder.config))) if folder.config.exists() else {}
+    result = json.loads(folder.result.read_bytes()) if folder.result.exists() else {}
+    return keys | {"data.image_size": preprocessing["image_size"]}, result.get("data_fingerprint")
+
+
+def model_path(run: str | Path) -> Path:
+    path = user_path(run)
+    return path / MODEL_FILE if path.is_dir() else path
+
+
+def _metadata(path: Path) -> dict[str, str]:
+    try:
+        with safe_open(path, "pt") as file:
+            metadata: dict[str, str] = file.metadata() or {}
+    except (OSError, SafetensorError) as error:
+        hint = " That is a sweep: name one of its runs." * path.with_name("sweep.json").exists()
+        raise UserError(f"cannot read the model {path}: {first_line(error)}.{hint}") from None
+    if "fastdg_format" not in metadata:
+        raise UserError(f"{path} is not a model that was saved by fastdg.")
+    if int(metadata["fastdg_format"]) > FORMAT:
+        raise UserError(f"{path} has format {metadata['fastdg_format']}, which needs a newer fastdg.")
+    return metadata
 
 
 def _named_tensors(model: Classifier) -> dict[str, Tensor]:

@@ -19,13 +19,11 @@ from fastdg.config.checks import flatten
 from fastdg.errors import UserError
 from fastdg.results.checkpoints import Checkpoint, Checkpoints
 from fastdg.results.differences import Contents, changed_images, changed_keys
+from fastdg.results.formats import CONFIG_HEADER, FOLDER_FORMAT, RESULT_FORMAT
 
 log = logging.getLogger(__name__)
 
-RESULT_FORMAT = 1
-FOLDER_FORMAT = 1  # of config.yaml and metrics.jsonl
 MODEL_FILE = "model.safetensors"
-CONFIG_HEADER = b"# Every key of a fastdg run. Training from this file repeats it.\n"  # also marks the folder as ours
 
 
 class RunFolder:
@@ -34,6 +32,7 @@ class RunFolder:
         self.config, self.metrics = path / "config.yaml", path / "metrics.jsonl"
         self.model, self.result = path / MODEL_FILE, path / "result.json"
         self.trace, self.skipped, self.previous = path / "trace.json", path / "skipped.jsonl", path / "previous"
+        self.tensorboard = path / "tensorboard"
         self.checkpoints = Checkpoints(path / "checkpoints")
 
     def finished_result(self, config: Config, images: Contents | None = None) -> dict[str, Any] | None:

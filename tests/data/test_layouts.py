@@ -9,6 +9,7 @@ from safetensors.torch import load_file
 from fastdg.config.schema import DataConfig
 from fastdg.data.indexing import build_index
 from fastdg.data.split import split_index
+from fastdg.data.vetting import vet
 from fastdg.errors import UserError
 from tests.support import layouts
 from tests.support.images import write_tree
@@ -82,6 +83,10 @@ def test_several_targets_and_chosen_sources(digits, tmp_path, capsys):
         ("train/cat train/dog val/cat", "auto", "single all/cat all/dog"),
         ("train/cat train/dog test/cat", "domainbed", "domainbed test/cat train/cat train/dog"),
         ("train/x/cat train/x/dog val/y/cat", "auto", "dassl x/cat x/dog y/cat"),
+        ("train/x/cat train/x/dog val/y/cat plots", "auto", "dassl x/cat x/dog y/cat"),
+        ("train/cat train/dog val/cat docs", "auto", "single all/cat all/dog"),
+        ("x/full/cat x/test/dog", "auto", "dassl x/cat x/dog"),
+        ("x/train/cat x/train/dog x/test y/train/cat y/test", "auto", "dassl x/cat x/dog y/cat"),
         ("x/train x/car y/train", "auto", "domainbed x/car x/train y/train"),
         ("x/cat x/dog test/cat", "auto", "domainbed test/cat x/cat x/dog"),
         ("x/full/cat x/full/dog", "auto", "dassl x/cat x/dog"),
@@ -111,8 +116,37 @@ def test_a_domain_without_a_list_is_mentioned_and_one_without_images_need_not_be
         (tmp_path / f"pen_{part}.txt").unlink()
     shutil.rmtree(tmp_path / "neon")
     index = build_index(tmp_path, DataConfig(sources=["poster"], target="collage"))
-    assert (len(index.files), index.skipped) == (200, []) and "no list covers pen" in caplog.text
+    assert (len(index.files), index.skipped) == (200, []) and "and none in pen/0, " in caplog.text
     assert len(build_index(tmp_path).skipped) == 100
+
+
+def test_nothing_is_left_out_or_leaked_without_a_word(digits, tmp_path, caplog):
+    root = shutil.copytree(digits, tmp_path / "data")
+
+    def warnings(**keys):
+        caplog.clear()
+        config = DataConfig(**keys)
+        index = build_index(root, config)
+        vet(index, config), split_index(index, config, 0)
+        return "".join(record.message for record in caplog.records if record.levelname == "WARNING")
+
+    rows = [f"{file.relative_to(root)},{file.parent.name}" for file in sorted(root.glob("*/*/*"))]
+    (root / "t.csv").write_text("\n".join(["file,label", *rows[:30]]))
+    assert "t.csv: only some of the 400 images" in warnings()
+    (root / "t.csv").write_text("\n".join(["file,label", *rows]))
+    assert "so collage, neon, pen, poster are one" in warnings()
+    parts = [f"{row},{['train', 'val', '', ''][number % 4]}" for number, row in enumerate(rows)]
+    (root / "t.csv").write_text("\n".join(["file,label,split", *parts]))
+    assert "200 images of all are in no part" in warnings(split="official")
+    with pytest.raises(UserError, match="no column 'species'"):
+        warnings(columns={"label": "species"})
+    (root / "t.csv").unlink()
+    assert not warnings(target="pen")
+    (root / "latest").symlink_to("pen"), (root / "away").symlink_to("/no/such/disk")
+    for file in root.glob("neon/3/*"):
+        file.rename(file.with_suffix(".jp2"))
+    told = warnings(target="pen")
+    assert "100 of the target's files" in told and "away leads nowhere" in told and "neon/3/000.jp2" in told
 
 
 def test_parquet_is_copied_once_and_again_when_it_changes(digits, tmp_path, cache):
@@ -146,6 +180,12 @@ def test_other_kinds_of_parquet(tmp_path):
     )
     with pytest.raises(UserError, match="row 1: the domain is -1"):
         build_index(tmp_path)
+    for domain in "ab":
+        (tmp_path / "set" / domain).mkdir(parents=True)
+        pq.write_table(
+            pa.table({"img": cells[:1] * 2, "label": [0.0, 1.0]}), tmp_path / f"set/{domain}/train-0.parquet"
+        )
+    assert build_index(tmp_path / "set").counts() == {domain: {"0": 1, "1": 1} for domain in "ab"}
     (tmp_path / "x.parquet").write_text("version https://git-lfs.github.com/spec/v1")
     with pytest.raises(UserError, match=r"cannot read .*x\.parquet"):
         build_index(tmp_path)

@@ -173,6 +173,26 @@ def test_a_lists_number_is_the_label_where_folders_do_not_say(tmp_path, caplog):
     assert "x/dog/2.png (x_train.txt, line 3) has the number of 'cat'" in caplog.text
 
 
+def test_numbers_that_would_shift_a_label_are_refused(tmp_path):
+    kinds = {"x": ["cat", "dog", "eel"], "y": ["dog", "eel"]}
+    rows = [(d, f"{d}/{kind}/{n}.png", kinds[d].index(kind)) for d in kinds for kind in kinds[d] for n in range(3)]
+    write_tree(tmp_path, [path for _, path, _ in rows])
+    (tmp_path / "t.csv").write_text("domain,path,label\n" + "".join("{},{},{}\n".format(*row) for row in rows))
+    with pytest.raises(UserError, match="'dog' have the label 1 in x and 0 in y"):
+        build_index(tmp_path)
+    lists = {d: "".join(f"{path} {number}\n" for own, path, number in rows if own == d) for d in kinds}
+    for d in kinds:
+        (tmp_path / f"{d}_train.txt").write_text(lists[d])
+    assert build_index(tmp_path).counts()["y"] == {"dog": 3, "eel": 3}
+    for text, message in (
+        (lists["y"].replace("0.png 0", "0.png 1"), "do not follow"),
+        ("y/dog/0.png 0 1", "line 1: '0 1'"),
+    ):
+        (tmp_path / "y_train.txt").write_text(text)
+        with pytest.raises(UserError, match=message):
+            build_index(tmp_path)
+
+
 def test_a_list_without_a_domain_in_its_name_takes_it_from_the_paths(root):
     (root / "train.txt").write_text("".join(f"{path} {CLASSES.index(kind)}\n" for _, kind, path in TRUTH))
     assert found(root) == TRUTH and build_index(root).layout == "lists"

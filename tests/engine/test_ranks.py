@@ -66,10 +66,13 @@ def assert_same_job(ours, theirs):
         if any(value.any() for value in expected):
             assert relative_error(states[0][part], expected) < (1e-3 if "optimizer" in part else 1e-4), part
     for line, expected in zip(untimed_metrics(ours), untimed_metrics(theirs), strict=True):
-        assert line.pop("val_by_domain", 0) == expected.pop("val_by_domain", 0)
+        assert all(line.pop(key, 0) == expected.pop(key, 0) for key in ("val_by_domain", "wider_by_domain"))
         assert line == pytest.approx(expected, rel=1e-4)
     results = [json.loads((out / "result.json").read_text()) for out in (ours, theirs)]
-    assert all(results[0][key] == results[1][key] for key in ("selected_step", "val_accuracy", "target_accuracy"))
+    assert all(
+        results[0][key] == results[1][key]
+        for key in ("selected_step", "val_accuracy", "target_by_class", "wider_by_operation")
+    )
 
 
 @pytest.mark.parametrize("case", CASES)

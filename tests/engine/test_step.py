@@ -12,6 +12,7 @@ from fastdg.augment.stages import Stage, run_dense, run_grouped
 from fastdg.engine import learners
 from fastdg.engine.batches import Batch
 from fastdg.engine.runtime import Runtime
+from fastdg.models.classifier import Head
 from fastdg.ranks import ALONE
 from tests.support.runs import make_batch, make_step
 from tests.support.weights import relative_error
@@ -148,9 +149,13 @@ def test_an_overflow_skips_the_update_and_lowers_the_scale(optimizer, device):
 def test_scoring_takes_both_views_at_once_without_dropout():
     _, step = make_step(CPU, "method=dcaug_label model.dropout=0.5")
     calls = []
-    for model in (*step.dcaug.judges.values(), step.learners["label"].model):
-        model.head.register_forward_hook(lambda head, _i, logits: calls.append((len(logits), head.training)))
-    step(make_batch(1, 32, CPU))
+
+    def note(module, _inputs, logits):
+        if isinstance(module, Head):
+            calls.append((len(logits), module.training))
+
+    with torch.nn.modules.module.register_module_forward_hook(note):
+        step(make_batch(1, 32, CPU))
     assert calls == [(18, False), (18, False), (9, True)]
 
 

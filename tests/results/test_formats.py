@@ -50,7 +50,7 @@ def test_what_is_written_today_has_a_recipe(run):
     def layout(step):
         with safe_open(run / f"checkpoints/step-{step}.safetensors", "pt") as file:
             values = json.loads(file.metadata()["checkpoint"])
-            return values["format"], set(values), {name: file.get_slice(name).get_dtype() for name in file.keys()}  # noqa: SIM118
+            return values["format"], {name: file.get_slice(name).get_dtype() for name in file.keys()}  # noqa: SIM118
 
     before = layout(4), json.loads((run / "result.json").read_text())
     assert main(["train", str(run / "config.yaml"), "train.steps=6"]) == 0

@@ -5,7 +5,7 @@ from safetensors.torch import load_file, save_file
 
 import fastdg
 from fastdg.atomic import write_atomically
-from fastdg.config.schema import ModelConfig
+from fastdg.config.schema import Config, ModelConfig
 from fastdg.errors import TrainingError, UserError
 from fastdg.models.classifier import Classifier
 from fastdg.models.folding import fold_frozen_bn
@@ -19,7 +19,7 @@ def saved(tmp_path, name, size, **settings):
     model = roughen(Classifier(ModelConfig(name, pretrained=False, **settings), CLASSES, size))
     fold_frozen_bn(model)
     (tmp_path / "model.safetensors").write_bytes(
-        serialize_model(model.to(memory_format=torch.channels_last), 1, "viewer")
+        serialize_model(model.to(memory_format=torch.channels_last), 1, Config(), "")
     )
     return model.eval()
 
@@ -41,7 +41,7 @@ def test_plain_timm_reads_the_file(name, tmp_path):
     torch.testing.assert_close(plain((images - mean) / std), model(images), atol=1e-4, rtol=0)
 
 
-@pytest.mark.parametrize(("metadata", "message"), [({}, "not saved by fastdg"), ({"fastdg_format": "99"}, "newer")])
+@pytest.mark.parametrize(("metadata", "message"), [({}, "saved by fastdg"), ({"fastdg_format": "99"}, "newer")])
 def test_a_foreign_or_future_file_is_refused(tmp_path, metadata, message):
     with pytest.raises(UserError, match="cannot read the model"):
         fastdg.load(tmp_path)
@@ -50,10 +50,11 @@ def test_a_foreign_or_future_file_is_refused(tmp_path, metadata, message):
         fastdg.load(tmp_path)
 
 
-def test_a_full_disk_leaves_the_old_file(tmp_path):
+def test_a_full_disk_leaves_the_old_file(tmp_path, monkeypatch):
+    monkeypatch.setattr("secrets.token_hex", lambda _: "x")
     path = tmp_path / "model.safetensors"
     path.write_bytes(b"old")
-    (tmp_path / ".model.safetensors.partial").symlink_to("/dev/full")
+    (tmp_path / ".model.safetensors.x.partial").symlink_to("/dev/full")
     with pytest.raises(TrainingError, match="cannot write"):
         write_atomically(path, b"new")
     assert list(tmp_path.iterdir()) == [path] and path.read_bytes() == b"old"

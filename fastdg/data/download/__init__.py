@@ -22,6 +22,7 @@ def download(name: str, root: Path, archives: list[Path], mirror: str | None, ve
     try:
         given = _match(benchmark, archives)
         present = {entry for names in contents(root) for entry in names} if root.exists() else set()
+        present -= {name for name in benchmark.images if (root / name).is_dir() and not any((root / name).iterdir())}
         if present >= set(benchmark.images) and not work.exists():
             log.info("%s is already in %s", benchmark.title, root)
             return

@@ -1,16 +1,21 @@
 """Tells how the data at `data.root` is laid out, and lists it. docs/data.md shows each layout."""
 
+import logging
 import os
+from collections import Counter
+from contextlib import suppress
 from pathlib import Path
 
 from fastdg.config.schema import DataConfig
 from fastdg.data.layouts.folders import read_folders
-from fastdg.data.layouts.listing import PARTS, Listing
+from fastdg.data.layouts.listing import ONE_DOMAIN, PARTS, Listing, names_a_part
 from fastdg.data.layouts.lists import LIST_FOLDERS, find_lists, read_lists
 from fastdg.data.layouts.parquet import find_parquet, holds_images, read_parquet
 from fastdg.data.layouts.table import SUFFIXES, find_tables, read_tables
-from fastdg.data.layouts.walk import EXTENSIONS, PLAIN_EXTENSIONS, contents
+from fastdg.data.layouts.walk import EXTENSIONS, PLAIN_EXTENSIONS, Folder, contents, walk
 from fastdg.errors import UserError, listed, suggest
+
+log = logging.getLogger(__name__)
 
 EXPECTED = "a folder of <domain>/<class>/<image> or <class>/<image>, or one with list files, a table or parquet files"
 FILE_LAYOUTS = {".parquet": "parquet", ".txt": "lists"} | dict.fromkeys(SUFFIXES, "table")
@@ -40,9 +45,9 @@ def _list_folder(root: Path, config: DataConfig) -> Listing:
     """A file that describes the images wins over the folders that they lie in."""
     layout, columns = config.layout, config.columns or {}
     if layout in ("auto", "dassl", "lists") and (lists := find_lists(root, any_name=layout == "lists")):
-        return read_lists(root, lists)
-    if layout in ("auto", "table") and (tables := find_tables(root, columns, any_header=layout == "table")):
-        return read_tables(root, tables, columns)
+        return _compared_with_folders(read_lists(root, lists))
+    if layout in ("auto", "table") and (tables := find_tables(root, columns, layout == "table" or bool(columns))):
+        return _compared_with_folders(read_tables(root, tables, columns))
     if layout == "auto" and (shards := find_parquet(root, anywhere=False)) and holds_images(shards[0], columns):
         return read_parquet(root, shards, columns)
 
@@ -61,6 +66,32 @@ def _list_folder(root: Path, config: DataConfig) -> Listing:
             return read_tables(root, tables, columns)
         if layout == "auto" and names and all(name.lower() in PARTS for name in names):
             raise UserError(f"the classes in {root} would be {listed(sorted(names))}. data.root must be {EXPECTED}.")
+    return listing
+
+
+def _compared_with_folders(listing: Listing) -> Listing:
+    """A note to oneself can look like a table, and a domain's list can be missing."""
+    named, present = sum(map(len, listing.groups.values())), Counter[Folder]()
+    with suppress(UserError):
+        for folder, names in walk(listing.root):
+            present[folder] = sum(name.lower().endswith(EXTENSIONS) for name in names)
+    used = {path.rpartition("/")[0] for paths in listing.groups.values() for path in paths}
+    unused = [
+        "/".join(folder) for folder, count in present.items() if count and folder and "/".join(folder) not in used
+    ]
+    sources, cure = (
+        listed([path.name for path in listing.sources]),
+        "To read the folders instead, set data.layout=domainbed",
+    )
+    if present.total() > 1.1 * named or sum(present[(*name.split("/"),)] for name in unused) > present.total() / 20:
+        example = f", and none in {listed(unused)}" * bool(unused)
+        log.warning(
+            "%s: only some of the %s images here are named%s. %s", sources, f"{present.total():,}", example, cure
+        )
+    elif {domain for domain, _, _ in listing.groups} == {ONE_DOMAIN}:
+        above = {folder[-2] for folder, count in present.items() if count and len(folder) > 1}
+        if len(above := {name for name in above if not names_a_part(name)}) > 1:
+            log.warning("%s: no domain is named, so %s are one. %s", sources, listed(sorted(above)), cure)
     return listing
 
 

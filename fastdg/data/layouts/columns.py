@@ -9,7 +9,7 @@ from fastdg.errors import UserError, listed
 # In order of preference, without case or punctuation.
 NAMES = {
     "path": ("path", "filepath", "imagepath", "imgpath", "filename", "file", "image", "img"),
-    "label": ("label", "class", "classname", "labelname", "category"),
+    "label": ("classname", "labelname", "label", "class", "category"),
     "domain": ("domain", "domainname", "environment", "env", "site", "camera"),
     "split": ("split", "subset", "part"),
 }

@@ -1,17 +1,20 @@
 """Layouts in which folders name the classes: DomainBed's, Dassl's with a folder for each part, and a single domain."""
 
 import logging
-from collections import defaultdict
+from collections import Counter, defaultdict
 from pathlib import Path
 
 from fastdg.data.layouts.listing import ONE_DOMAIN, PARTS, Listing, Part
 from fastdg.data.layouts.walk import Folder, walk
 from fastdg.errors import listed
+from fastdg.tracking import tracked
 
 log = logging.getLogger(__name__)
 
 Tree = dict[Folder, list[str]]  # the images of each folder that has any
 Shape = tuple[str, ...]  # what the folders on the way to an image stand for. Any further ones are inside the class
+
+LIKE_A_CLASS = 5  # files in a folder
 
 DOMAINBED, DASSL = ("domain", "class"), ("domain", "part", "class")
 SINGLE, SINGLE_IN_PARTS, PARTS_FIRST = ("class",), ("part", "class"), ("part", "domain", "class")
@@ -19,14 +22,8 @@ SINGLE, SINGLE_IN_PARTS, PARTS_FIRST = ("class",), ("part", "class"), ("part", "
 
 def read_folders(root: Path, layout: str, extensions: tuple[str, ...]) -> Listing:
     """`layout` may be "auto"."""
-    tree: Tree = {}
     listing = Listing(root, layout)
-    for folder, names in walk(root):
-        listing.walked.append(root.joinpath(*folder))
-        prefix = "".join(f"{name}/" for name in folder)
-        if images := [prefix + name for name in names if name.lower().endswith(extensions)]:
-            tree[folder] = images
-            listing.ignored += len(names) - len(images)
+    tree = _images_by_folder(listing, extensions)
     if layout in ("auto", "dassl"):
         tree = _unwrapped(tree, root)
     listing.layout, shapes = _shapes(tree, layout)
@@ -39,13 +36,46 @@ def read_folders(root: Path, layout: str, extensions: tuple[str, ...]) -> Listin
             places.append(((roles.get("domain", ONE_DOMAIN), roles["class"], part), images))
         else:
             strays.append(f"{images[0].rpartition('/')[0] or '.'} ({len(images):,})")
-    in_parts = {domain for (domain, _, part), _ in places if part}
+    parts_of: dict[str, set[Part]] = defaultdict(set)
+    for (domain, _, part), _ in places:
+        parts_of[domain].add(part)
     for (domain, name, part), images in places:
-        if part or domain not in in_parts:  # `full` repeats the other parts
-            listing.groups[domain, name, part] += images
+        if part or Part.TRAIN not in parts_of[domain]:  # `full` repeats the other parts, or stands in for `train`
+            listing.groups[domain, name, part or (Part.TRAIN if any(parts_of[domain]) else Part.NONE)] += images
     if places and strays:
         log.warning("left out images that are not in a class's folder: %s", listed(sorted(strays)))
     return listing
+
+
+def _images_by_folder(listing: Listing, extensions: tuple[str, ...]) -> Tree:
+    tree: Tree = {}
+    unread = []
+    with tracked("listing files") as advance:
+        for folder, names in walk(listing.root):
+            prefix = "".join(f"{name}/" for name in folder)
+            listing.walked.append(listing.root / prefix)
+            if images := [prefix + name for name in names if name.lower().endswith(extensions)]:
+                tree[folder] = images
+            elif len(names) >= LIKE_A_CLASS and len(folder) > 1:
+                unread.append(prefix + min(names))
+            listing.ignored += (len(names) - len(images)) * bool(images or len(folder) > 1)
+            for name in names if len(folder) < 2 and len(names) > len(images) else ():
+                if not (name.lower().endswith(extensions) or (link := listing.root / prefix / name).exists()):
+                    log.warning("the link %s leads nowhere. Is a disk not mounted?", link)
+                    listing.walked.append(link)
+            advance(len(names))
+    if unread and tree:
+        log.warning("some folders hold only files that are not named like images, such as %s", listed(unread))
+    return tree
+
+
+def _main_folders(tree: Tree) -> set[str]:
+    """Those in the root that hold the data, and not just a logo or a plot."""
+    sizes: Counter[str] = Counter()
+    for folder, images in tree.items():
+        if len(folder) > 1:
+            sizes[folder[0]] += len(images)
+    return {name for name, size in sizes.items() if size >= min(LIKE_A_CLASS, sizes.total() / 50)}
 
 
 def _shapes(tree: Tree, layout: str) -> tuple[str, dict[str, Shape]]:
@@ -53,7 +83,7 @@ def _shapes(tree: Tree, layout: str) -> tuple[str, dict[str, Shape]]:
     branches: dict[str, Tree] = defaultdict(dict)
     for folder in filter(None, tree):
         branches[folder[0]][folder] = tree[folder]
-    parts_on_top = all(name.lower() in PARTS for name in branches)
+    parts_on_top = all(name.lower() in PARTS for name in _main_folders(tree))
     if layout == "domainbed":
         return layout, dict.fromkeys(branches, DOMAINBED)
     if parts_on_top and layout != "single" and _most_fit(tree, PARTS_FIRST):
@@ -62,20 +92,25 @@ def _shapes(tree: Tree, layout: str) -> tuple[str, dict[str, Shape]]:
         return "single", dict.fromkeys(branches, SINGLE_IN_PARTS)
     if layout == "single" or (layout == "auto" and not _most_fit(tree, DOMAINBED)):
         return "single", dict.fromkeys(branches, SINGLE)
-    shapes: dict[str, Shape] = {
-        name: DASSL if _most_fit(branch, DASSL) else DOMAINBED for name, branch in branches.items()
-    }
+    shapes: dict[str, Shape] = {name: DASSL if _in_parts(branch) else DOMAINBED for name, branch in branches.items()}
     return "dassl" if DASSL in shapes.values() else "domainbed", shapes
+
+
+def _in_parts(branch: Tree) -> bool:
+    """`test` may hold images with no class, and more of them than `train`."""
+    only_parts = all(folder[1].lower() in PARTS for folder in branch if len(folder) > 1)
+    return _most_fit(branch, DASSL) or (only_parts and any(_fits(folder, DASSL) for folder in branch))
 
 
 def _unwrapped(tree: Tree, root: Path) -> Tree:
     """Goes into a lone folder that holds the domains, such as `images`, or `kfold` from PACS's archive."""
-    tops = {folder[0] for folder in tree if folder}
+    tops = _main_folders(tree)
     if len(tops) != 1 or tops & set(PARTS) or _most_fit(tree, DASSL) or not _most_fit(tree, ("wrapper", *DOMAINBED)):
         return tree
-    root /= tops.pop()
+    top = tops.pop()
+    root /= top
     log.warning("the data is taken to be in %s. If that folder is a domain, set data.layout=domainbed", root)
-    return _unwrapped({folder[1:]: images for folder, images in tree.items() if folder}, root)
+    return _unwrapped({folder[1:]: images for folder, images in tree.items() if folder[:1] == (top,)}, root)
 
 
 def _most_fit(tree: Tree, shape: Shape) -> bool:

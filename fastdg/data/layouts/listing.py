@@ -58,6 +58,11 @@ def domain_and_part(path: Path) -> tuple[str | None, Part]:
     return (match["domain"], PARTS[match["part"].lower()]) if match else (path.stem, Part.NONE)
 
 
+def names_a_part(folder: str) -> bool:
+    """As `val` and `train_images` do."""
+    return any(PARTS.get(word) for word in re.split(r"[\W_\d]+", folder.lower()))
+
+
 def first_lines(path: Path) -> list[str]:
     """Roughly, to tell what a file is. A wrong encoding is reported when it is read."""
     with path.open("rb") as file:

@@ -11,8 +11,8 @@ from typing import Any
 
 from filelock import FileLock
 
-from fastdg.data.layouts.columns import check_columns, find_columns, part_named
-from fastdg.data.layouts.listing import ONE_DOMAIN, PARTS, Listing, Part
+from fastdg.data.layouts.columns import check_columns, find_columns, part_named, whole_number
+from fastdg.data.layouts.listing import ONE_DOMAIN, PARTS, Listing, Part, names_a_part
 from fastdg.data.layouts.walk import contents, walk
 from fastdg.errors import UserError, first_line
 from fastdg.paths import cache_folder
@@ -46,10 +46,18 @@ def read_parquet(root: Path, shards: list[Path], chosen: Mapping[str, str]) -> L
     import pyarrow.parquet as pq
 
     listing = Listing(root, "parquet")
+    # Without a column for it, the domain is the shard's folder: Hugging Face gives each configuration its own.
+    folders = {
+        shard: next((name for name in shard.relative_to(root).parts[-2::-1] if not names_a_part(name)), ONE_DOMAIN)
+        for shard in shards
+    }
     for shard in shards:
         try:
             with pq.ParquetFile(shard, buffer_size=2**20, pre_buffer=False) as file:
-                _add_shard(listing, shard, file, chosen)
+                if file.metadata.num_rows:
+                    _add_shard(
+                        listing, shard, file, chosen, folders[shard] if len({*folders.values()}) > 1 else ONE_DOMAIN
+                    )
         except (OSError, pa.ArrowException) as error:
             raise UserError(
                 f"cannot read {shard} or copy its images to {cache_folder()}: {first_line(error)}."
@@ -57,7 +65,7 @@ def read_parquet(root: Path, shards: list[Path], chosen: Mapping[str, str]) -> L
     return listing
 
 
-def _add_shard(listing: Listing, shard: Path, file: Any, chosen: Mapping[str, str]) -> None:
+def _add_shard(listing: Listing, shard: Path, file: Any, chosen: Mapping[str, str], domain_folder: str) -> None:
     header = file.schema_arrow.names
     embedded = {"path": "image"} if "image" in header else {}  # before a column of the files' original names
     columns = find_columns(header, embedded | dict(chosen))
@@ -72,16 +80,22 @@ def _add_shard(listing: Listing, shard: Path, file: Any, chosen: Mapping[str, st
         column = header[columns[role]]
         known = described.get(column, {}).get("names")
         values = file.read([column]).column(0).to_pylist()
-        for row, value in enumerate(values):
-            if value is None or value == "" or (known and not 0 <= value < len(known)):
+        texts = ["" if value is None or value != value else whole_number(str(value)) for value in values]  # NaN
+        by_number = (
+            {str(number): name for number, name in enumerate(known)}
+            if known and not isinstance(values[0], str)
+            else None
+        )
+        for row, text in enumerate(texts):
+            if not text or (by_number and text not in by_number):
                 raise UserError(
-                    f"{shard}, row {row}: the {role} is {value!r}, which names none. Leave unlabelled files out."
+                    f"{shard}, row {row}: the {role} is {values[row]!r}, which names none. Leave such rows out."
                 )
-        return [known[value] if known else str(value) for value in values]
+        return [by_number[text] for text in texts] if by_number else texts
 
     words = re.split(r"[-_./]", str(shard.relative_to(listing.root)).lower())
     own_part = next((PARTS[word] for word in reversed(words) if word in PARTS), Part.NONE)
-    rows = zip(names("domain", ONE_DOMAIN), names("label", ""), names("split", ""), strict=True)
+    rows = zip(names("domain", domain_folder), names("label", ""), names("split", ""), strict=True)
     for (domain, label, split), path in zip(list(rows), _copied(shard, file, header[columns["path"]]), strict=True):
         listing.groups[domain, label, part_named(split, str(shard)) or own_part].append(path)
 

@@ -23,6 +23,7 @@ from fastdg.data.layouts.listing import (
     first_lines,
     locator,
 )
+from fastdg.data.layouts.numbers import ByLabel, check_numbering
 from fastdg.data.layouts.walk import contents
 from fastdg.errors import UserError, listed
 from fastdg.text import open_text
@@ -32,6 +33,7 @@ log = logging.getLogger(__name__)
 
 SUFFIXES = (".csv", ".tsv", ".tab")
 DELIMITERS = ",;\t|"
+NO_VALUE = ("NA", "N/A", "#N/A", "NAN", "NULL", "-1")
 ROWS_PER_ADVANCE = 10_000
 
 
@@ -54,13 +56,15 @@ def find_tables(root: Path, chosen: Mapping[str, str], any_header: bool) -> list
     ]
     if len(tables) > 1 and not all(NAME.fullmatch(path.stem) for path in tables):
         raise UserError(
-            f"{root} has several tables of images: {listed([path.name for path in tables])}. Set data.root to one."
+            f"{root} has several tables of images: {listed([path.name for path in tables])}. "
+            "Set data.root to one, or to read them all, name them <domain>_<part>.csv."
         )
     return tables or candidates[:1] * any_header
 
 
 def read_tables(root: Path, tables: list[Path], chosen: Mapping[str, str]) -> Listing:
     listing = Listing(root, "table", tables)
+    doubted: set[tuple[str, str]] = set()
     for path in tables:
         with open_text(path) as text:
             header = _best_header(list(islice(text, TITLE_LINES)), chosen)
@@ -85,10 +89,19 @@ def read_tables(root: Path, tables: list[Path], chosen: Mapping[str, str]) -> Li
                     raise UserError(f"{source}: the {role} is empty. Fill it in, or remove the row.")
                 if re.search(r"[\x00-\x1f]", values.get(role, "")):
                     raise UserError(f"{source}: the {role} {values[role]!r} has a control character in it.")
+                if values.get(role, "").upper() in NO_VALUE and (role, values[role]) not in doubted:
+                    doubted.add((role, values[role]))
+                    log.warning(
+                        "%s: '%s' counts as a %s. If it means none, remove those rows", source, values[role], role
+                    )
             part = part_named(values["split"], source) if "split" in values else file_part
             domain = whole_number(values.get("domain", file_domain or ONE_DOMAIN))
             listing.groups[domain, whole_number(values["label"]), part] += locate(paths)
             paths.clear()
+    by_domain: dict[str, ByLabel] = defaultdict(lambda: defaultdict(list))
+    for (domain, label, _), paths in listing.groups.items():
+        by_domain[domain][label] += paths
+    check_numbering(by_domain, str(tables[0]))
     return listing
 
 

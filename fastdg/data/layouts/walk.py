@@ -4,8 +4,7 @@ import os
 from collections.abc import Iterator
 from pathlib import Path
 
-from fastdg.errors import UserError
-from fastdg.tracking import tracked
+from fastdg.errors import UserError, listed
 
 # torchvision's ImageFolder takes these. Another list would give another split than DomainBed's.
 PLAIN_EXTENSIONS = (".jpg", ".jpeg", ".png", ".ppm", ".bmp", ".pgm", ".tif", ".tiff", ".webp")
@@ -18,20 +17,32 @@ Folder = tuple[str, ...]  # the names that lead to it from the root
 
 
 def walk(root: Path) -> Iterator[tuple[Folder, list[str]]]:
-    """Each folder with the names of its files, in no order."""
+    """Each folder in order, with the names of its files in none."""
     pending: list[tuple[Folder, tuple[Path, ...]]] = [((), (root.resolve(),))]
-    with tracked("listing files") as advance:
-        while pending:
-            folder, trail = pending.pop()
-            files, folders = contents(root.joinpath(*folder))
-            advance(len(files))
-            yield folder, files
-            for name in folders:
-                real = trail[-1] / name
-                if real.is_symlink():
-                    real = real.resolve()
-                if not any(passed.is_relative_to(real) for passed in trail):  # a link may lead back up
-                    pending.append(((*folder, name), (*trail, real)))
+    while pending:
+        folder, trail = pending.pop()
+        files, folders = contents(root.joinpath(*folder))
+        yield folder, files
+        for name in sorted(folders, reverse=True):
+            real = trail[-1] / name
+            if real.is_symlink():
+                real = real.resolve()
+            if not any(passed.is_relative_to(real) for passed in trail):  # a link may lead back up
+                pending.append(((*folder, name), (*trail, real)))
+
+
+def image_paths(paths: list[Path]) -> Iterator[str]:
+    """The files among `paths`, and the images in the folders, a folder at a time."""
+
+    def below(path: Path) -> Iterator[str]:
+        for folder, names in walk(path):
+            yield from (
+                str(path.joinpath(*folder, name)) for name in sorted(names) if name.lower().endswith(EXTENSIONS)
+            )
+
+    if missing := [str(path) for path in paths if not os.path.lexists(path)]:
+        raise UserError(f"there is no {listed(missing)}.")
+    return (file for path in paths for file in (below(path) if path.is_dir() else [str(path)]))
 
 
 def contents(folder: Path) -> tuple[list[str], list[str]]:

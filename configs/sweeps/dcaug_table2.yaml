@@ -1,0 +1,16 @@
+# DCAug's table 2: its three variants, out of domain, with λ chosen by source validation.
+configs: [pacs, vlcs, officehome, terraincognita, domainnet]
+grid: {seed: [0, 1, 2]}
+arms:
+  - name: erm
+    grid: {method: erm}
+    published: {pacs: 84.2, vlcs: 77.3, officehome: 67.6, terraincognita: 47.8, domainnet: 44.0}
+  - name: dcaug_domain
+    grid: {method: dcaug_domain, dcaug.lam: [0.2, 0.5, 0.8]}
+    published: {pacs: 86.1, vlcs: 78.9, officehome: 68.8, terraincognita: 48.7, domainnet: 43.7}
+  - name: dcaug_label
+    grid: {method: dcaug_label, dcaug.lam: [0.2, 0.5, 0.8]}
+    published: {pacs: 86.1, vlcs: 78.6, officehome: 68.3, terraincognita: 49.3, domainnet: 43.8}
+  - name: teach_dcaug
+    grid: {method: teach_dcaug, dcaug.lam: [0.2, 0.5, 0.8]}
+    published: {pacs: 88.4, vlcs: 78.8, officehome: 70.4, terraincognita: 51.1, domainnet: 46.4}

@@ -1,0 +1,86 @@
+"""`fastdg report DIR [--format markdown|latex|csv|html] [--out FILE]`"""
+
+import argparse
+import logging
+import re
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from fastdg.atomic import write_atomically
+from fastdg.config.checks import types_of
+from fastdg.errors import UserError, suggest
+from fastdg.paths import user_path
+
+if TYPE_CHECKING:
+    from fastdg.report.study import Study
+    from fastdg.report.tables import Table
+
+log = logging.getLogger(__name__)
+
+FORMATS = {".md": "markdown", ".tex": "latex", ".csv": "csv", ".html": "html"}
+NOT_REPORTS = (".json", ".jsonl", ".yaml", ".safetensors")
+
+
+def register(add_parser: Callable[..., argparse.ArgumentParser]) -> None:
+    about = "tables and figures for a run or a sweep"
+    parser = add_parser("report", help=about, description=f"T{about[1:]}. Settings are chosen by source validation.")
+    parser.add_argument("folder", metavar="DIR", type=user_path, help="a run's folder, or any folder above runs")
+    parser.add_argument("--format", choices=FORMATS.values(), help="default: by --out's ending, or markdown")
+    parser.add_argument("--out", metavar="FILE", type=user_path, help="default: stdout, or DIR/report.html for a page")
+    parser.add_argument("--by", metavar="KEY", action="append", default=[], help="a row for each value of this key")
+    parser.add_argument("--oracle", action="store_true", help="add a column with settings chosen by the target")
+    parser.add_argument("--figures", metavar="DIR", type=user_path, help="also save each figure, as PDF and SVG")
+    parser.add_argument("--target", help="the one for the figures that need a model. Default: the first")
+    parser.add_argument("--no-models", action="store_true", help="leave out those figures, which are slow on a CPU")
+    parser.set_defaults(run=run)
+
+
+def run(arguments: argparse.Namespace) -> None:
+    from fastdg.report import text
+    from fastdg.report.runs import find_runs
+    from fastdg.report.study import studies
+    from fastdg.report.tables import tables
+
+    for key in arguments.by:
+        types_of(key)
+    out = arguments.out
+    if out and (out.is_dir() or out.suffix in NOT_REPORTS):
+        raise UserError(f"--out {out} is not a name for a report. End it in {', '.join(FORMATS)}.")
+    kind = arguments.format or FORMATS.get(out.suffix.lower() if out else "", "markdown")
+    found = studies(find_runs(arguments.folder), [key for key in arguments.by if key not in ("seed", "data.target")])
+    made = tables(found, arguments.oracle)
+    if missing := sum(not run.result for study in found for run in study.runs):
+        log.warning("%d of the runs have not finished, and their cells are marked", missing)
+
+    content = _draw(arguments, found, made) if kind == "html" or arguments.figures else ""
+    if kind != "html":
+        content = {"markdown": text.markdown, "latex": text.latex, "csv": text.as_csv}[kind](made)
+    if out := out or (arguments.folder / "report.html" if kind == "html" else None):
+        write_atomically(out, content.encode(errors="backslashreplace"))
+        print(out)
+    else:
+        sys.stdout.write(content)
+
+
+def _draw(arguments: argparse.Namespace, found: "list[Study]", made: "list[Table]") -> str:
+    """Returns the page, and saves the figures if they are wanted."""
+    from fastdg.report.drawing import rendered, styled
+    from fastdg.report.page import page, plates
+
+    targets = [target for study in found for target in study.targets]
+    if arguments.target not in (None, *targets):
+        raise UserError(f"unknown --target '{arguments.target}'. {suggest(arguments.target, targets)}")
+    with styled():
+        drawn = {}
+        for study in found:
+            target = arguments.target if arguments.target in study.targets else study.targets[0]
+            drawn[study.name] = list(plates(study, made, None if arguments.no_models else target))
+        for name, own in drawn.items() if arguments.figures else ():
+            for number, plate in enumerate(own, 1):
+                stem = re.sub(r"\W+", "-", f"{name} {number:02} {plate.title}").strip("-").lower()[:100]
+                for kind in ("pdf", "svg"):
+                    if plate.figure:
+                        write_atomically(Path(arguments.figures, f"{stem}.{kind}"), rendered(plate.figure, kind))
+        return page(arguments.folder.resolve().name, found, made, drawn)

@@ -1,0 +1,128 @@
+"""`fastdg sweep CONFIG [key=a,b …] out=DIR`"""
+
+import argparse
+import logging
+from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path
+from textwrap import fill
+
+from fastdg.errors import TrainingError, UserError, suggest
+from fastdg.paths import user_path
+from fastdg.sweep.jobs import Job
+from fastdg.sweep.local import run_here, slots
+from fastdg.sweep.manifest import Entries, editing_manifest, place, read_manifest
+from fastdg.sweep.recipes import Recipe, load_recipe, parse_grid, sweep_names
+
+log = logging.getLogger(__name__)
+
+
+def register(add_parser: Callable[..., argparse.ArgumentParser]) -> None:
+    parser = add_parser(
+        "sweep",
+        help="train the runs of a table",
+        description="Train every combination of the lists, with each domain as the target unless data.target is given.",
+        epilog=fill(f"shipped sweeps: {', '.join(sweep_names())}", subsequent_indent="  ")
+        + "\n\nexample:\n  fastdg sweep pacs method=erm,teach_dcaug dcaug.lam=0.2,0.5 seed=0,1,2 out=runs/pacs"
+        + "\n\nThe same command does only what is missing.",
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
+    parser.add_argument("config", metavar="CONFIG", help="a run's config or a sweep file, or the name of a shipped one")
+    parser.add_argument("settings", metavar="key=a,b", nargs="*", default=[], help="keys and their values, and out=DIR")
+    parser.add_argument("--dry-run", action="store_true", help="list the runs and their state, and start none")
+    parser.add_argument("--per-gpu", metavar="N", type=int, default=1, help="runs at once on each GPU, or on the CPU")
+    parser.add_argument("--only", metavar="CONFIG", action="append", help="of a sweep file's configs, such as pacs")
+    parser.add_argument("--data", metavar="DIR", type=user_path, help="the folder that holds the configs' data sets")
+    about = "submit a job array, with sbatch's options: --slurm partition=gpu,time=600"
+    parser.add_argument("--slurm", metavar="OPTIONS", nargs="?", const="", help=about)
+    parser.set_defaults(run=run)
+
+
+def run(arguments: argparse.Namespace) -> None:
+    from fastdg.sweep.plan import plan_runs
+
+    grid = parse_grid(arguments.settings)
+    if not any(grid.get("out", ())):
+        raise UserError("a sweep needs a folder. Add out=DIR.")
+    if arguments.per_gpu < 1:
+        raise UserError(f"--per-gpu must be at least 1, not {arguments.per_gpu}.")
+    out, options = user_path(",".join(grid.pop("out"))), _slurm_options(arguments.slurm or "")
+    if (
+        arguments.config.startswith(("dcaug_", "sfa_"))
+        and arguments.config not in sweep_names()
+        and not Path(arguments.config).exists()
+    ):
+        raise UserError(f"unknown sweep '{arguments.config}'. {suggest(arguments.config, sweep_names())}")
+    runs = plan_runs(
+        _narrowed(load_recipe(arguments.config), arguments.only, "data.root" in grid), grid, arguments.data
+    )
+    entries = read_manifest(out)
+    if arguments.dry_run:
+        place(runs, entries)
+    else:
+        with editing_manifest(out) as entries:
+            place(runs, entries)
+    jobs = [
+        Job(run.folder, out.absolute() / run.folder, [run.config, *run.arguments], int(str(run.keys["train.steps"])))
+        for run in runs
+    ]
+    left = [job for job in jobs if not job.result()]
+    log.info("%d runs, of which %d are done", len(jobs), len(jobs) - len(left))
+
+    if arguments.dry_run:
+        for job in jobs:
+            print(f"{'done' if job.result() else 'begun' if job.step() else 'to do':<7}{job.name}")
+    elif arguments.slurm is not None:
+        _submit(left, out, entries, options)
+    else:
+        on_cpu = not left or all(run.keys["train.device"] == "cpu" for run in runs)
+        if failed := run_here(left, slots(0 if on_cpu else _gpus(), arguments.per_gpu)):
+            lines = "".join(f"\n  {name}: {why}" for name, why in failed.items())
+            raise TrainingError(f"{len(failed)} of {len(jobs)} runs failed. The same command tries them again.{lines}")
+        print(f"all {len(jobs)} runs are done. For the table: fastdg report {out}")
+
+
+def _narrowed(recipe: Recipe, only: list[str] | None, one_root: bool) -> Recipe:
+    names = {Path(config).stem: config for config in recipe.configs}
+    for name in set(only or ()) - set(names):
+        raise UserError(f"--only {name} is not one of this sweep's configs. {suggest(name, names)}")
+    configs = [config for name, config in names.items() if name in (only or names)]
+    if one_root and len(configs) > 1:
+        raise UserError(
+            f"this sweep has {len(configs)} data sets, and data.root is one. Use --data DIR, or --only CONFIG."
+        )
+    return replace(recipe, configs=configs)
+
+
+def _slurm_options(text: str) -> dict[str, str]:
+    """A value may have commas of its own, as in partition=a,b."""
+    options: dict[str, str] = {}
+    for word in filter(None, text.split(",")):
+        name, equals, value = word.partition("=")
+        if not (equals or options):
+            raise UserError(f"--slurm takes name=value pairs, such as partition=gpu,time=600, and not '{word}'.")
+        last = name if equals else list(options)[-1]
+        options[last] = value if equals else f"{options[last]},{word}"
+    return options
+
+
+def _submit(left: list[Job], out: Path, entries: Entries, options: dict[str, str]) -> None:
+    from fastdg.sweep import slurm
+
+    ids = {job.name: entries[job.name].get("slurm_job") for job in left}
+    waiting = slurm.queued() if any(ids.values()) else set()
+    fresh = [job for job in left if ids[job.name] not in waiting]
+    for job in fresh:
+        if ids[job.name]:
+            log.warning("%s did not finish: %s", job.name, job.last_words() or "it never started")
+    if fresh:
+        with editing_manifest(out) as latest:
+            for job, number in zip(fresh, slurm.submit(fresh, out.absolute(), options), strict=True):
+                latest[job.name]["slurm_job"] = number
+    print(f"submitted {len(fresh)} runs, and {len(left) - len(fresh)} were already in the queue")
+
+
+def _gpus() -> int:
+    import torch
+
+    return torch.cuda.device_count()

@@ -1,0 +1,112 @@
+"""`fastdg evaluate`, `predict` and `export`: what is done with a trained model."""
+
+import argparse
+import csv
+import json
+import logging
+import sys
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import IO
+
+from fastdg.atomic import atomic_text
+from fastdg.cli.columns import aligned
+from fastdg.config.checks import build
+from fastdg.config.loading import parse_arguments
+from fastdg.errors import UserError
+from fastdg.paths import user_path
+from fastdg.text import as_text_cell
+from fastdg.tracking import tracked
+
+log = logging.getLogger(__name__)
+
+COLUMNS = ("path", "label", "confidence")
+
+
+def register(add_parser: Callable[..., argparse.ArgumentParser]) -> None:
+    def command(name: str, run: Callable[[argparse.Namespace], None], about: str) -> argparse.ArgumentParser:
+        parser = add_parser(name, help=about, description=f"{about[0].upper()}{about[1:]}.")
+        parser.add_argument("model", metavar="RUN", type=user_path, help="a run's folder, or its model.safetensors")
+        parser.set_defaults(run=run)
+        return parser
+
+    parser = command("evaluate", run_evaluate, "measure a model by domain and class, on its own data or other data")
+    parser.add_argument("settings", metavar="key=value", nargs="*", default=[], help="such as data.root=OTHER")
+    parser.add_argument("--json", action="store_true", help="fractions in full, for a program")
+
+    parser = command("predict", run_predict, "label images")
+    parser.add_argument("paths", metavar="PATH", type=user_path, nargs="+", help="images, or folders of them")
+    parser.add_argument("--out", metavar="FILE.csv", type=user_path, help="default: stdout")
+    parser.add_argument("--device", default="auto", help="as train.device")
+    parser.add_argument("--batch", metavar="N", default="64", help="images at once (default: %(default)s)")
+
+    parser = command("export", run_export, "write a model as ONNX")
+    parser.add_argument("--onnx", metavar="FILE", type=user_path, required=True)
+
+
+def run_evaluate(arguments: argparse.Namespace) -> None:
+    settings = parse_arguments(arguments.settings)
+    from fastdg.inference.evaluate import evaluate
+
+    found = evaluate(arguments.model, settings)
+    if arguments.json:
+        print(json.dumps(found, indent=1))
+        return
+    for name, scores in found["sets"].items():
+        by_class = scores["by_class"]
+        rows = [["", *by_class], ["all classes", *(f"{accuracy:.1%}" for accuracy in scores["by_domain"].values())]]
+        for kind in sorted({kind for accuracies in by_class.values() for kind in accuracies}):
+            rows.append([kind, *(f"{each[kind]:.1%}" if kind in each else "-" for each in by_class.values())])
+        print(f"{name}: {scores['accuracy']:.1%}", *aligned(rows), "", sep="\n")
+
+
+def run_predict(arguments: argparse.Namespace) -> None:
+    train = build(parse_arguments([f"train.device={arguments.device}", f"train.micro_batch={arguments.batch}"])).train
+    _refuse_to_overwrite(arguments.out, ",".join(COLUMNS).encode(), "predictions")
+    from fastdg.data.layouts.walk import image_paths
+    from fastdg.inference.predict import predict
+    from fastdg.inference.serving import serve
+
+    paths = image_paths(arguments.paths)
+    rows = predict(*serve(arguments.model, train), paths, train.micro_batch or 64)
+    if arguments.out is None:
+        _write(rows, sys.stdout, lambda more: None)
+        return
+    with atomic_text(arguments.out) as file, tracked("predicting") as advance:
+        count = _write(rows, file, advance)
+    log.info("wrote %s predictions to %s", f"{count:,}", arguments.out)
+
+
+def _write(rows: Iterable[tuple[str, str, float]], file: IO[str], advance: Callable[[int], None]) -> int:
+    writer, count = csv.writer(file, lineterminator="\n"), 0
+    for path, label, confidence in rows:
+        # With ./ in front, a path is still a path, and no formula to a spreadsheet.
+        row = path if as_text_cell(path) == path else f"./{path}", as_text_cell(label), f"{confidence:.4f}"
+        writer.writerows([row] if count else [COLUMNS, row])
+        count += 1
+        advance(1)
+    if not count:
+        raise UserError("there is no image that can be read in those paths.")
+    return count
+
+
+def run_export(arguments: argparse.Namespace) -> None:
+    if arguments.onnx.suffix != ".onnx" and arguments.onnx.exists():
+        raise UserError(f"{arguments.onnx} exists, and is not named .onnx. Choose another name.")
+    from fastdg.inference.export import export_onnx
+    from fastdg.results.model_file import load
+
+    model = load(arguments.model)
+    difference = export_onnx(model, arguments.onnx)
+    shape = f"images [N, 3, {model.image_size}, {model.image_size}] -> logits [N, {len(model.classes)}]"
+    print(f"{arguments.onnx}: {shape}. onnxruntime agrees to {difference:.1e}")
+
+
+def _refuse_to_overwrite(path: Path | None, start: bytes, what: str) -> None:
+    try:
+        if path and path.exists():
+            with path.open("rb") as file:
+                if file.read(len(start)) not in (start, b""):
+                    raise UserError(f"{path} exists, and does not hold {what}. Choose another --out.")
+    except OSError as error:
+        raise UserError(f"cannot write to {path}: {error.strerror}.") from None

@@ -1,0 +1,1 @@
+"""A trained model in use: measured, applied to new images, and exported."""

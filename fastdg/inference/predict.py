@@ -1,0 +1,51 @@
+"""Labels for any number of files, a batch at a time."""
+
+import logging
+from collections import deque
+from collections.abc import Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from itertools import islice
+
+import numpy as np
+import torch
+from PIL import Image
+from torch import Tensor
+
+from fastdg.data.images import Unreadable, open_rgb
+from fastdg.engine.runtime import Runtime
+from fastdg.models.classifier import Classifier
+from fastdg.transfer import upload
+
+log = logging.getLogger(__name__)
+
+
+def predict(
+    model: Classifier, runtime: Runtime, paths: Iterable[str], batch_size: int
+) -> Iterator[tuple[str, str, float]]:
+    """Each readable file's path, label and confidence, in order."""
+    images = _decoded(model, paths, ahead=2 * batch_size)
+    while batch := list(islice(images, batch_size)):
+        with torch.no_grad(), runtime.autocast():
+            logits = model(upload(torch.stack([image for _, image in batch]), runtime.device))
+        confidences, labels = logits.softmax(dim=1).max(dim=1)
+        for (path, _), label, confidence in zip(batch, labels.tolist(), confidences.tolist(), strict=True):
+            yield path, model.classes[label], confidence
+
+
+def _decoded(model: Classifier, paths: Iterable[str], ahead: int) -> Iterator[tuple[str, Tensor]]:
+    def decode(path: str) -> Tensor:
+        image = open_rgb(path, model.pixels == "plain").resize((model.image_size,) * 2, Image.Resampling.BILINEAR)
+        return torch.from_numpy(np.array(image)).permute(2, 0, 1)
+
+    remaining = iter(paths)
+    pending: deque[tuple[str, Future[Tensor]]] = deque()
+    with ThreadPoolExecutor() as pool:
+        while True:
+            pending.extend((path, pool.submit(decode, path)) for path in islice(remaining, ahead - len(pending)))
+            if not pending:
+                return
+            path, decoding = pending.popleft()
+            try:
+                yield path, decoding.result()
+            except Unreadable as error:
+                log.warning("skipped %s: %s", path, error)

@@ -1,0 +1,19 @@
+"""A saved model, made ready as training had it when it measured it."""
+
+from dataclasses import replace
+from pathlib import Path
+
+import torch
+
+from fastdg.config.schema import TrainConfig
+from fastdg.engine.runtime import Runtime, choose_runtime
+from fastdg.models.classifier import Classifier
+from fastdg.models.folding import fold_frozen_bn
+from fastdg.results.model_file import load
+
+
+def serve(run: Path, config: TrainConfig) -> tuple[Classifier, Runtime]:
+    model, runtime = load(run), choose_runtime(replace(config, compile=False, cuda_graphs=False))
+    fold_frozen_bn(model)
+    model.to(runtime.device, memory_format=torch.channels_last)  # type: ignore[call-overload]
+    return model, runtime

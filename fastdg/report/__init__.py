@@ -1,0 +1,1 @@
+"""From runs' folders to a paper's tables and figures."""

@@ -1,0 +1,98 @@
+"""Finds the runs below a folder, and those that a sweep planned there and that have not finished."""
+
+import json
+import logging
+import os
+from dataclasses import asdict, dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from fastdg.config import Config
+from fastdg.config.checks import KEYS, build, flatten
+from fastdg.errors import UserError
+from fastdg.results.formats import CONFIG_HEADER, RESULT_FORMAT
+from fastdg.sweep.manifest import read_manifest
+
+log = logging.getLogger(__name__)
+
+NO_TARGET = "none held out"
+LOADER = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
+
+
+@dataclass(frozen=True)
+class Run:
+    folder: Path
+    keys: dict[str, Any]
+    result: dict[str, Any] | None  # None while it is missing
+    rows: list[str]  # the names that a sweep file gave it
+
+    @property
+    def config(self) -> Config:
+        return build({key: value for key, value in self.keys.items() if key in KEYS})
+
+    @property
+    def target(self) -> str:
+        target = self.keys["data.target"] or NO_TARGET
+        return " + ".join(target) if isinstance(target, list) else str(target)
+
+    @cached_property
+    def metrics(self) -> list[dict[str, Any]]:
+        try:
+            return list(map(json.loads, (self.folder / "metrics.jsonl").read_text().splitlines()))
+        except (OSError, ValueError):
+            log.warning("%s cannot be read, so it has no curves", self.folder / "metrics.jsonl")
+            return []
+
+
+def find_runs(root: Path) -> list[Run]:
+    if not root.is_dir():
+        raise UserError(f"{root} is not a folder. Name a run's folder, or one that holds runs.")
+    defaults: dict[str, Any] = flatten(asdict(Config()))
+    planned: dict[Path, dict[str, Any]] = {}
+    keys, seen = {}, set()
+    for parent, folders, _ in os.walk(root, followlinks=True):
+        folder, fresh = Path(parent), os.path.realpath(parent) not in seen
+        seen.add(os.path.realpath(parent))
+        planned |= {folder / name: entry for name, entry in read_manifest(folder).items() if fresh}
+        if fresh and (own := _keys_of(folder)):
+            keys[folder] = own
+        folders[:] = sorted(name for name in folders if fresh and folder not in keys and not name.startswith("."))
+    runs = []
+    for folder in {**planned, **keys}:
+        entry = planned.get(folder, {"keys": {}, "rows": []})
+        own = defaults | keys.get(folder, entry["keys"])
+        own["train.steps"] = max(own["train.steps"], entry["keys"].get("train.steps", 0))  # it may be due more
+        runs.append(Run(folder, own, _result_of(folder, own["train.steps"]) if folder in keys else None, entry["rows"]))
+    if not runs:
+        raise UserError(f"there is no run in {root}. Name the `out` of `fastdg train` or `fastdg sweep`.")
+    return runs
+
+
+def _keys_of(folder: Path) -> dict[str, Any] | None:
+    try:
+        content = (folder / "config.yaml").read_bytes()
+        return flatten(yaml.load(content, LOADER)) if content.startswith(CONFIG_HEADER.rstrip()) else None
+    except FileNotFoundError:
+        return None
+    except (OSError, yaml.YAMLError, AttributeError):
+        raise UserError(f"{folder / 'config.yaml'} cannot be read. Mend it, or move that run away.") from None
+
+
+def _result_of(folder: Path, steps: int) -> dict[str, Any] | None:
+    path = folder / "result.json"
+    try:
+        result: dict[str, Any] = json.loads(path.read_bytes())
+        if result["format"] > RESULT_FORMAT:
+            raise UserError(f"{path} has format {result['format']}, which needs a newer fastdg.")
+        float(result["val_accuracy"]), float(result["target_accuracy"] if result["target"] else 0)
+        return result if result.get("steps", steps) == steps else None
+    except FileNotFoundError:
+        return None
+    except UserError:
+        raise
+    except (OSError, ValueError, KeyError, TypeError):
+        log.warning("%s is damaged, so that run counts as missing", path)
+        return None

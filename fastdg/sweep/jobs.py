@@ -1,0 +1,64 @@
+"""One run of a sweep as a process: its command, its log, and how far it has come."""
+
+import ctypes
+import json
+import os
+import signal
+import subprocess
+import sys
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from fastdg.atomic import writing
+
+LOG = "log.txt"
+PR_SET_PDEATHSIG = 1  # from Linux's prctl.h
+
+
+@dataclass(frozen=True)
+class Job:
+    name: str
+    folder: Path
+    arguments: list[str]  # of `fastdg train`
+    steps: int
+
+    def start(self, environment: dict[str, str]) -> "subprocess.Popen[bytes]":
+        """If this process is killed, the run gets SIGTERM, and so saves and lets go of its folder."""
+        prctl = ctypes.CDLL(None).prctl if sys.platform == "linux" else lambda *_: None
+        command = [sys.executable, "-m", "fastdg", "train", *self.arguments, f"out={self.folder}"]
+        with writing(self.folder):
+            self.folder.mkdir(parents=True, exist_ok=True)
+            with (self.folder / LOG).open("ab") as log:
+                return subprocess.Popen(
+                    command,
+                    env=os.environ | environment,
+                    stdin=subprocess.DEVNULL,
+                    stdout=log,
+                    stderr=log,
+                    process_group=0,  # Ctrl-C reaches it once, through the sweep
+                    preexec_fn=lambda: prctl(PR_SET_PDEATHSIG, signal.SIGTERM),
+                )
+
+    def result(self) -> dict[str, Any] | None:
+        """If it has finished all its steps."""
+        with suppress(OSError, ValueError, KeyError):
+            result: dict[str, Any] = json.loads((self.folder / "result.json").read_bytes())
+            return result if result["steps"] == self.steps else None
+        return None
+
+    def step(self) -> int:
+        with suppress(ValueError, KeyError):
+            return int(json.loads(_last_line(self.folder / "metrics.jsonl"))["step"])
+        return 0
+
+    def last_words(self) -> str:
+        return _last_line(self.folder / LOG).removeprefix("error: ")
+
+
+def _last_line(path: Path) -> str:
+    with suppress(OSError, IndexError), path.open("rb") as file:
+        file.seek(max(0, path.stat().st_size - 2**14))
+        return file.read().decode(errors="replace").strip().splitlines()[-1]
+    return ""

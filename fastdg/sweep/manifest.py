@@ -1,0 +1,99 @@
+"""sweep.json: every run that has been planned in a folder. It gives each a place, and shows what is missing."""
+
+import hashlib
+import json
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from filelock import FileLock
+
+from fastdg.atomic import write_atomically, writing
+from fastdg.errors import UserError
+from fastdg.results.differences import changed_keys
+
+if TYPE_CHECKING:
+    from fastdg.sweep.plan import Planned
+
+FORMAT = 1
+NAME = "sweep.json"
+LONGEST_NAME = 80
+
+Entries = dict[str, dict[str, Any]]  # by folder: `keys`, `rows`, and `slurm_job` once it has been submitted
+
+
+def read_manifest(folder: Path) -> Entries:
+    path = folder / NAME
+    if not path.is_file():
+        return {}
+    try:
+        content = json.loads(path.read_bytes())
+        if content["format"] <= FORMAT:
+            return {name: entry | {"keys": dict(entry["keys"])} for name, entry in content["runs"].items()}
+    except (OSError, ValueError, KeyError, TypeError, AttributeError):
+        raise UserError(f"{path} is damaged, or is not fastdg's. Move it away, and run the sweep again.") from None
+    raise UserError(f"{path} has format {content['format']}, which needs a newer fastdg.")
+
+
+@contextmanager
+def editing_manifest(folder: Path) -> Iterator[Entries]:
+    with writing(folder):
+        folder.mkdir(parents=True, exist_ok=True)
+        lock = FileLock(folder / ".sweep.lock").acquire()
+    with lock:
+        entries = read_manifest(folder)
+        yield entries
+        write_atomically(folder / NAME, json.dumps({"format": FORMAT, "runs": entries}).encode())
+
+
+def place(runs: "list[Planned]", entries: Entries) -> None:
+    """Gives each run the folder that it had in an earlier sweep, or else a new one, and enters it."""
+    taken: set[str] = set()
+    earlier: dict[str, list[str]] = {}
+    for name, entry in entries.items():
+        earlier.setdefault(_place_of(entry["keys"]), []).append(name)
+    for run in runs:
+        same = [
+            name
+            for name in earlier.get(_place_of(run.keys), ())
+            if name not in taken and _is_same(run, entries[name]["keys"])
+        ]
+        same.sort(key=lambda name: entries[name]["keys"]["train.steps"] != run.keys["train.steps"])
+        run.folder = same[0] if same else _new_folder(run, entries)
+        taken.add(run.folder)
+        entry = entries.setdefault(run.folder, {"rows": []})
+        entry |= {"keys": run.keys, "rows": list(dict.fromkeys([*entry["rows"], *run.rows]))}
+
+
+def _place_of(keys: dict[str, Any]) -> str:
+    return repr([keys[key] for key in ("method", "seed", "data.target")] + [Path(keys["data.root"]).name])
+
+
+def _is_same(run: "Planned", old: dict[str, Any]) -> bool:
+    """More steps continue a run. Fewer are another one."""
+    varied_alike = all(old.get(key) == run.keys[key] for key in run.varied)
+    return varied_alike and old["train.steps"] <= run.keys["train.steps"] and not changed_keys(old, run.keys)
+
+
+def _new_folder(run: "Planned", entries: Entries) -> str:
+    keys, target = run.keys, run.keys["data.target"] or "all"
+    others = [f"{key}={keys[key]}" for key in run.varied if key not in ("method", "seed", "data.target", "data.root")]
+    arm = ",".join([run.rows[0] if run.rows else str(keys["method"]), *others])
+    domains = "+".join(target) if isinstance(target, list) else str(target)
+    data = Path(str(keys["data.root"])).name
+    names = (
+        f"{_safe(data)}/{_safe(arm)}{f'-{n}' * (n > 1)}/{_safe(domains)}/seed{keys['seed']}"
+        for n in range(1, len(entries) + 2)
+    )
+    return next(name for name in names if name not in entries)
+
+
+def _safe(name: str) -> str:
+    safe = re.sub(r"[^\w.,=+-]+", "_", name).lstrip(".") or "_"
+    return (
+        safe
+        if len(safe) <= LONGEST_NAME
+        else f"{safe[: LONGEST_NAME - 9]}-{hashlib.sha256(ascii(name).encode()).hexdigest()[:8]}"
+    )

@@ -1,0 +1,91 @@
+"""Every run of a sweep, with its keys resolved, so that a mistake in any of them is found before one starts."""
+
+import logging
+from collections.abc import Iterator
+from dataclasses import asdict, dataclass, field, replace
+from itertools import product
+from pathlib import Path
+
+from fastdg.config.checks import KEYS, flatten
+from fastdg.config.loading import load_quietly
+from fastdg.config.presets import Settings
+from fastdg.config.schema import DataConfig
+from fastdg.data.indexing import build_index
+from fastdg.data.synthetic import data_root
+from fastdg.errors import UserError, suggest
+from fastdg.sweep.recipes import Grid, Recipe
+
+log = logging.getLogger(__name__)
+
+
+@dataclass
+class Planned:
+    config: str
+    arguments: list[str]  # for `fastdg train`, without `out`
+    keys: Settings
+    varied: list[str]  # the keys that have several values in its arm
+    rows: list[str] = field(default_factory=list)  # the names of the arms that it belongs to
+    folder: str = ""  # inside the sweep's
+
+
+def plan_runs(recipe: Recipe, given: Grid, data_folder: Path | None) -> list[Planned]:
+    """`data_folder` replaces the folder above each config's own data.root."""
+    planned: dict[str, Planned] = {}
+    known: dict[str, list[str]] = {}
+    idle = set()
+    for source in recipe.configs:
+        own_root = load_quietly(source).data.root
+        moved = {"data.root": [str(data_folder / Path(own_root).name)]} if data_folder and own_root else {}
+        for arm in recipe.arms:
+            if "method" in given and not set(arm.grid.get("method", given["method"])) & set(given["method"]):
+                continue  # on a sweep file, `method=` picks rows
+            grid = (
+                moved | recipe.grid | arm.grid | {k: v for k, v in given.items() if k != "method" or k not in arm.grid}
+            )
+            for settings in _product(source, grid, known):
+                config = load_quietly(source, _arguments(settings))
+                useless = [key for key in settings if len(grid.get(key, ())) > 1 and config.ignores(key)]
+                settings = {key: value for key, value in settings.items() if key not in useless}
+                keys = flatten(asdict(load_quietly(source, _arguments(settings)) if useless else config))
+                idle |= {f"{key} on {config.method}" for key in useless}
+                varied = [key for key in settings if len(grid.get(key, ())) > 1 and key in KEYS]
+                run = planned.setdefault(
+                    repr(keys), Planned(source, _arguments(settings), keys | {"out": None}, varied)
+                )
+                run.rows += [arm.name] if arm.name and arm.name not in run.rows else []
+    if idle:
+        log.info("these have no effect, and do not multiply the runs: %s", "; ".join(sorted(idle)))
+    if not planned:
+        raise UserError(f"no row of this sweep has method={','.join(given['method'])}.")
+    return sorted(planned.values(), key=lambda run: str(run.keys["seed"]).zfill(10))  # a whole table for one seed first
+
+
+def _product(source: str, grid: Grid, known: dict[str, list[str]]) -> Iterator[dict[str, str]]:
+    for values in product(*grid.values()):
+        settings = dict(zip(grid, values, strict=True))
+        data = load_quietly(source, _arguments({"data.target": "null"} | settings)).data
+        domains = _domains(data, known)
+        for name in (*data.targets, *(data.sources or ())):
+            if name not in domains:
+                raise UserError(f"unknown domain '{name}' in {data.root}. {suggest(name, domains)}")
+        if "data.target" in grid:
+            yield settings
+            continue
+        targets = [name for name in domains if name not in (data.sources or ())]
+        if len(domains) < 2 or not targets:
+            raise UserError(f"{data.root} has no domain to hold out. Add data.target=null to sweep without a target.")
+        for name in targets:
+            plain = "," not in name and name[0] not in "[{" and name.lower() != "null"
+            yield settings | {"data.target": name if plain else "['{}']".format(name.replace("'", "''"))}
+
+
+def _domains(data: DataConfig, known: dict[str, list[str]]) -> list[str]:
+    """Indexing here also fills the cache once, before the runs would all do it at the same time."""
+    key = repr([data.root, data.layout, data.columns, data.pixels])
+    if key not in known:
+        known[key] = build_index(data_root(data.root), replace(data, target=None, sources=None)).domains
+    return known[key]
+
+
+def _arguments(settings: dict[str, str]) -> list[str]:
+    return [f"{key}={value}" for key, value in settings.items()]

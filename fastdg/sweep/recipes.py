@@ -1,0 +1,98 @@
+"""Sweep files: configs × rows × a grid. The shipped ones are the papers' tables, with their published figures."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+import yaml
+
+from fastdg.config.loading import SHIPPED
+from fastdg.errors import UserError, first_line
+from fastdg.paths import user_path
+from fastdg.text import open_text
+
+SWEEPS = SHIPPED / "sweeps"
+
+Grid = dict[str, list[str]]  # each key's values, written as on the command line
+
+
+@dataclass(frozen=True)
+class Arm:
+    """A row of a table. Among its several values of a key, source validation chooses."""
+
+    name: str | None = None
+    grid: Grid = field(default_factory=dict)
+    published: dict[str, float] = field(default_factory=dict)  # percent, by config
+    published_in_domain: dict[str, float] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Recipe:
+    configs: list[str]
+    grid: Grid = field(default_factory=dict)
+    arms: list[Arm] = field(default_factory=lambda: [Arm()])
+
+
+def sweep_names() -> list[str]:
+    return sorted(path.stem for path in SWEEPS.glob("*.yaml"))
+
+
+def load_recipe(source: str) -> Recipe:
+    """`source` is a sweep file or a run's config, either of them shipped or not."""
+    path = user_path(source)
+    path = SWEEPS / f"{source}.yaml" if source in sweep_names() and not path.is_file() else path
+    if not path.is_file():
+        return Recipe([source])
+    with open_text(path) as text:
+        content = text.read()
+    try:
+        tree = yaml.load(content, yaml.BaseLoader)  # which makes every scalar a string
+    except yaml.YAMLError:
+        tree = None  # the config's reader says where
+    if not (isinstance(tree, dict) and "configs" in tree):
+        return Recipe([str(path.absolute())])
+    try:
+        if unknown := set(tree) - {"configs", "grid", "arms"}:
+            raise ValueError(f"it has the unknown entry '{unknown.pop()}'")
+        beside = [path.parent / name for name in _texts(tree["configs"])]
+        configs = [str(file.absolute()) if file.is_file() else file.name for file in beside]
+        return Recipe(configs, _grid(tree.get("grid") or {}), [_arm(**arm) for arm in tree.get("arms") or [{}]])
+    except (TypeError, ValueError, AttributeError) as error:
+        raise UserError(
+            f"{path} is not a sweep file ({first_line(error)}). One has `configs`, a `grid` of keys, and `arms`, "
+            "each with a `name` and a `grid`."
+        ) from None
+
+
+def _arm(name: str | None = None, grid: Any = None, published: Any = None, published_in_domain: Any = None) -> Arm:
+    out, within = (
+        {config: float(text) for config, text in (by or {}).items()} for by in (published, published_in_domain)
+    )
+    return Arm(name, _grid(grid or {}), out, within)
+
+
+def _grid(tree: Any) -> Grid:
+    return {key: _texts(values) for key, values in tree.items()}
+
+
+def _texts(values: Any) -> list[str]:
+    texts = values if isinstance(values, list) else [values]
+    if not (texts and all(isinstance(text, str) for text in texts)):
+        raise ValueError(f"{values!r} is not a value or a list of values; write keys with dots")
+    return texts
+
+
+def parse_grid(arguments: list[str]) -> Grid:
+    """A comma separates values, unless it is inside brackets or braces."""
+    grid: Grid = {}
+    for argument in arguments:
+        key, equals, text = argument.partition("=")
+        if not equals:
+            raise UserError(f"'{argument}' is not key=value. Write lists like seed=0,1,2, with no spaces.")
+        grid[key], depth = [""], 0
+        for letter in text:
+            depth += (letter in "[{") - (letter in "]}")
+            if letter == "," and not depth:
+                grid[key].append("")
+            else:
+                grid[key][-1] += letter
+    return grid

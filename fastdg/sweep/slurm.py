@@ -1,0 +1,67 @@
+"""Submits a sweep's jobs as one Slurm array, through submitit."""
+
+import os
+import shutil
+import subprocess
+from pathlib import Path
+from typing import Any
+
+import submitit
+from submitit.helpers import DelayedSubmission
+
+from fastdg.errors import TrainingError, UserError, first_line
+from fastdg.sweep.jobs import Job
+
+DEFAULTS = {"job_name": "fastdg", "time": 240, "gpus_per_node": 1, "cpus_per_task": 8, "signal_delay_s": 120}
+MOST_REQUEUES = 20
+
+
+class Train:
+    """One task. Shortly before its time limit, submitit calls `checkpoint` and puts it back in the queue."""
+
+    def __init__(self) -> None:
+        self._running: subprocess.Popen[bytes] | None = None
+
+    def __call__(self, job: Job) -> None:
+        self._running = job.start({})
+        if self._running.wait():
+            raise TrainingError(job.last_words())
+
+    def checkpoint(self, job: Job) -> DelayedSubmission:
+        if self._running:
+            self._running.terminate()
+            os.waitpid(self._running.pid, 0)  # `wait` is under way below this signal handler, and holds its lock
+        return DelayedSubmission(Train(), job)
+
+
+def submit(jobs: list[Job], folder: Path, options: dict[str, str]) -> list[str]:
+    """`options` are sbatch's, without their dashes. Returns each job's id."""
+    if not (shutil.which("sbatch") and shutil.which("srun")):
+        raise UserError(
+            "--slurm needs sbatch and srun, which are not on the PATH. Run this on the cluster's login node."
+        )
+    executor = submitit.SlurmExecutor(folder / "slurm", max_num_timeout=MOST_REQUEUES)
+    given: dict[str, Any] = {name.replace("-", "_"): value for name, value in options.items()}
+    own = DEFAULTS | {name: given.pop(name) for name in [*given] if name in (*DEFAULTS, "array_parallelism")}
+    if own["gpus_per_node"] == "0" or {"gres", "gpus"} & set(given):
+        del own["gpus_per_node"]
+    for name in {"time", "signal_delay_s", "array_parallelism"} & set(own):  # submitit calculates with these
+        if not str(own[name]).isdigit():
+            raise UserError(f"--slurm {name}={own[name]} must be a whole number{' of minutes' * (name == 'time')}.")
+        own[name] = int(str(own[name]))
+    try:
+        executor.update_parameters(**own, additional_parameters=given)
+        return [job.job_id for job in executor.map_array(Train(), jobs)]
+    except (RuntimeError, ValueError) as error:
+        raise UserError(f"Slurm did not take the jobs: {first_line(error)}.") from None
+
+
+def queued() -> set[str]:
+    """The ids of this user's tasks that are waiting or running."""
+    try:
+        listing = subprocess.run(
+            ["squeue", "--me", "--array", "--noheader", "--format=%i"], capture_output=True, text=True, check=True
+        )
+    except (OSError, subprocess.CalledProcessError) as error:
+        raise UserError(f"cannot ask squeue which runs are already submitted: {first_line(error)}.") from None
+    return set(listing.stdout.split())

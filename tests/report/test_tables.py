@@ -1,0 +1,172 @@
+"""The tables, from results that are made up so that their figures can be worked out by hand."""
+
+import csv
+import io
+import json
+import re
+import shutil
+from html.parser import HTMLParser
+
+import pytest
+
+from fastdg.cli import main
+from fastdg.config import load_config, to_yaml
+from fastdg.data.benchmarks import BENCHMARKS
+from fastdg.results.formats import CONFIG_HEADER
+
+
+def put(root, settings, validation, target, config="demo", **more):
+    keys = load_config(config, settings if isinstance(settings, list) else settings.split())
+    folder = root / f"run {len(list(root.iterdir())):03}"
+    folder.mkdir()
+    (folder / "config.yaml").write_bytes(CONFIG_HEADER + to_yaml(keys).encode())
+    (folder / "metrics.jsonl").touch()
+    result = {
+        "format": 1,
+        "target": keys.data.target,
+        "val_accuracy": validation / 100,
+        "target_accuracy": target and target / 100,
+    }
+    (folder / "result.json").write_text(
+        json.dumps(result | {"data_fingerprint": "", "synthetic_data": False, "device_name": "CPU"} | more)
+    )
+    return folder
+
+
+@pytest.fixture
+def report(tmp_path, capsys):
+    def made(*options):
+        assert main(["report", str(tmp_path), *options]) == 0
+        return capsys.readouterr().out
+
+    return made
+
+
+def lines(markdown, table=0):
+    rows = [
+        [cell.strip() for cell in line.split("|")[1:-1]]
+        for line in markdown.split("###")[table + 1].splitlines()
+        if line.startswith("|")
+    ]
+    return {row[0]: row[1:] for row in rows if not row[0].startswith("-")}
+
+
+@pytest.fixture
+def sweep(tmp_path):
+    """λ = 0.2 wins on validation in seeds 0 and 1, and λ = 0.8 in seed 2. On the target, the loser is always better."""
+    folders = {}
+    for seed, (on_x, on_y) in enumerate([(50, 70), (52, 66), (57, 68)]):
+        for target, erm in (("x", on_x), ("y", on_y)):
+            put(tmp_path, f"method=erm data.target={target} seed={seed}", 80, erm)
+            for lam in (0.2, 0.8):
+                wins = (lam == 0.2) == (seed < 2)
+                settings = f"method=dcaug_label data.target={target} seed={seed} dcaug.lam={lam}"
+                folders[target, seed, lam] = put(
+                    tmp_path, settings, 90 + seed if wins else 85, erm + 2 + seed if wins else 99
+                )
+    return folders
+
+
+def test_means_errors_the_choice_by_validation_and_the_paired_difference(sweep, report):
+    text = report()
+    # ERM's seeds average 60, 59 and 62.5. The gains are 2, 3 and 4: 3 ± 4.303 / √3.
+    assert lines(text) == {
+        "method": ["x", "y", "average", "over ERM"],
+        "erm": ["53.0 ± 2.1", "68.0 ± 1.2", "60.5 ± 1.0", ""],
+        "dcaug_label": ["56.0 ± 2.6", "71.0 ± 1.0", "63.5 ± 1.5", "+3.0 (+0.5 to +5.5)"],
+    }
+    assert lines(text, 1)["dcaug_label"][:3] == ["91.0 ± 0.6"] * 3 and "0.2 (4), 0.8 (2)" in text and "99" not in text
+    with_oracle = lines(report("--oracle"))
+    assert with_oracle["method"][-1] == "oracle (chosen by target)" and with_oracle["dcaug_label"] == [
+        *lines(text)["dcaug_label"],
+        "99.0 ± 0.0",
+    ]
+    assert list(lines(report("--by", "dcaug.lam")))[1:] == [
+        "erm",
+        "dcaug_label, dcaug.lam=0.2",
+        "dcaug_label, dcaug.lam=0.8",
+    ]
+    assert r"dcaug\_label & 56.0 $\pm$ 2.6 & 71.0 $\pm$ 1.0 & 63.5 $\pm$ 1.5 & +3.0 (+0.5 to +5.5) \\" in report(
+        "--format", "latex"
+    )
+    assert "synthetic:digits,out of domain,dcaug_label,average,63.5,1.5,3,0,3.0,0.5,5.5,\n" in report("--format", "csv")
+
+
+@pytest.mark.parametrize(
+    "lose",
+    [
+        shutil.rmtree,
+        lambda folder: (folder / "result.json").unlink(),
+        lambda folder: (folder / "result.json").write_text("{"),
+    ],
+)
+def test_a_missing_run_is_marked_even_if_it_would_have_lost(sweep, report, lose):
+    lose(sweep["x", 0, 0.8])
+    assert lines(report())["dcaug_label"] == ["missing 1 of 3", "71.0 ± 1.0", "missing 1 of 3"]
+    assert "dcaug_label,x,,,2,1,,,,\n" in report("--format", "csv")
+
+
+def test_other_backbones_and_data_sets_are_not_rivals(tmp_path, report):
+    for data, shift in (("a", 0), ("b", 10)):
+        for number, (method, name) in enumerate((m, n) for n in ("digits_cnn", "alexnet") for m in ("erm", "sfa_s")):
+            put(tmp_path, f"data.root=/d/{data} method={method} model.name={name}", 90, 50 + shift + number**2)
+    summary = lines(report())
+    assert summary["method"] == ["a", "b", "average", "over ERM"]
+    assert summary["sfa_s, model.name=alexnet"] == ["59.0", "69.0", "64.0", "+5.0"]
+
+
+def test_one_run_without_a_target(tmp_path, capsys):
+    assert main(["report", str(put(tmp_path, "data.target=null", 91.26, None))]) == 0
+    assert lines(capsys.readouterr().out) == {"method": ["none held out"], "teach_dcaug_sfa": ["91.3"]}
+    assert (
+        main(["report", str(tmp_path / "run 000/metrics.jsonl")]) == main(["report", str(tmp_path), "--by", "lam"]) == 2
+    )
+
+
+@pytest.mark.parametrize(
+    ("config", "settings", "change", "shown"),
+    [
+        ("pacs", "method=teach_dcaug dcaug.lam=0.8 train.precision=bf16", {}, "88.4"),
+        ("pacs", "method=dcaug_label dcaug.reward=mixed", {}, "81.8"),
+        ("pacs_sfa", "method=sfa_a", {}, "81.7"),
+        ("pacs_sfa", "method=sfa_a", {"official_split": []}, None),
+        ("pacs", "method=erm train.steps=4000", {}, None),
+        ("pacs", "method=erm model.name=resnet50.a1_in1k", {}, None),
+        ("pacs", "method=erm", {"images": dict.fromkeys(BENCHMARKS["pacs"].images, 280)}, None),
+        ("pacs", "method=erm", {"targets": 3}, None),
+    ],
+)
+def test_the_published_figure_needs_the_papers_protocol(tmp_path, report, config, settings, change, shown):
+    images = BENCHMARKS["pacs"].images
+    result = {"images": images, "classes": list("abcdefg"), "official_split": list(images)} | change
+    for target in list(images)[: change.get("targets")]:
+        put(tmp_path, f"{settings} data.target={target}", 90, 80, config, **result)
+    header, row = lines(report()).values()
+    assert dict(zip(header, row, strict=True)).get("published") == shown
+
+
+def test_names_stay_text(tmp_path, report):
+    names = ["<b>", "=1+1", "a_b&c", "x|y$%\\"]
+    for name in names:
+        put(
+            tmp_path,
+            ["data.root=/<i>&", f"data.target={name}"],
+            90,
+            50,
+            target_by_class={name: dict.fromkeys([*names, "_$a^$"], 0.5)},
+        )
+    assert [row["target"] for row in csv.DictReader(io.StringIO(report("--format", "csv")))][:4] == [
+        "<b>",
+        "'=1+1",
+        *names[2:],
+    ]
+    assert r"method & \textless{}b\textgreater{} & =1+1 & a\_b\&c & x\textbar{}y\$\%\textbackslash{} &" in report(
+        "--format", "latex"
+    )
+    assert re.search(r"\| +&lt;b> \| +=1\+1 \| +a_b&amp;c \| x\\\|y\\\$%\\\\ \|", report())
+
+    report("--format", "html")
+    parser, tags, texts = HTMLParser(), set(), set()
+    parser.handle_starttag, parser.handle_data = lambda tag, _: tags.add(tag), texts.add
+    parser.feed((tmp_path / "report.html").read_text())
+    assert {*names, "<i>&"} < texts and not tags & {"b", "i"} and "img" in tags
