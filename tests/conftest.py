@@ -4,6 +4,9 @@ from pathlib import Path
 
 import pytest
 import torch
+from safetensors.torch import save_file
+
+from tests.support.weights import roughen
 
 # Triton reads this when it is imported. Without a GPU, its interpreter runs the kernels' own code.
 if not torch.cuda.is_available():
@@ -92,3 +95,13 @@ def digits(tmp_path_factory):
     root = tmp_path_factory.mktemp("digits")
     draw_digits(root, per_class=10)
     return root
+
+
+@pytest.fixture(scope="session")
+def weights(tmp_path_factory):
+    import timm  # after Triton's switch is set
+
+    path = tmp_path_factory.mktemp("weights") / "resnet.safetensors"
+    torch.manual_seed(1)
+    save_file(roughen(timm.create_model("test_resnet")).state_dict(), path)
+    return path

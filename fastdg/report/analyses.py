@@ -84,10 +84,10 @@ def _gallery(run: Run) -> tuple[str, Figure]:
         grid = half.subplots(2, SHOWN)
         for axes in grid.flat:
             axes.set_axis_off()
-        for column, (_, views, rewards, label, op) in zip(
+        for column, (_, views, pair, label, op) in zip(
             grid.T, (each for each in found if each[0] == wanted), strict=False
         ):
-            for axes, view, reward, name in zip(column, views, rewards, (probe.split.classes[label], op), strict=True):
+            for axes, view, reward, name in zip(column, views, pair, (probe.split.classes[label], op), strict=True):
                 axes.imshow(
                     view.permute(1, 2, 0).numpy(), interpolation="nearest" if view.shape[-1] < 64 else "antialiased"
                 )

@@ -1,10 +1,15 @@
 """That the benchmark runs and its report holds together. How fast anything is, no test asks."""
 
 import json
+from dataclasses import replace
 
 import pytest
+import torch
 
+from bench import indexing
+from bench.setting import SIZES, Setting
 from bench.table import Figure, Row, markdown
+from fastdg.engine.runtime import Runtime
 from tests.support.runs import python
 
 
@@ -19,6 +24,11 @@ def test_a_tiny_run_reports_ratios_of_its_own_rates(tmp_path, device):
     assert rates["over plain"] == pytest.approx([a / b for a, b in zip(rates["fastdg"], rates["plain"], strict=True)])
     assert {"waiting for data", "scoring", "backward", "EMA"} < set(stages) and stages["other"][0] >= 0
     assert all(f"| {row['what']} |" in done.stdout for row in report["rows"])
+
+
+def test_indexing_is_timed_on_as_many_images_as_it_says(tmp_path):
+    setting = Setting(Runtime(torch.device("cpu"), "fp32", False), replace(SIZES["cpu"], files=1, rounds=1), tmp_path)
+    assert next(indexing.measure(setting)).what == "indexing 2,070 images as `domainbed`"
 
 
 def test_the_table():

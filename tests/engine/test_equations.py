@@ -3,10 +3,8 @@
 import copy
 
 import pytest
-import timm
 import torch
 import torch.nn.functional as F
-from safetensors.torch import save_file
 from torch import nn
 
 from fastdg.config.schema import OptimConfig
@@ -16,7 +14,7 @@ from fastdg.methods import dcaug
 from fastdg.models.backbones import create_backbone
 from tests.support import papers
 from tests.support.runs import CLASSES, make_batch, make_step
-from tests.support.weights import relative_error, roughen
+from tests.support.weights import relative_error
 
 ROUNDING = 1e-3  # relative
 
@@ -66,14 +64,6 @@ REUSABLE = {
     "teach_dcaug_sfa": ["label"],
     "both, inside a vit block": ["label"],
 }
-
-
-@pytest.fixture(scope="module")
-def weights(tmp_path_factory):
-    path = tmp_path_factory.mktemp("weights") / "resnet.safetensors"
-    torch.manual_seed(1)
-    save_file(roughen(timm.create_model("test_resnet")).state_dict(), path)
-    return path
 
 
 @pytest.fixture

@@ -6,7 +6,6 @@ from collections import Counter
 from functools import partial
 
 import pytest
-import timm
 import torch
 import torch.nn.functional as F
 from safetensors.torch import load_file, save_file
@@ -21,7 +20,7 @@ from fastdg.kernels.covariance import ClassCovariance
 from fastdg.models import backbones
 from tests.support.jobs import Job, last_state, untimed_metrics
 from tests.support.runs import short_run
-from tests.support.weights import relative_error, roughen
+from tests.support.weights import relative_error
 
 # SGD, because Adam magnifies the rounding of a gradient that is nearly zero.
 EXACT = "sfa.alpha=false sfa.beta=false dcaug.lam=0.2 optim.name=sgd optim.lr=0.01 augment.crop=true augment.flip=0.5"
@@ -34,14 +33,6 @@ CASES = {
     "live, timm's own": "model.freeze_bn=false model.name=test_efficientnet data.image_size=64 optim.lr=1e-4",
     "one choice a batch": "dcaug.per_sample=false dcaug.lam=0.45 sfa.covariance_of=noisy data.image_size=16",
 }
-
-
-@pytest.fixture(scope="module")
-def weights(tmp_path_factory):
-    path = tmp_path_factory.mktemp("weights") / "resnet.safetensors"
-    torch.manual_seed(1)
-    save_file(roughen(timm.create_model("test_resnet")).state_dict(), path)
-    return path
 
 
 def smooth(rank):

@@ -7,7 +7,6 @@ import shutil
 from statistics import fmean
 
 import numpy as np
-import onnxruntime
 import pytest
 import torch
 from PIL import Image
@@ -15,7 +14,6 @@ from PIL import Image
 import fastdg
 from fastdg.cli import main
 from fastdg.config.schema import TrainConfig
-from fastdg.inference import export
 from fastdg.inference.predict import predict
 from fastdg.inference.serving import serve
 from tests.results import format_1
@@ -128,6 +126,8 @@ def test_predict_reads_only_a_little_ahead(trained, device):
 
 
 def test_onnx(digits, tmp_path):
+    import onnxruntime  # not above: the tests marked gpu need no ONNX
+
     train(digits, tmp_path, "method=erm model.name=test_vit train.steps=2")
     assert main(["export", str(tmp_path), "--onnx", str(tmp_path / "m.onnx")]) == 0
     session, images = onnxruntime.InferenceSession(tmp_path / "m.onnx"), torch.rand(5, 3, 32, 32)
@@ -138,6 +138,8 @@ def test_onnx(digits, tmp_path):
 
 
 def test_an_export_that_disagrees_is_not_written(trained, tmp_path, monkeypatch, capsys):
+    from fastdg.inference import export
+
     compare = export._compare
     monkeypatch.setattr(
         export, "_compare", lambda model, content: compare(setattr(model.head, "feature_scale", 9) or model, content)

@@ -7,7 +7,6 @@ from xml.etree import ElementTree
 import numpy as np
 import pytest
 from PIL import Image, ImageOps
-from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from fastdg.cli import main
 from fastdg.engine import batches
@@ -65,6 +64,8 @@ def test_the_counts_of_wider_views_are_the_steps_own(digits, tmp_path, monkeypat
 
 
 def test_tensorboard_gets_each_point_once_across_a_resume(digits, tmp_path):
+    from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
     for steps in (3, 6):
         train(digits, tmp_path, f"train.tensorboard=true train.steps={steps}")
     events = EventAccumulator(str(tmp_path / "tensorboard")).Reload()

@@ -167,3 +167,27 @@ def build(root, out):
     (out / "metrics.jsonl").write_bytes(files["metrics"])
     (out / "model.safetensors").write_bytes(files["model"])
     (out / "result.json").write_text(json.dumps(result))
+
+
+def lose_a_file(root, out):
+    file = root / "night/dark/3.ppm"
+    content = file.read_bytes()
+    place = {
+        "domain": "night",
+        "class": "dark",
+        "row": 23,
+        "part": 0,
+        "digest": len(content) << 32 | zlib.crc32(content),
+    }
+    line = {"path": "night/dark/3.ppm", "reason": "No such file or directory", "place": place}
+    (out / "skipped.jsonl").write_text(json.dumps(line) + "\n")
+    file.unlink()
+
+
+def make_it_a_sweep(root, out):
+    """Of this run, and of a second seed that never started."""
+    runs = {
+        name: {"rows": ["mine"], "keys": KEYS | {"data.root": str(root), "out": None, "seed": seed}}
+        for seed, name in enumerate([out.name, "other"])
+    }
+    (out.parent / "sweep.json").write_text(json.dumps({"format": 1, "runs": runs}))

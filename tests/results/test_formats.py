@@ -44,6 +44,21 @@ def test_format_1_trains_on_from_its_whole_checkpoint(run, monkeypatch):
     torch.testing.assert_close(load_file(run / "model.safetensors"), format_1.selected_weights(), atol=0, rtol=0)
 
 
+def test_format_1_resumes_without_a_file_that_it_lost(run):
+    format_1.lose_a_file(run.parent / "data", run)
+    assert main(["train", str(run / "config.yaml"), "train.steps=6"]) == 0
+
+
+def test_a_sweep_in_format_1_is_reported_and_taken_up(run, capsys):
+    format_1.make_it_a_sweep(run.parent / "data", run)
+    assert main(["report", str(run.parent), "--format", "csv"]) == 0
+    assert "data,out of domain,mine,fog,,,1,1," in capsys.readouterr().out
+    assert (
+        main(["sweep", str(run / "config.yaml"), "data.target=fog", "seed=0,1", f"out={run.parent}", "--dry-run"]) == 0
+    )
+    assert capsys.readouterr().out == "done   run\nto do  other\n"
+
+
 def test_what_is_written_today_has_a_recipe(run):
     """If this fails, a format has changed: raise its number, and add a recipe beside the old one."""
 
