@@ -53,6 +53,8 @@ def run(arguments: argparse.Namespace) -> None:
     made = tables(found, arguments.oracle)
     if missing := sum(not run.result for study in found for run in study.runs):
         log.warning("%d of the runs have not finished, and their cells are marked", missing)
+    for note in (note for table in made for note in table.notes if note.startswith("Warning: ")):
+        log.warning("%s", note.removeprefix("Warning: "))  # a CSV has no notes
 
     content = _draw(arguments, found, made) if kind == "html" or arguments.figures else ""
     if kind != "html":

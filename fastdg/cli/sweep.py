@@ -30,6 +30,7 @@ def register(add_parser: Callable[..., argparse.ArgumentParser]) -> None:
     parser.add_argument("config", metavar="CONFIG", help="a run's config or a sweep file, or the name of a shipped one")
     parser.add_argument("settings", metavar="key=a,b", nargs="*", default=[], help="keys and their values, and out=DIR")
     parser.add_argument("--dry-run", action="store_true", help="list the runs and their state, and start none")
+    parser.add_argument("--forget", action="store_true", help="drop earlier commands' runs that have no folder")
     parser.add_argument("--per-gpu", metavar="N", type=int, default=1, help="runs at once on each GPU, or on the CPU")
     parser.add_argument("--only", metavar="CONFIG", action="append", help="of a sweep file's configs, such as pacs")
     parser.add_argument("--data", metavar="DIR", type=user_path, help="the folder that holds the configs' data sets")
@@ -39,7 +40,7 @@ def register(add_parser: Callable[..., argparse.ArgumentParser]) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    from fastdg.sweep.plan import plan_runs
+    from fastdg.sweep.plan import finished_on_this_data, plan_runs
 
     grid = parse_grid(arguments.settings)
     if not any(grid.get("out", ())):
@@ -58,20 +59,23 @@ def run(arguments: argparse.Namespace) -> None:
     )
     entries = read_manifest(out)
     if arguments.dry_run:
-        place(runs, entries)
+        place(runs, entries, out)
     else:
         with editing_manifest(out) as entries:
-            place(runs, entries)
+            for name in [name for name in entries if arguments.forget and not (out / name).exists()]:
+                del entries[name]
+            place(runs, entries, out)
     jobs = [
         Job(run.folder, out.absolute() / run.folder, [run.config, *run.arguments], int(str(run.keys["train.steps"])))
         for run in runs
     ]
-    left = [job for job in jobs if not job.result()]
+    done = finished_on_this_data(runs, jobs)
+    left = [job for job in jobs if job.name not in done]
     log.info("%d runs, of which %d are done", len(jobs), len(jobs) - len(left))
 
     if arguments.dry_run:
         for job in jobs:
-            print(f"{'done' if job.result() else 'begun' if job.step() else 'to do':<7}{job.name}")
+            print(f"{'done' if job.name in done else 'begun' if job.step() else 'to do':<7}{job.name}")
     elif arguments.slurm is not None:
         _submit(left, out, entries, options)
     else:

@@ -19,9 +19,9 @@ from fastdg.engine.state import restore_training_state, training_state
 from fastdg.engine.step import Step
 from fastdg.results.board import Board
 from fastdg.results.checkpoints import Checkpoint
-from fastdg.results.differences import Contents
+from fastdg.results.differences import Contents, fingerprint
 from fastdg.results.model_file import serialize_model
-from fastdg.results.run_folder import RunFolder, fingerprint
+from fastdg.results.run_folder import RunFolder
 
 Show = Callable[[dict[str, Any]], None]
 

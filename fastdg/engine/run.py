@@ -30,8 +30,9 @@ from fastdg.engine.trace import Trace
 from fastdg.errors import Stopped, TrainingError, UserError, is_out_of_memory
 from fastdg.paths import user_path
 from fastdg.ranks import ALONE, Ranks
+from fastdg.results.differences import fingerprint
 from fastdg.results.model_file import restore_weights
-from fastdg.results.run_folder import RunFolder, fingerprint
+from fastdg.results.run_folder import RunFolder
 
 log = logging.getLogger(__name__)
 

@@ -23,8 +23,7 @@ from fastdg.engine.evaluation import Evaluator
 from fastdg.errors import UserError, listed
 from fastdg.inference.serving import serve
 from fastdg.results.model_file import model_path, training_settings
-from fastdg.results.run_folder import fingerprint
-from fastdg.results.skipped import lost_on_the_way
+from fastdg.results.own_data import as_the_run_had_it
 
 log = logging.getLogger(__name__)
 
@@ -41,7 +40,11 @@ def evaluate(run: Path, given: Settings) -> dict[str, Any]:
                 f"{key} is fixed by the model. `evaluate` takes other data keys, and {', '.join(HOW_TO_RUN)}."
             )
     stored, trained_on = training_settings(run)
-    stored = {key: value for key, value in stored.items() if key not in HOW_TO_RUN and key != "data.backend"}
+    stored = {
+        key: value
+        for key, value in stored.items()
+        if key not in HOW_TO_RUN and (key, value) != ("data.backend", "dali")
+    }  # which may not be installed here
     config = build(stored | given)
     model, runtime = serve(run, config.train)
 
@@ -85,9 +88,8 @@ def _own_index(run: Path, config: Config, trained_on: str | None, may_be_other: 
         if may_be_other:  # without the run's target, for example
             return None
         raise
-    index = index.with_places(lost_on_the_way(model_path(run).with_name("skipped.jsonl")))
-    if fingerprint(index.contents(with_parts=config.data.split == "official")) == trained_on:
-        return index
+    if own := as_the_run_had_it(index, config.data, model_path(run).parent, trained_on):
+        return own
     if not may_be_other:
         log.warning("the images in %s are no longer those of the run, so its split is not used", index.root)
     return None

@@ -57,7 +57,7 @@ def _table(table: Table) -> str:
         best = max((round(score.mean, 1) for score in own if score.complete), default=None)
         for line, score in enumerate(own):
             is_best = score.complete and round(score.mean, 1) == best and len(own) > 1
-            kinds[line][column] = "best" if is_best else "" if score.complete else "missing"
+            kinds[line][column] = "best" if is_best else "" if score.complete or not score.wanted else "missing"
     notes = "".join(f"<li>{escape(note)}</li>" for note in table.notes)
     return f"<h3>{escape(table.title)}</h3>\n{_grid(header, rows, kinds)}" + f"\n<ul>{notes}</ul>" * bool(notes)
 

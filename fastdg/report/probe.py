@@ -24,8 +24,8 @@ from fastdg.ranks import ALONE
 from fastdg.report.drawing import Unavailable
 from fastdg.report.runs import Run
 from fastdg.results.model_file import load, training_settings
-from fastdg.results.run_folder import RunFolder, fingerprint
-from fastdg.results.skipped import lost_on_the_way
+from fastdg.results.own_data import as_the_run_had_it
+from fastdg.results.run_folder import RunFolder
 
 AT_ONCE = 32  # images
 
@@ -36,9 +36,9 @@ class Probe:
         self.device = torch.device("cuda", 0) if torch.cuda.is_available() else torch.device("cpu")
         keys, trained_on = training_settings(run.folder)
         index = build_index(data_root(str(keys["data.root"])), self.config.data)
-        self.index = index.with_places(lost_on_the_way(self.folder.skipped))
-        if fingerprint(self.index.contents(with_parts=self.config.data.split == "official")) != trained_on:
+        if not (own := as_the_run_had_it(index, self.config.data, run.folder, trained_on)):
             raise Unavailable(f"the images in {index.root} are no longer those of the run.")
+        self.index = own
         self.split = split_index(self.index, self.config.data, self.config.seed)
 
     @cached_property

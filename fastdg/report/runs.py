@@ -8,18 +8,15 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-import yaml
-
 from fastdg.config import Config
 from fastdg.config.checks import KEYS, build, flatten
 from fastdg.errors import UserError
-from fastdg.results.formats import CONFIG_HEADER, RESULT_FORMAT
+from fastdg.results.formats import RESULT_FORMAT, stored_keys
 from fastdg.sweep.manifest import read_manifest
 
 log = logging.getLogger(__name__)
 
 NO_TARGET = "none held out"
-LOADER = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
 
 
 @dataclass(frozen=True)
@@ -29,7 +26,7 @@ class Run:
     result: dict[str, Any] | None  # None while it is missing
     rows: list[str]  # the names that a sweep file gave it
 
-    @property
+    @cached_property
     def config(self) -> Config:
         return build({key: value for key, value in self.keys.items() if key in KEYS})
 
@@ -57,7 +54,7 @@ def find_runs(root: Path) -> list[Run]:
         folder, fresh = Path(parent), os.path.realpath(parent) not in seen
         seen.add(os.path.realpath(parent))
         planned |= {folder / name: entry for name, entry in read_manifest(folder).items() if fresh}
-        if fresh and (own := _keys_of(folder)):
+        if fresh and (own := stored_keys(folder)):
             keys[folder] = own
         folders[:] = sorted(name for name in folders if fresh and folder not in keys and not name.startswith("."))
     runs = []
@@ -69,16 +66,6 @@ def find_runs(root: Path) -> list[Run]:
     if not runs:
         raise UserError(f"there is no run in {root}. Name the `out` of `fastdg train` or `fastdg sweep`.")
     return runs
-
-
-def _keys_of(folder: Path) -> dict[str, Any] | None:
-    try:
-        content = (folder / "config.yaml").read_bytes()
-        return flatten(yaml.load(content, LOADER)) if content.startswith(CONFIG_HEADER.rstrip()) else None
-    except FileNotFoundError:
-        return None
-    except (OSError, yaml.YAMLError, AttributeError):
-        raise UserError(f"{folder / 'config.yaml'} cannot be read. Mend it, or move that run away.") from None
 
 
 def _result_of(folder: Path, steps: int) -> dict[str, Any] | None:

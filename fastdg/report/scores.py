@@ -9,7 +9,7 @@ from statistics import fmean, stdev
 @dataclass(frozen=True)
 class Score:
     by_seed: dict[int, float]
-    wanted: int  # seeds
+    wanted: int  # seeds. None are wanted where the cell does not apply
 
     @property
     def complete(self) -> bool:
@@ -40,6 +40,7 @@ class Score:
 
 def average(scores: Sequence[Score]) -> Score:
     """Within each seed first, so that its error is the average's own."""
+    scores = [score for score in scores if score.wanted] or scores
     seeds = set.intersection(*(set(score.by_seed) for score in scores))
     means = {seed: fmean(score.by_seed[seed] for score in scores) for seed in sorted(seeds)}
     return Score(means, max(score.wanted for score in scores))

@@ -6,7 +6,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from fastdg.config.presets import PRESETS
+from fastdg.config.checks import KEYS
+from fastdg.config.presets import METHOD_KEYS, PRESETS
 from fastdg.report.runs import Run
 from fastdg.results.differences import MAY_CHANGE
 
@@ -67,10 +68,17 @@ class Study:
 
     def baseline(self, row: Row) -> Row | None:
         """ERM under the same conditions, or else the only ERM that there is."""
-        erms = [other for other in self.rows if all(run.keys["method"] == "erm" for run in other.runs)]
+        erms = [other for other in self.rows if all(map(_is_plain_erm, other.runs))]
         fair = [erm for erm in erms if all(erm.split_by.get(key) == row.split_by.get(key) for key in ROW_KEYS)]
-        fair = fair if len(fair) == 1 else [erm for erm in fair if erm.split_by == row.split_by]
-        return fair[0] if len(fair) == 1 and fair[0] is not row else None
+        if len({repr(erm.split_by) for erm in fair}) > 1:
+            fair = [erm for erm in fair if erm.split_by == row.split_by]
+        if not fair or row in fair or self.saw_other_images(row, erm := max(fair, key=lambda erm: len(erm.runs))):
+            return None
+        return erm
+
+    def saw_other_images(self, *rows: Row) -> bool:
+        finished = _grouped((run for row in rows for run in row.runs if run.result), lambda run: run.target)
+        return any(len({(run.result or {})["data_fingerprint"] for run in runs}) > 1 for runs in finished.values())
 
 
 def studies(runs: list[Run], split_by: list[str]) -> list[Study]:
@@ -95,8 +103,12 @@ def _study(name: str, runs: list[Run], split_by: list[str]) -> Study:
     return Study(name, list(rows.values()), sorted({run.target for run in runs}))
 
 
+def _is_plain_erm(run: Run) -> bool:
+    return run.keys["method"] == "erm" and all(run.keys[key] == KEYS[key].default for key in METHOD_KEYS)
+
+
 def _setting_keys(run: Run) -> list[str]:
-    return [key for key in run.keys if key not in NO_SETTING]
+    return [key for key in run.keys if key not in NO_SETTING and not run.config.ignores(key)]
 
 
 def _setting(run: Run) -> str:

@@ -62,8 +62,12 @@ def _table(study: Study, measure: str, oracle: bool) -> Table | None:
 
     def scores(row: Row, by: Choice = by_validation) -> list[Score]:
         value = by_validation if in_domain else by_target
-        chosen = (row.chosen(target, by) for target in targets)
-        return [Score({seed: 100 * value(run) for seed, run in runs.items()}, len(row.seeds)) for runs in chosen]
+        trained_on = row.runs[0].keys["data.sources"] or ()  # such a domain is no target of this row
+        wanted = {target: len(row.seeds) * (target not in trained_on) for target in targets}
+        return [
+            Score({seed: 100 * value(run) for seed, run in row.chosen(target, by).items()}, count)
+            for target, count in wanted.items()
+        ]
 
     if not targets:
         return None
@@ -84,7 +88,7 @@ def _summary(parts: list[Table]) -> Table | None:
     for name in dict.fromkeys(name for named in by_name for name in named):
         own = [named.get(name) for named in by_name]
         baselines = [average(line.baseline) for line in own if line and line.baseline]
-        scores = [line.average if line else Score({}, 0) for line in own]
+        scores = [line.average if line else Score({}, 1) for line in own]
         lines.append(Line(name, scores, baselines if len(baselines) == len(parts) else None))
     return Table("all data sets", parts[0].measure, [table.data for table in parts], lines)
 
@@ -120,10 +124,19 @@ def _notes(study: Study, lines: list[Line], targets: list[str]) -> list[str]:
         notes.append(
             f"{len(missing)} of {len(study.runs)} runs have not finished, such as {missing[0]}. No mean leaves one out."
         )
-    for row in study.rows:
-        for target in targets:
-            if len({run.result["data_fingerprint"] for run in row.runs if run.result and run.target == target}) > 1:
-                notes.append(f"Warning: the runs of {row.name} on {target} did not all see the same images.")
+    alike = [[other for other in study.rows if other.split_by == row.split_by] for row in study.rows]
+    if any(study.saw_other_images(*rows) for rows in alike):
+        notes.append("Warning: runs with the same target did not see the same images, so they cannot be compared.")
+    for key in ("train.steps", "data.batch_per_domain"):
+        budgets = {
+            frozenset(run.keys[key] for run in row.runs if run.target == target)
+            for row in study.rows
+            for target in targets
+        }
+        if len(budgets - {frozenset()}) > 1 and not any(key in row.split_by for row in study.rows):
+            notes.append(
+                f"Warning: {key} is not the same in every cell: {', '.join(map(str, sorted(set().union(*budgets))))}."
+            )
     if len({str(run.result.get("images")) for run in study.runs if run.result and not run.keys["data.sources"]}) > 1:
         notes.append("Warning: the number of images differs between these runs.")
     if any(run.result and run.result["synthetic_data"] for run in study.runs):

@@ -106,6 +106,8 @@ def _number(value: float | None) -> str:
 
 
 def _score(score: Score) -> str:
+    if not score.wanted:
+        return "-"
     if not score.complete:
         return f"missing {score.wanted - len(score.by_seed)} of {score.wanted}" if score.wanted > 1 else "missing"
     return _number(score.mean) + ("" if score.standard_error is None else f" ± {score.standard_error:.1f}")

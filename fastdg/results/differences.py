@@ -1,5 +1,7 @@
 """What makes a run another run: its keys and its images."""
 
+import hashlib
+import json
 from collections.abc import Mapping
 from typing import Any
 
@@ -22,6 +24,10 @@ def changed_keys(old: Mapping[str, Any], new: Mapping[str, Any]) -> str:
     old = {key: item.default for key, item in KEYS.items()} | dict(old)
     changed = [key for key in new if key not in MAY_CHANGE and old[key] != new[key]]
     return "; ".join(f"{key}={old[key]} there, {new[key]} here" for key in changed)
+
+
+def fingerprint(images: Contents) -> str:
+    return hashlib.sha256(json.dumps(images, sort_keys=True).encode()).hexdigest()[:16]
 
 
 def changed_images(old: Contents, new: Contents) -> str:

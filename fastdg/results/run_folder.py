@@ -1,6 +1,5 @@
 """A run's folder. result.json is written last, and a folder that has one changes only to train for more steps."""
 
-import hashlib
 import json
 import logging
 import re
@@ -18,7 +17,7 @@ from fastdg.config import Config, load_config, to_yaml
 from fastdg.config.checks import flatten
 from fastdg.errors import UserError
 from fastdg.results.checkpoints import Checkpoint, Checkpoints
-from fastdg.results.differences import Contents, changed_images, changed_keys
+from fastdg.results.differences import Contents, changed_images, changed_keys, fingerprint
 from fastdg.results.formats import CONFIG_HEADER, FOLDER_FORMAT, RESULT_FORMAT
 
 log = logging.getLogger(__name__)
@@ -148,7 +147,3 @@ class RunFolder:
     def _taken(self, why: str) -> UserError:
         what = "a finished run" if self.result.exists() else "an unfinished run"
         return UserError(f"{self.path} holds {what} ({why}). Choose another `out`, or delete that folder.")
-
-
-def fingerprint(images: Contents) -> str:
-    return hashlib.sha256(json.dumps(images, sort_keys=True).encode()).hexdigest()[:16]

@@ -49,12 +49,16 @@ class Job:
         return None
 
     def step(self) -> int:
-        with suppress(ValueError, KeyError):
-            return int(json.loads(_last_line(self.folder / "metrics.jsonl"))["step"])
-        return 0
+        return step_reached(self.folder)
 
     def last_words(self) -> str:
         return _last_line(self.folder / LOG).removeprefix("error: ")
+
+
+def step_reached(folder: Path) -> int:
+    with suppress(ValueError, KeyError):
+        return int(json.loads(_last_line(folder / "metrics.jsonl"))["step"])
+    return 0
 
 
 def _last_line(path: Path) -> str:

@@ -13,6 +13,7 @@ from filelock import FileLock
 from fastdg.atomic import write_atomically, writing
 from fastdg.errors import UserError
 from fastdg.results.differences import changed_keys
+from fastdg.sweep.jobs import step_reached
 
 if TYPE_CHECKING:
     from fastdg.sweep.plan import Planned
@@ -48,17 +49,19 @@ def editing_manifest(folder: Path) -> Iterator[Entries]:
         write_atomically(folder / NAME, json.dumps({"format": FORMAT, "runs": entries}).encode())
 
 
-def place(runs: "list[Planned]", entries: Entries) -> None:
+def place(runs: "list[Planned]", entries: Entries, folder: Path) -> None:
     """Gives each run the folder that it had in an earlier sweep, or else a new one, and enters it."""
     taken: set[str] = set()
     earlier: dict[str, list[str]] = {}
     for name, entry in entries.items():
         earlier.setdefault(_place_of(entry["keys"]), []).append(name)
     for run in runs:
+        alike = (name for name in earlier.get(_place_of(run.keys), ()) if _is_same(run, entries[name]["keys"]))
+        # More steps continue a run. Fewer than it has already trained are another one.
         same = [
             name
-            for name in earlier.get(_place_of(run.keys), ())
-            if name not in taken and _is_same(run, entries[name]["keys"])
+            for name in alike
+            if name not in taken and step_reached(folder / name) <= int(str(run.keys["train.steps"]))
         ]
         same.sort(key=lambda name: entries[name]["keys"]["train.steps"] != run.keys["train.steps"])
         run.folder = same[0] if same else _new_folder(run, entries)
@@ -72,15 +75,14 @@ def _place_of(keys: dict[str, Any]) -> str:
 
 
 def _is_same(run: "Planned", old: dict[str, Any]) -> bool:
-    """More steps continue a run. Fewer are another one."""
     varied_alike = all(old.get(key) == run.keys[key] for key in run.varied)
-    return varied_alike and old["train.steps"] <= run.keys["train.steps"] and not changed_keys(old, run.keys)
+    return varied_alike and not changed_keys(old, run.keys)
 
 
 def _new_folder(run: "Planned", entries: Entries) -> str:
     keys, target = run.keys, run.keys["data.target"] or "all"
     others = [f"{key}={keys[key]}" for key in run.varied if key not in ("method", "seed", "data.target", "data.root")]
-    arm = ",".join([run.rows[0] if run.rows else str(keys["method"]), *others])
+    arm = ",".join([run.rows[0], *others])
     domains = "+".join(target) if isinstance(target, list) else str(target)
     data = Path(str(keys["data.root"])).name
     names = (

@@ -6,13 +6,18 @@ from dataclasses import asdict, dataclass, field, replace
 from itertools import product
 from pathlib import Path
 
-from fastdg.config.checks import KEYS, flatten
+from fastdg.config.checks import KEYS, build, flatten
 from fastdg.config.loading import load_quietly
 from fastdg.config.presets import Settings
 from fastdg.config.schema import DataConfig
+from fastdg.data.index import Index
 from fastdg.data.indexing import build_index
 from fastdg.data.synthetic import data_root
 from fastdg.errors import UserError, suggest
+from fastdg.results.differences import changed_keys
+from fastdg.results.formats import stored_keys
+from fastdg.results.own_data import as_the_run_had_it
+from fastdg.sweep.jobs import Job
 from fastdg.sweep.recipes import Grid, Recipe
 
 log = logging.getLogger(__name__)
@@ -44,15 +49,15 @@ def plan_runs(recipe: Recipe, given: Grid, data_folder: Path | None) -> list[Pla
             )
             for settings in _product(source, grid, known):
                 config = load_quietly(source, _arguments(settings))
-                useless = [key for key in settings if len(grid.get(key, ())) > 1 and config.ignores(key)]
+                useless = [key for key in settings if config.ignores(key)]
                 settings = {key: value for key, value in settings.items() if key not in useless}
                 keys = flatten(asdict(load_quietly(source, _arguments(settings)) if useless else config))
-                idle |= {f"{key} on {config.method}" for key in useless}
+                idle |= {f"{key} on {config.method}" for key in useless if len(grid[key]) > 1}
                 varied = [key for key in settings if len(grid.get(key, ())) > 1 and key in KEYS]
                 run = planned.setdefault(
                     repr(keys), Planned(source, _arguments(settings), keys | {"out": None}, varied)
                 )
-                run.rows += [arm.name] if arm.name and arm.name not in run.rows else []
+                run.rows += [name] if (name := arm.name or config.method) not in run.rows else []
     if idle:
         log.info("these have no effect, and do not multiply the runs: %s", "; ".join(sorted(idle)))
     if not planned:
@@ -77,6 +82,20 @@ def _product(source: str, grid: Grid, known: dict[str, list[str]]) -> Iterator[d
         for name in targets:
             plain = "," not in name and name[0] not in "[{" and name.lower() != "null"
             yield settings | {"data.target": name if plain else "['{}']".format(name.replace("'", "''"))}
+
+
+def finished_on_this_data(runs: list[Planned], jobs: list[Job]) -> set[str]:
+    """The jobs' names. One with other keys or images is left to `fastdg train`, which refuses it and says why."""
+    done = set()
+    indexes: dict[str, Index] = {}  # one at a time
+    for run, job in sorted(zip(runs, jobs, strict=True), key=lambda pair: repr(build(pair[0].keys).data)):
+        if (result := job.result()) and not changed_keys(stored_keys(job.folder) or {}, run.keys):
+            data = build(run.keys).data
+            if repr(data) not in indexes:
+                indexes = {repr(data): build_index(data_root(data.root), data)}
+            if as_the_run_had_it(indexes[repr(data)], data, job.folder, result.get("data_fingerprint")):
+                done.add(job.name)
+    return done
 
 
 def _domains(data: DataConfig, known: dict[str, list[str]]) -> list[str]:

@@ -115,6 +115,19 @@ def test_other_backbones_and_data_sets_are_not_rivals(tmp_path, report):
     assert summary["sfa_s, model.name=alexnet"] == ["59.0", "69.0", "64.0", "+5.0"]
 
 
+def test_what_cannot_be_compared_is_said(tmp_path, report):
+    put(tmp_path, "method=erm train.steps=10", 90, 10, data_fingerprint="a")
+    put(tmp_path, "method=sfa_s", 90, 50, data_fingerprint="b")
+    text = report()
+    assert "over ERM" not in text and "did not see the same images" in text and "every cell: 10, 600" in text
+
+
+def test_a_rows_own_source_is_not_a_missing_target(tmp_path, report):
+    for source, target in ("xy", "xz", "yx", "yz"):
+        put(tmp_path, f"method=erm data.sources={source} data.target={target}", 90, 40 + 10 * (target == "z"))
+    assert list(lines(report()).values())[1:] == [["-", "40.0", "50.0", "45.0"], ["40.0", "-", "50.0", "45.0"]]
+
+
 def test_one_run_without_a_target(tmp_path, capsys):
     assert main(["report", str(put(tmp_path, "data.target=null", 91.26, None))]) == 0
     assert lines(capsys.readouterr().out) == {"method": ["none held out"], "teach_dcaug_sfa": ["91.3"]}
@@ -126,7 +139,8 @@ def test_one_run_without_a_target(tmp_path, capsys):
 @pytest.mark.parametrize(
     ("config", "settings", "change", "shown"),
     [
-        ("pacs", "method=teach_dcaug dcaug.lam=0.8 train.precision=bf16", {}, "88.4"),
+        ("pacs", "method=teach_dcaug train.precision=bf16", {}, "88.4"),
+        ("pacs", "method=teach_dcaug dcaug.lam=0.8", {}, None),
         ("pacs", "method=dcaug_label dcaug.reward=mixed", {}, "81.8"),
         ("pacs_sfa", "method=sfa_a", {}, "81.7"),
         ("pacs_sfa", "method=sfa_a", {"official_split": []}, None),

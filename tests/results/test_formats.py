@@ -57,6 +57,10 @@ def test_a_sweep_in_format_1_is_reported_and_taken_up(run, capsys):
         main(["sweep", str(run / "config.yaml"), "data.target=fog", "seed=0,1", f"out={run.parent}", "--dry-run"]) == 0
     )
     assert capsys.readouterr().out == "done   run\nto do  other\n"
+    alone = ["sweep", str(run / "config.yaml"), "data.target=fog", f"out={run.parent}"]
+    assert main([*alone, "--forget"]) == main(["report", str(run.parent)]) == 0 and "62.5" in capsys.readouterr().out
+    (run.parent / "data/day/dark/0.ppm").unlink()
+    assert main([*alone, "--dry-run"]) == 0 and capsys.readouterr().out == "begun  run\n"
 
 
 def test_what_is_written_today_has_a_recipe(run):

@@ -63,13 +63,17 @@ def test_a_later_sweep_finds_the_earlier_runs_and_takes_no_others_place(digits, 
             load_recipe("demo"), parse_grid([f"data.root={digits}", "data.target=pen", *settings.split()]), None
         )
         with editing_manifest(tmp_path) as entries:
-            place(runs, entries)
+            place(runs, entries, tmp_path)
         return [run.folder.split("/")[1].removeprefix("teach_dcaug_sfa") for run in runs]
 
     assert folders("") == folders("train.steps=900") == folders("train.steps=900 data.threads=1") == [""]
     assert folders("train.steps=900 dcaug.lam=0.2,0.5") == [",dcaug.lam=0.2", ""]
-    assert folders("optim.lr=0.5") == ["-2"] and folders("train.steps=5") == ["-3"]
-    assert len(json.loads((tmp_path / "sweep.json").read_text())["runs"]) == 4
+    assert folders("optim.lr=0.5") == ["-2"] and folders("train.steps=50") == [""]
+    (begun := tmp_path / digits.name / "teach_dcaug_sfa/pen/seed0").mkdir(parents=True)
+    (begun / "metrics.jsonl").write_text('{"step": 20}\n')
+    assert folders("train.steps=5") == ["-3"]
+    assert folders("method=erm dcaug.lam=0.2") == folders("method=erm dcaug.lam=0.2,0.8") == ["erm"]
+    assert len(json.loads((tmp_path / "sweep.json").read_text())["runs"]) == 5
 
 
 def test_the_shipped_sweeps_are_the_papers_tables(tmp_path):
