@@ -4,15 +4,21 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 __version__ = "0.1.0"
-__all__ = ["SFA", "augment", "data", "load", "select_views"]
+__all__ = ["SFA", "Objective", "augment", "data", "load", "select_views"]
 
 if TYPE_CHECKING:
     from fastdg import augment, data
     from fastdg.methods.dcaug import select_views
+    from fastdg.methods.objective import Objective
     from fastdg.methods.sfa import SFA
     from fastdg.results.model_file import load
 
-_HOMES = {"SFA": "methods.sfa", "select_views": "methods.dcaug", "load": "results.model_file"}
+_HOMES = {
+    "SFA": "methods.sfa",
+    "Objective": "methods.objective",
+    "select_views": "methods.dcaug",
+    "load": "results.model_file",
+}
 
 
 def __getattr__(name: str) -> Any:

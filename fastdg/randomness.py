@@ -15,6 +15,7 @@ class Purpose(IntEnum):
     TORCH = 4  # initial weights at step 0; dropout and SFA's α and β afterwards
     XI = 5
     SUBSTITUTES = 6  # for a file that cannot be read
+    OBJECTIVE = 7
 
 
 def generator(seed: int, step: int, purpose: Purpose, position: int = 0) -> np.random.Generator:

@@ -4,11 +4,13 @@ from collections.abc import Sequence
 from functools import cache
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
+from torch import Tensor
 from torchvision.transforms import AutoAugment, AutoAugmentPolicy
 
 from fastdg.augment.spaces import STEPS, Range, search_space
-from fastdg.augment.stages import Stage
+from fastdg.augment.stages import Stage, apply
 from fastdg.config.schema import AugmentConfig
 
 Rng = np.random.Generator
@@ -46,6 +48,13 @@ def draw_policy(config: AugmentConfig, size: int, count: int, rng: Rng) -> list[
             shares = rng.integers(STEPS, size=count) / (STEPS - 1)
         stages.append(_stage(space, ops, shares, rng))
     return stages
+
+
+def wider(images: Tensor, generator: torch.Generator | None = None) -> Tensor:
+    """DCAug's wider view of each uint8 image [B, 3, H, W]. The draws follow torch's seed, or a CPU `generator`."""
+    rng = np.random.default_rng(int(torch.randint(2**62, (), generator=generator, device="cpu")))
+    (stage,) = draw_policy(AugmentConfig(policy="trivial"), min(images.shape[-2:]), len(images), rng)
+    return apply(images, stage.ops, stage.magnitudes.tolist())
 
 
 def _sometimes(op: str, probability: float, count: int, rng: Rng) -> list[Stage]:

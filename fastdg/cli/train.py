@@ -46,10 +46,13 @@ def summary(result: dict[str, Any], folder: str) -> str:
     target = "none held out" if result["target"] is None else f"{result['target_accuracy']:.1%} ({targets})"
     how = f"{result['device_name']}, {result['precision']}, {result['backend']} loader"
     how += f", {result['world_size']} processes" * (result["world_size"] > 1)
+    method, objective, span = result["method"], result.get("objective", "erm"), result.get("averaged_steps")
+    method += f" with {objective}" * (objective not in ("erm", method))
+    validation = f"{result['val_accuracy']:.1%} ({_by_domain(result['val_by_domain'])})"
     rows = {
-        "method": f"{result['method']}, seed {result['seed']}" + (", on synthetic data" * result["synthetic_data"]),
-        "selected step": result["selected_step"],
-        "source validation": f"{result['val_accuracy']:.1%} ({_by_domain(result['val_by_domain'])})",
+        "method": f"{method}, seed {result['seed']}" + (", on synthetic data" * result["synthetic_data"]),
+        "selected step": f"the mean of {span[0]} to {span[1]}" if span else result["selected_step"],
+        "source validation": validation + ", before retraining" * result.get("retrained", False),
         "target accuracy": target,
         "speed": f"{result['images_per_second']:,.1f} images/s ({how})",
         "skipped files": result.get("skipped_files") and f"{result['skipped_files']:,}, named in skipped.jsonl",

@@ -1,4 +1,4 @@
-"""`fastdg evaluate`, `predict` and `export`: what is done with a trained model."""
+"""`fastdg evaluate`, `predict`, `export` and `average`: what is done with a trained model."""
 
 import argparse
 import csv
@@ -11,7 +11,7 @@ from typing import IO
 
 from fastdg.atomic import atomic_text
 from fastdg.cli.columns import aligned
-from fastdg.config.checks import build
+from fastdg.config.checks import KEYS, build
 from fastdg.config.loading import parse_arguments
 from fastdg.errors import UserError
 from fastdg.paths import user_path
@@ -42,6 +42,13 @@ def register(add_parser: Callable[..., argparse.ArgumentParser]) -> None:
 
     parser = command("export", run_export, "write a model as ONNX")
     parser.add_argument("--onnx", metavar="FILE", type=user_path, required=True)
+
+    about = "average the weights of runs that share an initialisation (DiWA)"
+    parser = add_parser("average", help=about, description=f"A{about[1:]}.")
+    parser.add_argument("runs", metavar="RUN", nargs="+", help="runs' folders or model files, and keys as for evaluate")
+    parser.add_argument("--out", metavar="DIR", type=user_path, default="runs/average", help="default: %(default)s")
+    parser.add_argument("--greedy", action="store_true", help="leave out a run that lowers source validation accuracy")
+    parser.set_defaults(run=run_average, settings=[])
 
 
 def run_evaluate(arguments: argparse.Namespace) -> None:
@@ -100,6 +107,20 @@ def run_export(arguments: argparse.Namespace) -> None:
     difference = export_onnx(model, arguments.onnx)
     shape = f"images [N, 3, {model.image_size}, {model.image_size}] -> logits [N, {len(model.classes)}]"
     print(f"{arguments.onnx}: {shape}. onnxruntime agrees to {difference:.1e}")
+
+
+def run_average(arguments: argparse.Namespace) -> None:
+    words = [*arguments.runs, *arguments.settings]
+    keys = [word for word in words if word.partition("=")[0] in KEYS]
+    settings = parse_arguments(keys)
+    from fastdg.inference.average import average
+
+    runs = [user_path(word) for word in words if word not in keys]
+    members = average(runs, arguments.out, arguments.greedy, settings)
+    print(
+        f"{arguments.out}: the mean of {len(members)} of {len(runs)} runs", *(f"  {run}" for run in members), sep="\n"
+    )
+    log.info("`fastdg evaluate %s` measures it", arguments.out)
 
 
 def _refuse_to_overwrite(path: Path | None, start: bytes, what: str) -> None:

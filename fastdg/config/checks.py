@@ -11,7 +11,7 @@ from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from fastdg.config.names import checked_names
-from fastdg.config.presets import Settings
+from fastdg.config.presets import BASELINES, Settings
 from fastdg.config.schema import Config
 from fastdg.errors import UserError, first_line, suggest
 
@@ -114,6 +114,20 @@ def check_combination(config: Config) -> None:
     if config.train.cuda_graphs and config.train.micro_batch:
         raise UserError(
             "train.micro_batch adds to gradients that train.cuda_graphs=true overwrites at each replay. Turn one off."
+        )
+    if config.swad.enabled and config.teacher.final:
+        raise UserError(
+            "swad.enabled and teacher.final each name the model to keep. Turn one off: with teacher.final=false, "
+            "DCAug's teacher still judges the views."
+        )
+    if config.swad.enabled and config.train.retrain:
+        raise UserError(
+            "SWAD follows the validation loss, and train.retrain=true leaves no images for it. Turn one off."
+        )
+    if config.objective.is_own and not {":", "."} & set(config.objective.name):
+        raise UserError(
+            f"unknown objective.name '{config.objective.name}'. {suggest(config.objective.name, ['erm', *BASELINES])} "
+            "Name your own as FILE.py:Class or package.module:Class."
         )
     if sfa.enabled and not (sfa.alpha or sfa.beta or sfa.adaptive):
         raise UserError("SFA has no noise term left. Set sfa.alpha, sfa.beta or sfa.adaptive, or sfa.enabled=false.")

@@ -33,7 +33,7 @@ def parse_names(key: str, text: str) -> Any:
 def checked_names(key: str, value: Any, types: tuple[Any, ...]) -> Any:
     if dict[str, str] in types:
         if not (isinstance(value, dict) and all(map(_is_name, [*value, *value.values()]))):
-            raise UserError(f"{key} must map names to names, as in {key}.OLD=NEW, not {value!r}.")
+            raise UserError(f"{key} must map names to values, as in {key}.NAME=VALUE, not {value!r}.")
         return value or None
     names = value if isinstance(value, list) else [value]
     if not (all(map(_is_name, names)) and names):

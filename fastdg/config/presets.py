@@ -2,6 +2,8 @@
 
 Settings = dict[str, object]
 
+BASELINES = ("coral", "mmd", "irm", "groupdro", "dann", "mixup", "mixstyle", "rsc", "sagnet")
+
 _WIDER: Settings = {"augment.policy": "trivial", "augment.space": "wider"}
 _TEACH_DCAUG: Settings = {**_WIDER, "dcaug.reward": "label", "teacher.final": True}
 _SFA_A: Settings = {"sfa.enabled": True, "sfa.adaptive": True}
@@ -18,6 +20,9 @@ PRESETS: dict[str, Settings] = {
     "sfa_s": {"sfa.enabled": True},
     "sfa_a": _SFA_A,
     "teach_dcaug_sfa": {**_TEACH_DCAUG, **_SFA_A},
+    **{name: {"objective.name": name} for name in BASELINES},
+    "swad": {"swad.enabled": True},
 }
+PRESETS["dann"] |= {"optim.beta1": 0.5, "optim.beta2": 0.9}  # as DomainBed steadies the two players
 
 METHOD_KEYS = frozenset(key for preset in PRESETS.values() for key in preset)

@@ -1,40 +1,10 @@
 """Every key, with its type, default and allowed values. docs/config.md says what each one means."""
 
-from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any, TypeVar
 
-from fastdg.config.presets import PRESETS
-
-T = TypeVar("T")
-
-
-def one_of(default: T, *others: T) -> T:
-    return field(default=default, metadata={"choices": (default, *others)})
-
-
-def auto_or_bool() -> bool | str:
-    return field(default="auto", metadata={"choices": ("auto", True, False)})
-
-
-def _bounded(default: T, wording: str, holds: Callable[[Any], bool]) -> T:
-    return field(default=default, metadata={"range": (wording, holds)})
-
-
-def at_least(least: float, default: T) -> T:
-    return _bounded(default, f"at least {least}", lambda value: value >= least)
-
-
-def between(least: float, most: float, default: T) -> T:
-    return _bounded(default, f"from {least} to {most}", lambda value: least <= value <= most)
-
-
-def positive(default: T) -> T:
-    return _bounded(default, "above 0", lambda value: value > 0)
-
-
-def below_one(default: T) -> T:
-    return _bounded(default, "at least 0 and below 1", lambda value: 0 <= value < 1)
+from fastdg.config import baselines
+from fastdg.config.fields import at_least, auto_or_bool, below_one, between, bounded, one_of, positive
+from fastdg.config.presets import BASELINES, PRESETS
 
 
 @dataclass
@@ -52,7 +22,7 @@ class DataConfig:
     split: str = one_of("domainbed", "official")
     image_size: int = between(8, 4096, default=224)
     batch_per_domain: int = at_least(1, default=32)
-    holdout: float = _bounded(0.2, "above 0 and below 1", lambda value: 0 < value < 1)
+    holdout: float = bounded(0.2, "above 0 and below 1", lambda value: 0 < value < 1)
     backend: str = one_of("auto", "dali", "torch")
     threads: int | None = between(1, 1024, default=None)
     cache_gb: float = at_least(0, default=1.0)
@@ -87,6 +57,9 @@ class ModelConfig:
 @dataclass
 class TrainConfig:
     steps: int = between(1, 10**9, default=5000)
+    head_warmup: int = at_least(0, default=0)
+    retrain: bool = False
+    variant: int = between(0, 2**31, default=0)
     eval_every: int = at_least(1, default=200)
     log_every: int = at_least(1, default=50)
     checkpoint_every: int | None = at_least(1, default=None)
@@ -107,6 +80,10 @@ class OptimConfig:
     backbone_lr_scale: float = at_least(0, default=1.0)
     weight_decay: float = at_least(0, default=0.0)
     momentum: float = below_one(0.9)
+    beta1: float = below_one(0.9)
+    beta2: float = below_one(0.999)
+    schedule: str = one_of("constant", "cosine")
+    warmup: int = at_least(0, default=0)
 
 
 @dataclass
@@ -127,6 +104,25 @@ class DCAugConfig:
 class TeacherConfig:
     decay: float = below_one(0.999)
     final: bool = False
+
+
+@dataclass
+class SWADConfig:
+    enabled: bool = False
+    converge: int = between(1, 16, default=3)
+    patience: int = at_least(1, default=6)
+    ratio: float = at_least(1, default=1.3)
+    ratio_to: str = one_of("mean", "best")
+
+
+@dataclass
+class ObjectiveConfig:
+    name: str = "erm"
+    options: dict[str, str] | None = None
+
+    @property
+    def is_own(self) -> bool:
+        return self.name not in ("erm", *BASELINES)
 
 
 @dataclass
@@ -160,11 +156,36 @@ class Config:
     optim: OptimConfig = field(default_factory=OptimConfig)
     dcaug: DCAugConfig = field(default_factory=DCAugConfig)
     teacher: TeacherConfig = field(default_factory=TeacherConfig)
+    swad: SWADConfig = field(default_factory=SWADConfig)
     sfa: SFAConfig = field(default_factory=SFAConfig)
+    objective: ObjectiveConfig = field(default_factory=ObjectiveConfig)
+    coral: baselines.Alignment = field(default_factory=baselines.Alignment)
+    mmd: baselines.Alignment = field(default_factory=baselines.Alignment)
+    irm: baselines.IRM = field(default_factory=baselines.IRM)
+    groupdro: baselines.GroupDRO = field(default_factory=baselines.GroupDRO)
+    dann: baselines.DANN = field(default_factory=baselines.DANN)
+    mixup: baselines.Mixup = field(default_factory=baselines.Mixup)
+    mixstyle: baselines.MixStyle = field(default_factory=baselines.MixStyle)
+    rsc: baselines.RSC = field(default_factory=baselines.RSC)
+    sagnet: baselines.SagNet = field(default_factory=baselines.SagNet)
+
+    @property
+    def draws(self) -> int:
+        """The seed of all that training draws. The split and the initial weights follow from `seed` alone."""
+        return self.seed + (self.train.variant << 32)
+
+    @property
+    def tied_to_length(self) -> str | None:
+        """The setting, if any, by which a longer run is not this one continued."""
+        if self.optim.schedule != "constant":
+            return f"optim.schedule={self.optim.schedule}"
+        return "train.retrain=true" if self.train.retrain else None
 
     def ignores(self, key: str) -> bool:
         """Whether the key belongs to a part that this run does not have."""
         section, _, name = key.partition(".")
         judged = self.dcaug.reward != "none"
         parts = {"dcaug": judged, "sfa": self.sfa.enabled, "teacher": judged or self.teacher.final}
+        parts |= {"swad": self.swad.enabled} | {each: each == self.objective.name for each in BASELINES}
+        parts |= {"objective": name == "name" or self.objective.is_own}
         return name not in ("reward", "enabled", "final") and not parts.get(section, True)

@@ -2,7 +2,7 @@
 
 import hashlib
 import logging
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -26,6 +26,10 @@ class Split:
     validation: dict[str, Ints]
     target: dict[str, Ints]  # empty when no domain is left out
     official: list[str]  # the domains that are split by their own parts
+
+    def for_retraining(self) -> "Split":
+        both = {name: np.concatenate([rows, self.validation[name]]) for name, rows in self.train.items()}
+        return replace(self, train=both, validation={})
 
 
 def hold_out(count: int, seed: int, domain_number: int, fraction: float) -> tuple[Ints, Ints]:

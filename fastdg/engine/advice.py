@@ -19,6 +19,12 @@ def advise(config: Config) -> None:
             "step's weights. Train for longer, or set teacher.decay=%.4g",
             *(steps, decay, 100 * untrained, max(0, 1 - 10 / steps)),
         )
+    if config.train.head_warmup >= steps:
+        log.warning(
+            "train.head_warmup=%d covers all %d steps, so only the head trains", config.train.head_warmup, steps
+        )
+    if config.objective.name == "irm" and config.irm.anneal >= steps:
+        log.warning("irm.anneal=%d covers all %d steps, so irm.lam never applies", config.irm.anneal, steps)
     if sfa.enabled and sfa.warmup >= steps:
         log.warning("sfa.warmup=%d covers all %d steps, so SFA never starts. Lower sfa.warmup", sfa.warmup, steps)
     elif sfa.enabled and sfa.adaptive and sfa.warmup + sfa.update_every > steps:

@@ -39,7 +39,7 @@ def training_batches(
     """Every rank plans the whole batch, which is cheap, and decodes its own rows."""
     per_domain = config.data.batch_per_domain
     area = config.augment.crop_area if config.augment.crop else None
-    requests = (training_request(index, split, per_domain, area, config.seed, step) for step in steps)
+    requests = (training_request(index, split, per_domain, area, config.draws, step) for step in steps)
     domains = np.arange(len(split.train), dtype=np.int64).repeat(per_domain)
     share, pools = ranks.share(len(domains)), list(split.train.values())
     loaded = loader.load(request[share.rows] for request in requests)
@@ -50,7 +50,7 @@ def training_batches(
             for own in failed:
                 pool = pools[domains[share.start + own]]
                 rows[own], images[own] = _first_readable(
-                    loader, substitutes(index, pool, area, config.seed, step, share.start + own)
+                    loader, substitutes(index, pool, area, config.draws, step, share.start + own)
                 )
         yield Batch(
             step, images, upload(split.label[rows], images.device), upload(domains[share.rows], images.device), share
@@ -77,7 +77,7 @@ class Views:
 
     def __call__(self, batch: Batch) -> tuple[Tensor, Tensor]:
         config, count, rows = self.config, batch.share.total, batch.share.rows
-        rng = partial(generator, config.seed, batch.step)
+        rng = partial(generator, config.draws, batch.step)
         with timed("weak view"):
             stages = draw_weak(config.augment, count, rng(Purpose.WEAK))
             weak = reduce(self.run, (stage[rows] for stage in stages), batch.images)

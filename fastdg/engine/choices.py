@@ -42,7 +42,7 @@ class Choices:
         config = self.config
         for step, chosen in zip(unread, torch.stack([*unread.values()]).tolist() if unread else (), strict=True):
             self.unlogged.append(np.reshape(chosen, (len(self.domains), -1)).mean(axis=1).tolist())
-            rng = generator(config.seed, step, Purpose.WIDER)
+            rng = generator(config.draws, step, Purpose.WIDER)
             for stage in draw_policy(config.augment, config.data.image_size, len(chosen), rng):
                 for op, magnitude, kept in zip(stage.ops, stage.magnitudes.tolist(), chosen, strict=True):
                     self._count(op, magnitude, int(kept))

@@ -1,6 +1,6 @@
 """Builds the models that a run trains, each with its objective, optimiser and teacher."""
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import torch
 
@@ -8,26 +8,37 @@ from fastdg.config import Config
 from fastdg.config.schema import ModelConfig, OptimConfig
 from fastdg.data.split import Split
 from fastdg.engine.gradients import GradientSum
+from fastdg.engine.optimizers import build_optimizer
 from fastdg.engine.runtime import Runtime
 from fastdg.errors import UserError
 from fastdg.methods.dcaug import REWARDS, Judge, Task
-from fastdg.methods.objectives import ERMObjective, Objective, SFAObjective
+from fastdg.methods.lookup import build_objective
+from fastdg.methods.objective import Objective, Setup
+from fastdg.methods.passes import Passes, SFAPasses
 from fastdg.models.averaging import EMA
 from fastdg.models.backbones import domain_backbone_for
 from fastdg.models.classifier import Classifier
-from fastdg.models.cutting import find_layer
+from fastdg.models.cutting import Layer, default_layers, find_layer
 from fastdg.models.folding import fold_frozen_bn
 from fastdg.models.synced_norm import synchronize_bn
 from fastdg.ranks import Ranks
 
 
-@dataclass(frozen=True)
 class Learner:
-    model: Classifier
-    objective: Objective
-    optimizer: torch.optim.Optimizer
-    teacher: EMA | None
-    gradients: GradientSum
+    def __init__(
+        self,
+        model: Classifier,
+        passes: Passes,
+        objective: Objective,
+        optim: OptimConfig,
+        teacher: EMA | None,
+        ranks: Ranks,
+    ) -> None:
+        self.model, self.passes, self.objective, self.teacher = model, passes, objective, teacher
+        self.linear = model.head.linear()
+        self.beside_backbone = [p for p in (*model.head.parameters(), *objective.parameters()) if p.requires_grad]
+        self.optimizer = build_optimizer(list(model.backbone.parameters()), self.beside_backbone, optim)
+        self.gradients = GradientSum(model, self.beside_backbone, ranks)
 
     def for_inference(self, averaged: bool) -> Classifier:
         """The model or its teacher, in eval mode. It follows the weights as they train."""
@@ -44,9 +55,9 @@ def build_learners(config: Config, split: Split, runtime: Runtime) -> dict[Task,
             f"dcaug.reward={config.dcaug.reward} tells source domains apart, and there is only "
             f"'{next(iter(split.train))}'. Use method=dcaug_label or teach_dcaug, which need no domain labels."
         )
-    learners: dict[Task, Learner] = {"label": _label_learner(config, split.classes, runtime)}
+    learners: dict[Task, Learner] = {"label": _label_learner(config, split, runtime)}
     if config.dcaug.needs_domains:
-        learners["domain"] = _domain_learner(config, list(split.train), runtime)
+        learners["domain"] = _domain_learner(config, split, runtime)
     return learners
 
 
@@ -55,21 +66,24 @@ def has_teacher(config: Config, task: Task) -> bool:
     return Judge(task, averaged=True) in judges or (task == "label" and config.teacher.final)
 
 
-def _label_learner(config: Config, classes: list[str], runtime: Runtime) -> Learner:
-    model = _classifier(config.model, classes, config.data.image_size, "model.pretrained", runtime.ranks)
-    layer = find_layer(model, config.sfa.layer) if config.sfa.enabled else None
-    fold_frozen_bn(model, keep=layer.module if layer else None)
+def _label_learner(config: Config, split: Split, runtime: Runtime) -> Learner:
+    model = _classifier(config.model, split.classes, config.data.image_size, "model.pretrained", runtime.ranks)
+    objective = build_objective(config, _setup(model, config, split))
+    runtime.ranks.copy_from_first(objective.state_dict().values())
+    layers = _layers(model, objective, "mixstyle.layers" if config.objective.name == "mixstyle" else "objective layer")
+    for_sfa = [find_layer(model, config.sfa.layer)] if config.sfa.enabled else []
+    fold_frozen_bn(model, keep=[layer.module for layer in (*layers, *for_sfa)])
     _place(model, runtime)
-    objective: Objective = (
-        SFAObjective(model, layer, config.sfa, config.seed, runtime.compile)
-        if layer
-        else ERMObjective(model, runtime.compile)
+    passes = (
+        SFAPasses(model, runtime.compile, layers, for_sfa[0], config.sfa, config.draws)
+        if for_sfa
+        else Passes(model, runtime.compile, layers)
     )
     teacher = EMA(model, config.teacher.decay) if has_teacher(config, "label") else None
-    return Learner(model, objective, _optimizer(model, config.optim), teacher, GradientSum(model, runtime.ranks))
+    return Learner(model, passes, objective.to(runtime.device), config.optim, teacher, runtime.ranks)
 
 
-def _domain_learner(config: Config, domains: list[str], runtime: Runtime) -> Learner:
+def _domain_learner(config: Config, split: Split, runtime: Runtime) -> Learner:
     dcaug = config.dcaug
     settings = replace(
         config.model,
@@ -77,13 +91,25 @@ def _domain_learner(config: Config, domains: list[str], runtime: Runtime) -> Lea
         pretrained=bool(config.model.pretrained) if dcaug.domain_pretrained == "auto" else dcaug.domain_pretrained,
         feature_scale=None,
     )
-    model = _classifier(settings, domains, config.data.image_size, "dcaug.domain_pretrained", runtime.ranks)
+    model = _classifier(settings, list(split.train), config.data.image_size, "dcaug.domain_pretrained", runtime.ranks)
     fold_frozen_bn(model)
     _place(model, runtime)
     adam = OptimConfig("adam", lr=dcaug.domain_lr or config.optim.lr, weight_decay=config.optim.weight_decay)
     teacher = EMA(model, config.teacher.decay) if has_teacher(config, "domain") else None
-    objective = ERMObjective(model, runtime.compile)
-    return Learner(model, objective, _optimizer(model, adam), teacher, GradientSum(model, runtime.ranks))
+    erm = Objective(_setup(model, config, split))
+    return Learner(model, Passes(model, runtime.compile), erm, adam, teacher, runtime.ranks)
+
+
+def _setup(model: Classifier, config: Config, split: Split) -> Setup:
+    return Setup(model.head.in_features, len(model.classes), len(split.train), config.data.batch_per_domain)
+
+
+def _layers(model: Classifier, objective: Objective, key: str) -> list[Layer]:
+    names = default_layers(model, key) if objective.layers is None else objective.layers
+    layers = [find_layer(model, name, key) for name in names]
+    if flat := [layer.name for layer in layers if layer.pixels == 1]:
+        raise UserError(f"{key} '{flat[0]}' gives a single pixel. Name earlier layers, or raise data.image_size.")
+    return layers
 
 
 def _classifier(config: ModelConfig, classes: list[str], image_size: int, key: str, ranks: Ranks) -> Classifier:
@@ -96,18 +122,3 @@ def _classifier(config: ModelConfig, classes: list[str], image_size: int, key: s
 
 def _place(model: Classifier, runtime: Runtime) -> None:
     model.to(runtime.device, memory_format=torch.channels_last)  # type: ignore[call-overload]
-
-
-def _optimizer(model: Classifier, config: OptimConfig) -> torch.optim.Optimizer:
-    groups = [
-        {"params": list(model.backbone.parameters()), "lr": config.lr * config.backbone_lr_scale},
-        {"params": list(model.head.parameters()), "lr": config.lr},
-    ]
-    if config.name != "sgd":
-        kind = torch.optim.Adam if config.name == "adam" else torch.optim.AdamW
-        return kind(groups, weight_decay=config.weight_decay, fused=True)
-    sgd = torch.optim.SGD(groups, momentum=config.momentum, weight_decay=config.weight_decay, fused=True)
-    # Fused SGD leaves these uninitialised if loss scaling skips its first step. Starting at zero is the same maths.
-    for parameter in model.parameters() if config.momentum else ():
-        sgd.state[parameter]["momentum_buffer"] = torch.zeros_like(parameter)
-    return sgd

@@ -23,7 +23,7 @@ class Progress(Protocol):
 def fit(
     record: Record,
     batches: Iterable[Batch],
-    validate: Callable[[], Evaluation],
+    validate: Callable[[], Evaluation] | None,
     skipped: SkippedFiles,
     check_signals: Callable[[], None],
     progress: Progress,
@@ -37,7 +37,7 @@ def fit(
         if evaluate or record.step % config.log_every == 0:
             record.add_log_line(progress.show)
             skipped.collect()
-        if evaluate:
+        if evaluate and validate:
             with throughput.paused(), timed("evaluation"):
                 scores = validate()
                 if not math.isfinite(scores.loss):
@@ -49,15 +49,17 @@ def fit(
 
     throughput.restart()
     review()  # the run may have stopped in the middle of an evaluation
-    for batch in batches:
+    for batch in () if record.trained else batches:
         record.add_step(batch.step, record.train_step(batch), batch.share.total)
         progress.advance(batch.step)
         review()
-        if batch.step == first and (first < config.steps or throughput.earlier[0]):
+        if batch.step == first and (first < record.last or throughput.earlier[0]):
             throughput.restart()
-        if batch.step < config.steps and record.checkpoint_is_due():
+        if not record.trained and record.checkpoint_is_due():
             record.save_checkpoint()
         check_signals()
+        if record.trained and batch.step < record.last:
+            break
 
     # Saved before an evaluation that only the last step gets: a run that is given more steps must not have had it.
     with throughput.paused():

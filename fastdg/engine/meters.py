@@ -35,7 +35,8 @@ class Figures:
 
     def take_means(self) -> dict[str, float]:
         rows, self._rows = self.read(), []
-        return {name: sum(row[name] for row in rows) / len(rows) for name in rows[0]} if rows else {}
+        columns = {name: [row[name] for row in rows if name in row] for name in {k: 0 for row in rows for k in row}}
+        return {name: sum(values) / len(values) for name, values in columns.items()}
 
 
 def diverged(symptom: str, step: int) -> TrainingError:

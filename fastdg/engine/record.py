@@ -20,7 +20,7 @@ from fastdg.engine.step import Step
 from fastdg.results.board import Board
 from fastdg.results.checkpoints import Checkpoint
 from fastdg.results.differences import Contents, fingerprint
-from fastdg.results.model_file import serialize_model
+from fastdg.results.model_file import origin, serialize_model
 from fastdg.results.run_folder import RunFolder
 
 Show = Callable[[dict[str, Any]], None]
@@ -38,8 +38,9 @@ class Selection:
 class Record:
     """Every rank keeps one, and only the first has a folder to write it to."""
 
-    def __init__(self, config: Config, images: Contents, train_step: Step, folder: RunFolder | None) -> None:
-        self.config, self.images, self.train_step, self.folder = config, images, train_step, folder
+    def __init__(self, config: Config, images: Contents, train_step: Step, folder: RunFolder | None, last: int) -> None:
+        self.config, self.images, self.train_step, self.folder, self.last = config, images, train_step, folder, last
+        self._origin = origin(train_step.learners["label"].model, config, fingerprint(images))
         self.step = self.evaluated = 0  # the last step trained, and the last one evaluated
         self.selection: Selection | None = None
         self.figures, self.throughput = Figures(), Throughput(train_step.runtime.synchronize)
@@ -56,6 +57,11 @@ class Record:
             self.folder.begin(self.config, bytes(self._metrics), self.selection.model if self.selection else None)
             if self.config.train.tensorboard:
                 self._board = Board(self.folder.tensorboard, list(map(json.loads, self._metrics.splitlines())))
+
+    @property
+    def trained(self) -> bool:
+        """Whether no step is left to take."""
+        return self.step >= self.last or bool(self.train_step.swad and self.train_step.swad.ended)
 
     def close(self) -> None:
         if self._board:
@@ -77,14 +83,17 @@ class Record:
         """Selects the first step with the best validation accuracy."""
         self.evaluated = self.step
         show(self._add_line(val_accuracy=scores.accuracy, val_loss=scores.loss, val_by_domain=scores.by_domain))
+        if self.train_step.swad:
+            self.train_step.swad.observe(scores.loss)
         if self.selection is None or scores.accuracy > self.selection.validation.accuracy:
-            self.selection = Selection(
-                self.step,
-                scores,
-                serialize_model(self.train_step.final_model, self.step, self.config, fingerprint(self.images)),
-            )
-            if self.folder:
-                write_atomically(self.folder.model, self.selection.model)
+            self.select(self.step, scores)
+
+    def select(self, step: int, scores: Evaluation) -> None:
+        """The final model, as it is now."""
+        model = serialize_model(self.train_step.final_model, step, self.config.data.pixels, self._origin)
+        self.selection = Selection(step, scores, model)
+        if self.folder:
+            write_atomically(self.folder.model, model)
 
     def checkpoint_is_due(self) -> bool:
         if every := self.config.train.checkpoint_every:
@@ -123,7 +132,7 @@ class Record:
         if choices := values.get("choices"):
             self.choices.by_operation, self.choices.unlogged = choices["by_operation"], choices["unlogged"]
         # A rate belongs to one kind of machine. With no step left, the earlier one is all there is.
-        if values["throughput"]["on"] == self._hardware() or self.step == self.config.train.steps:
+        if values["throughput"]["on"] == self._hardware() or self.trained:
             self.throughput.earlier = tuple(values["throughput"]["images_and_seconds"])
 
     def _hardware(self) -> str:

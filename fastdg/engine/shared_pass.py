@@ -14,7 +14,8 @@ from torch.autograd.graph import saved_tensors_hooks
 from fastdg.engine.learners import Learner
 from fastdg.engine.runtime import Runtime
 from fastdg.errors import first_line
-from fastdg.methods.objectives import Features
+from fastdg.methods.objective import overrides
+from fastdg.methods.passes import Features
 
 PROBE_BATCH = 3
 
@@ -23,7 +24,7 @@ class SharedPass:
     """Call it as the student's judge, and then `take` the features to train on."""
 
     def __init__(self, learner: Learner) -> None:
-        self._features = learner.objective.features
+        self._features = learner.passes.features
         self._head = learner.for_inference(averaged=False).head
         self._passes: list[tuple[Features, list[Tensor]]] = []
 
@@ -75,6 +76,8 @@ def why_not_exact(learner: Learner, runtime: Runtime, batch_size: int) -> str | 
     model = learner.model
     if any(norm.training for norm in model.batch_norms()):
         return "its batch norm is not frozen"
+    if overrides(learner.objective, "mix") or learner.passes.layers:
+        return "its objective changes the images or a layer's output"
     count = batch_size if runtime.compiled else PROBE_BATCH  # another shape would compile to another graph
     shape = 2 * count, 3, model.image_size, model.image_size
     both = torch.randint(256, shape, dtype=torch.uint8, device=runtime.device)
@@ -96,7 +99,7 @@ def why_not_exact(learner: Learner, runtime: Runtime, batch_size: int) -> str | 
                 return "its backbone does not do the same in training as in eval mode"
         ours = gradients(shared.take(chose_wider))
         with runtime.autocast():
-            direct = learner.objective.features(chosen)
+            direct = learner.passes.features(chosen)
         if any(map(differ, ours, gradients(direct))):
             return "its backbone does not keep its activations sample by sample"
     except (RuntimeError, ValueError) as error:

@@ -11,6 +11,8 @@ from fastdg.config import Config
 from fastdg.data.split import Split
 from fastdg.engine.batches import Batch, Views
 from fastdg.engine.learners import build_learners
+from fastdg.engine.losses import Backward
+from fastdg.engine.optimizers import restart, set_rate
 from fastdg.engine.runtime import Runtime
 from fastdg.engine.shared_pass import SharedPass, why_not_exact
 from fastdg.errors import UserError
@@ -18,8 +20,9 @@ from fastdg.kernels.dispatch import use_triton
 from fastdg.kernels.noise import check_noise
 from fastdg.kernels.select import check_select
 from fastdg.methods.dcaug import REWARDS, DCAug, Judge, Task
-from fastdg.methods.objectives import MicroBatches
-from fastdg.randomness import torch_seed
+from fastdg.methods.objective import Samples
+from fastdg.models.swad import SWAD
+from fastdg.randomness import Purpose, generator, torch_seed
 from fastdg.timing import timed
 
 log = logging.getLogger(__name__)
@@ -27,7 +30,7 @@ log = logging.getLogger(__name__)
 
 class Step:
     def __init__(self, config: Config, split: Split, runtime: Runtime) -> None:
-        self.seed, self.runtime, self.sources = config.seed, runtime, list(split.train)
+        self.config, self.runtime, self.sources = config, runtime, list(split.train)
         self.share = runtime.ranks.share(config.data.batch_per_domain * len(split.train))
         if self.share.total < runtime.ranks.count:
             raise UserError(
@@ -40,7 +43,8 @@ class Step:
         self.inference_batch = 2 * at_once
         torch.manual_seed(torch_seed(config.seed, step=0))
         self.learners = build_learners(config, split, runtime)
-        self._check_batch_norm(in_parts=at_once < largest_share)
+        self._check_batch(in_parts=at_once < largest_share)
+        self.swad = SWAD(self.learners["label"].model, config.swad) if config.swad.enabled else None
         self.final_model = self.learners["label"].for_inference(averaged=config.teacher.final)
         self.views = Views(config, runtime)
         self.scaler = torch.amp.GradScaler(runtime.device.type, enabled=runtime.precision == "fp16")
@@ -60,7 +64,7 @@ class Step:
     def __call__(self, batch: Batch) -> dict[str, Tensor]:
         """Trains on the batch. The figures that it returns are the whole batch's, as scalars on the device."""
         self.runtime.begin_step()
-        torch.manual_seed(torch_seed(self.seed, batch.step, self.runtime.ranks.number))
+        torch.manual_seed(torch_seed(self.config.draws, batch.step, self.runtime.ranks.number))
         truth: dict[Task, Tensor] = {"label": batch.labels, "domain": batch.domains}
         figures = {}
         for learner in self.learners.values():
@@ -74,32 +78,35 @@ class Step:
             self.last_choices = batch.share.gather(chose_wider.float())
             figures["wider_fraction"] = chose_wider.sum() / batch.share.total
 
+        set_rate(self.learners["label"].optimizer, self.config.optim, batch.step, self.config.train.steps)
         for task, learner in self.learners.items():
-            parts = list(zip(images.tensor_split(self.parts), truth[task].tensor_split(self.parts), strict=True))
-            figures["loss" if task == "label" else f"{task}_loss"] = self._backward(task, parts, chose_wider, batch)
+            losses = self._backward(task, chose_wider, batch.step)(images, self._samples(task, batch), self.parts)
+            figures |= {name if task == "label" else f"{task}_{name}": value for name, value in losses.items()}
             with timed("optimiser"):
+                if learner.objective.restarts_optimizer(batch.step):
+                    restart(learner.optimizer)
                 self.scaler.step(learner.optimizer)
             if learner.teacher:
                 with timed("EMA"):
                     learner.teacher.update()
+        if self.swad:
+            with timed("SWAD"):
+                self.swad.update(batch.step)
         self.scaler.update()
         return dict(zip(figures, self.runtime.ranks.sum(torch.stack(list(figures.values()))), strict=True))
 
-    def _backward(self, task: Task, parts: MicroBatches, chose_wider: Tensor, batch: Batch) -> Tensor:
-        """Leaves the whole batch's gradient in the task's model, and returns this rank's part of the loss."""
-        learner, losses = self.learners[task], []
-        with self.runtime.autocast():
-            learner.objective.begin(parts, batch.share, batch.step)
-        for images, labels in parts:
-            with self.runtime.autocast():
-                with timed("forward"):
-                    shared = self.shared.get(task)
-                    features = shared.take(chose_wider) if shared else learner.objective.features(images)
-                loss = learner.objective.loss(features, labels, batch.step) * (len(labels) / batch.share.total)
-            losses.append(loss.detach())
-            with timed("backward"):
-                learner.gradients.backward(self.scaler.scale(loss), last=len(losses) == len(parts))
-        return torch.stack(losses).sum()
+    def _backward(self, task: Task, chose_wider: Tensor, step: int) -> Backward:
+        learner, shared = self.learners[task], self.shared.get(task)
+        forward = (lambda _: shared.take(chose_wider)) if shared else learner.passes.features
+        head_only = task == "label" and step <= self.config.train.head_warmup
+        return Backward(learner, self.runtime, self.scaler, forward, self.config.sfa.gamma, head_only)
+
+    def _samples(self, task: Task, batch: Batch) -> Samples:
+        total, count = batch.share.total, len(self.sources)
+        domains = torch.arange(total, device=batch.labels.device) // (total // count)
+        labels = batch.share.gather(batch.labels) if task == "label" else domains
+        rng = generator(self.config.draws, batch.step, Purpose.OBJECTIVE)
+        return Samples(batch.step, labels, domains, total // count, rng, batch.share)
 
     def _judge(self, judge: Judge) -> Callable[[Tensor], Tensor]:
         learner = self.learners[judge.task]
@@ -112,7 +119,12 @@ class Step:
         model = self.runtime.compile(learner.for_inference(judge.averaged))
         return lambda both: torch.cat([model(part) for part in both.tensor_split(self.parts)])
 
-    def _check_batch_norm(self, in_parts: bool) -> None:
+    def _check_batch(self, in_parts: bool) -> None:
+        if in_parts and self.learners["label"].passes.layers:
+            raise UserError(
+                f"train.micro_batch would change the result, since {self.config.objective.name} works on a layer's "
+                "output for the whole batch at once. Use more processes, or lower data.batch_per_domain."
+            )
         if not any(norm.training for learner in self.learners.values() for norm in learner.model.batch_norms()):
             return
         if self.share.total == 1:

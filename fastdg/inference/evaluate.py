@@ -1,8 +1,8 @@
 """A saved model's accuracy, on its run's own split or on other data."""
 
 import logging
-from collections.abc import Mapping
-from contextlib import closing
+from collections.abc import Iterator, Mapping
+from contextlib import closing, contextmanager
 from copy import deepcopy
 from pathlib import Path
 from typing import Any
@@ -20,9 +20,10 @@ from fastdg.data.split import UNSEEN, Split, split_index
 from fastdg.data.synthetic import data_root
 from fastdg.data.vetting import vet
 from fastdg.engine.evaluation import Evaluator
+from fastdg.engine.runtime import Runtime
 from fastdg.errors import UserError, listed
 from fastdg.inference.serving import serve
-from fastdg.results.model_file import model_path, training_settings
+from fastdg.results.model_file import model_path, stored_origin, training_settings
 from fastdg.results.own_data import as_the_run_had_it
 
 log = logging.getLogger(__name__)
@@ -39,22 +40,20 @@ def evaluate(run: Path, given: Settings) -> dict[str, Any]:
             raise UserError(
                 f"{key} is fixed by the model. `evaluate` takes other data keys, and {', '.join(HOW_TO_RUN)}."
             )
-    stored, trained_on = training_settings(run)
-    stored = {
-        key: value
-        for key, value in stored.items()
-        if key not in HOW_TO_RUN and (key, value) != ("data.backend", "dali")
-    }  # which may not be installed here
+    stored, trained_on = portable_settings(run)
     config = build(stored | given)
     model, runtime = serve(run, config.train)
 
     index = (
-        _own_index(run, config, trained_on, "data.root" in given) if set(given) <= {*HOW_TO_RUN, *HOW_TO_READ} else None
+        own_index(run, config, trained_on, "data.root" in given) if set(given) <= {*HOW_TO_RUN, *HOW_TO_READ} else None
     )
     sets: dict[str, Mapping[str, Ints]]
     if index:
         split = split_index(index, config.data, config.seed)
         sets = {"source validation": split.validation, "target": split.target}
+        if stored_origin(run).get("retrained"):
+            log.info("the model was retrained on its validation images, so they are not measured")
+            del sets["source validation"]
     else:
         forgotten = OF_ONE_DATA_SET if "data.root" in given else ("data.sources", "data.target")
         config = build(
@@ -65,9 +64,7 @@ def evaluate(run: Path, given: Settings) -> dict[str, Any]:
         sets = {"all images": split.target}
         log.info("measuring every image of each domain. Any that the model was trained on will flatter it")
 
-    at_once = 2 * (config.train.micro_batch or config.data.batch_per_domain * max(1, len(split.train)))
-    with closing(Loader(choose_backend(config.data.backend), index, config.data, at_once, runtime.device)) as loader:
-        measure = Evaluator(index, split, loader, at_once, runtime)
+    with evaluator(config, index, split, runtime) as (measure, loader):
         scores = {name: measure(model, parts) for name, parts in sets.items() if parts}
     return {
         "format": 1,
@@ -80,7 +77,20 @@ def evaluate(run: Path, given: Settings) -> dict[str, Any]:
     }
 
 
-def _own_index(run: Path, config: Config, trained_on: str | None, may_be_other: bool) -> Index | None:
+def portable_settings(run: Path) -> tuple[Settings, str | None]:
+    """As `training_settings`, without the device and the loader, which this machine may not have."""
+    stored, trained_on = training_settings(run)
+    return {k: v for k, v in stored.items() if k not in HOW_TO_RUN and (k, v) != ("data.backend", "dali")}, trained_on
+
+
+@contextmanager
+def evaluator(config: Config, index: Index, split: Split, runtime: Runtime) -> Iterator[tuple[Evaluator, Loader]]:
+    at_once = 2 * (config.train.micro_batch or config.data.batch_per_domain * max(1, len(split.train)))
+    with closing(Loader(choose_backend(config.data.backend), index, config.data, at_once, runtime.device)) as loader:
+        yield Evaluator(index, split, loader, at_once, runtime), loader
+
+
+def own_index(run: Path, config: Config, trained_on: str | None, may_be_other: bool) -> Index | None:
     """If the data is what the run saw, wherever it lies now. With any other, the run's split would mean nothing."""
     try:
         index = build_index(data_root(config.data.root), config.data)

@@ -5,10 +5,13 @@
 """
 
 import math
-from typing import Any
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
+from torch.nn.modules.batchnorm import _BatchNorm
 
 from fastdg.errors import suggest
 from fastdg.kernels.covariance import ClassCovariance, fit_buffers
@@ -58,6 +61,41 @@ class SFA(nn.Module):
         self.register_buffer("window", torch.zeros(0, channels))
         self.register_buffer("window_labels", torch.zeros(0, dtype=torch.int64))
         self.window_batches = 0  # not a buffer: deciding to update must not read the device
+        self._attached: tuple[nn.Module, nn.Module] | None = None
+
+    def attach(self, model: nn.Module, layer: str) -> Self:
+        """Names the module of `model` whose output gets the noise inside `noisy`. The model itself stays as it is."""
+        modules = dict(model.named_modules(remove_duplicate=False))
+        if layer not in modules:
+            raise ValueError(f"unknown layer '{layer}'. {suggest(layer, filter(None, modules))}")
+        self._attached = model, modules[layer]  # in a tuple, or they would be part of this module
+        return self
+
+    @contextmanager
+    def noisy(self, labels: Tensor) -> Iterator[None]:
+        """A call of the attached model inside this block goes through ẑ, and leaves batch norm's statistics alone."""
+        if self._attached is None:
+            raise RuntimeError("call attach(model, layer) first")
+        (model, layer), calls = self._attached, []
+
+        def add(_layer: nn.Module, _inputs: object, z: object) -> object:
+            if not isinstance(z, Tensor):
+                raise TypeError(f"the attached layer gives a {type(z).__name__}. Attach to one that gives a tensor")
+            calls.append(z.shape)
+            return self.to(z.device)(z, labels) if model.training else z
+
+        norms = [m for m in model.modules() if isinstance(m, _BatchNorm) and m.training and m.track_running_stats]
+        try:
+            for norm in norms:
+                norm.track_running_stats = False
+            # Compiled code would not see a hook that was added after it was compiled.
+            with layer.register_forward_hook(add), torch.compiler.set_stance("force_eager"):
+                yield
+        finally:
+            for norm in norms:
+                norm.track_running_stats = True
+        if not calls:
+            raise RuntimeError("the attached layer did not run inside `noisy`, so no noise was added")
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]  # the window grows, which would recompile at every step
     def forward(self, z: Tensor, labels: Tensor) -> Tensor:

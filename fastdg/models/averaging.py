@@ -15,7 +15,7 @@ class EMA:
         self.model = copy.deepcopy(student).eval().requires_grad_(False)
         self.decay = decay
         self.updates = 0
-        self._own, self._students = _averaged(self.model), _averaged(student)
+        self._own, self._students = ([*averaged(model).values()] for model in (self.model, student))
 
     @torch.no_grad()
     def update(self) -> None:
@@ -26,8 +26,8 @@ class EMA:
         self.updates += 1
 
 
-def _averaged(model: Classifier) -> list[Tensor]:
+def averaged(model: Classifier) -> dict[str, Tensor]:
     """The weights, and BN's statistics if they move: averaged weights need the statistics that go with them."""
-    norms = [] if model.config.freeze_bn else model.batch_norms()
-    statistics = [value for norm in norms for value in (norm.running_mean, norm.running_var) if value is not None]
-    return [*model.parameters(), *statistics]
+    moving = () if model.config.freeze_bn else (".running_mean", ".running_var")
+    statistics = {name: value for name, value in model.named_buffers() if name.endswith(moving)}
+    return dict(model.named_parameters()) | statistics

@@ -25,7 +25,7 @@ DIGITS, ALEXNET = "digits_cnn", "alexnet"
 class Backbone:
     network: nn.Module  # normalised images -> features [N, F]
     head_name: str  # what the original model calls its classifier
-    sfa_layer: str | None  # the paper's "penultimate" layer, where it can be told
+    quarters: list[str]  # where they can be told: MixStyle's layers. The last is SFA's "penultimate" one
     mean: tuple[float, ...] = (0.485, 0.456, 0.406)
     std: tuple[float, ...] = (0.229, 0.224, 0.225)
 
@@ -53,7 +53,7 @@ def create_backbone(name: str, pretrained: bool | str, image_size: int, key: str
 
     try:
         if name == DIGITS:
-            backbone = Backbone(DigitsCNN(), "fc", "blocks.2")
+            backbone = Backbone(DigitsCNN(), "fc", ["blocks.0", "blocks.1", "blocks.2"])
         elif name == ALEXNET:
             backbone = _alexnet(pretrained is True)
         else:
@@ -120,7 +120,7 @@ def _check_covers(weights: dict[str, Tensor], network: nn.Module) -> None:
 def _alexnet(download: bool) -> Backbone:
     network = torchvision.models.alexnet(weights="IMAGENET1K_V1" if download else None)
     network.classifier[6] = nn.Identity()
-    return Backbone(network, "classifier.6", "features.8")
+    return Backbone(network, "classifier.6", ["features.2", "features.5", "features.8"])
 
 
 def _timm(name: str, download: bool, weights: dict[str, Tensor] | None, image_size: int) -> Backbone:
@@ -128,21 +128,22 @@ def _timm(name: str, download: bool, weights: dict[str, Tensor] | None, image_si
     if (published := get_pretrained_cfg(name)) and published.fixed_input_size:
         options["img_size"] = image_size
     if weights is not None:  # through timm, which resizes position embeddings
-        options["pretrained_cfg_overlay"] = {"state_dict": dict(weights), "custom_load": False, "source": ""}
+        overlay = {"state_dict": dict(weights), "custom_load": False, "source": ""}
+        # timm drops the file's head only if it expects one, and DINOv2 is published without.
+        options["pretrained_cfg_overlay"] = overlay | {"num_classes": 1000}
     network: Any = timm.create_model(name, pretrained=download or weights is not None, num_classes=0, **options)
     card = network.pretrained_cfg
     card.pop("state_dict", None)
     head = card["classifier"] or "head"
-    return Backbone(
-        network, head if isinstance(head, str) else head[0], _penultimate(network), card["mean"], card["std"]
-    )
+    return Backbone(network, head if isinstance(head, str) else head[0], _quarters(network), card["mean"], card["std"])
 
 
-def _penultimate(network: Any) -> str | None:
-    """The output of the stage before the last, or three quarters of the way through a transformer of one stage."""
+def _quarters(network: Any) -> list[str]:
+    """The three stages before the last, or the blocks that end a quarter of a transformer with one stage."""
     stages = getattr(network, "feature_info", [])
     stages = list(getattr(stages, "info", stages))
-    if len(stages) < 2:
-        return None
-    one_stage = len({stage["reduction"] for stage in stages}) == 1
-    return str(stages[len(stages) * 3 // 4 - 1 if one_stage else -2]["module"])
+    if len({stage["reduction"] for stage in stages}) == 1:
+        chosen = [stages[end - 1] for quarter in (1, 2, 3) if (end := len(stages) * quarter // 4)]
+    else:
+        chosen = stages[-4:-1]
+    return list(dict.fromkeys(str(stage["module"]) for stage in chosen))

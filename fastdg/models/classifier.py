@@ -38,10 +38,20 @@ class Head(nn.Linear):
 
     def forward(self, features: Tensor) -> Tensor:
         with torch.autocast(features.device.type, enabled=False):
-            features = features.to(self.weight.dtype)
-            if self.feature_scale is not None:
-                features = self.feature_scale * F.normalize(features, dim=1)
-            return F.linear(F.dropout(features, self.dropout, self.training), self.weight, self.bias)
+            return F.linear(self.prepare(features), self.weight, self.bias)
+
+    def prepare(self, features: Tensor) -> Tensor:
+        """The pooled feature, as the linear layer sees it."""
+        features = features.to(self.weight.dtype)
+        if self.feature_scale is not None:
+            features = self.feature_scale * F.normalize(features, dim=1)
+        return F.dropout(features, self.dropout, self.training)
+
+    def linear(self) -> nn.Linear:
+        """The linear layer alone, around the very same weights."""
+        layer = nn.Linear(self.in_features, self.out_features, device="meta")
+        layer.weight, layer.bias = self.weight, self.bias
+        return layer
 
 
 class Classifier(nn.Module):
@@ -51,7 +61,7 @@ class Classifier(nn.Module):
         super().__init__()
         backbone = create_backbone(config.name, config.pretrained, image_size, key)
         self.config, self.classes, self.image_size = config, classes, image_size
-        self.head_name, self.sfa_layer = backbone.head_name, backbone.sfa_layer
+        self.head_name, self.quarters = backbone.head_name, backbone.quarters
         self.normalize = Normalize(backbone.mean, backbone.std)
         self.backbone = backbone.network
         try:

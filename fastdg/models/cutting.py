@@ -1,6 +1,8 @@
-"""Cuts a classifier in two at a named layer, so that the part below runs once and the part above can run twice."""
+"""Cuts a classifier at named layers, so that their outputs can be changed and what lies above can run twice."""
 
+from collections.abc import Collection
 from dataclasses import dataclass
+from itertools import permutations
 
 import torch
 from timm.models import get_notrace_functions
@@ -9,6 +11,8 @@ from torch import Tensor, fx, nn
 from fastdg.errors import UserError, first_line, suggest
 from fastdg.models.classifier import Classifier
 
+POOLED = ""
+
 
 @dataclass(frozen=True)
 class Layer:
@@ -16,18 +20,16 @@ class Layer:
     module: nn.Module
     channels: int
     channel_dim: int
+    pixels: int  # or tokens
 
 
-def find_layer(model: Classifier, name: str) -> Layer:
-    """`name` may be "auto", for the layer that the SFA paper calls penultimate."""
+def find_layer(model: Classifier, name: str, key: str = "sfa.layer") -> Layer:
+    """`name` may be "auto", for the layer that the SFA paper calls penultimate. `key` is for messages."""
     modules = {name: module for name, module in model.backbone.named_modules() if name}
     if name == "auto":
-        if model.sfa_layer not in modules:
-            parts = ", ".join(name for name, _ in model.backbone.named_children())
-            raise UserError(f"{model.config.name} has no default for sfa.layer. Name a module in one of: {parts}.")
-        name = str(model.sfa_layer)
+        name = default_layers(model, key)[-1]
     if name not in modules:
-        raise UserError(f"unknown sfa.layer '{name}' in {model.config.name}. {suggest(name, modules)}")
+        raise UserError(f"unknown {key} '{name}' in {model.config.name}. {suggest(name, modules)}")
 
     outputs: list[object] = []
     was_training = model.training
@@ -35,12 +37,19 @@ def find_layer(model: Classifier, name: str) -> Layer:
         model.eval()(model.probe())
     model.train(was_training)
     if len(outputs) != 1:
-        raise UserError(f"sfa.layer '{name}' runs {len(outputs)} times in a forward pass. Name one that runs once.")
+        raise UserError(f"{key} '{name}' runs {len(outputs)} times in a forward pass. Name one that runs once.")
     (z,) = outputs
     if not isinstance(z, Tensor) or z.ndim not in (2, 3, 4) or len(z) != 1:
-        raise UserError(f"sfa.layer '{name}' does not give one feature map for each image. Name the block around it.")
+        raise UserError(f"{key} '{name}' does not give one feature map for each image. Name the block around it.")
     channel_dim = _channel_dim(z, str(getattr(model.backbone, "output_fmt", "")))
-    return Layer(name, modules[name], z.shape[channel_dim], channel_dim)
+    return Layer(name, modules[name], z.shape[channel_dim], channel_dim, z[0].numel() // z.shape[channel_dim])
+
+
+def default_layers(model: Classifier, key: str) -> list[str]:
+    if not (model.quarters and set(model.quarters) <= set(dict(model.backbone.named_modules()))):
+        parts = ", ".join(name for name, _ in model.backbone.named_children())
+        raise UserError(f"{model.config.name} has no default for {key}. Name a module in one of: {parts}.")
+    return model.quarters
 
 
 def _channel_dim(z: Tensor, output_format: str) -> int:
@@ -52,45 +61,47 @@ def _channel_dim(z: Tensor, output_format: str) -> int:
 
 
 class _PathTracer(fx.Tracer):
-    """Opens only the modules that contain the layer. All the others run as they are."""
+    """Opens only the modules that contain a layer. All the others run as they are."""
 
-    def __init__(self, path: str) -> None:
+    def __init__(self, paths: Collection[str]) -> None:
         super().__init__(autowrap_functions=tuple(get_notrace_functions()))
-        self.path = path
+        self.paths = paths
 
     def is_leaf_module(self, module: nn.Module, name: str) -> bool:
-        return not self.path.startswith(f"{name}.")
+        return not any(path.startswith(f"{name}.") for path in self.paths)
 
 
-def cut(model: Classifier, layer: str) -> tuple[nn.Module, nn.Module]:
-    """`below(images)` gives (z, *others) and `above(z, *others)` the pooled feature, with the model's own weights.
+def cut(model: Classifier, *layers: str) -> dict[str, nn.Module]:
+    """The pieces in their order, each under the name of the layer that ends it, and with the model's own weights.
 
-    The others are the values that go around the layer, such as a residual block's shortcut.
+    The first takes images. Each gives (z, *others) for the next to take, and the last, POOLED, gives the pooled
+    feature. The others are the values that go around the layer, such as a residual block's shortcut.
     """
-    path = f"backbone.{layer}"
+    names = {f"backbone.{layer}": layer for layer in layers}
+    for outer, inner in permutations(layers, 2):
+        if inner.startswith(f"{outer}."):
+            raise UserError(f"the layer '{inner}' is inside '{outer}'. Name layers that follow one another.")
     try:
-        *nodes, head, _ = list(_PathTracer(path).trace(model).nodes)
+        *nodes, head, _ = list(_PathTracer(names).trace(model).nodes)
     except Exception as error:  # tracing runs the backbone's own code on stand-ins, and that may raise anything
         raise UserError(
-            f"{model.config.name} cannot be cut at sfa.layer '{layer}' ({first_line(error)}). "
+            f"{model.config.name} cannot be cut at {', '.join(layers)} ({first_line(error)}). "
             "Name a module that is less deeply nested."
         ) from None
-    z = next(node for node in nodes if node.op == "call_module" and node.target == path)
-    early, late = nodes[: nodes.index(z) + 1], nodes[nodes.index(z) + 1 :]
-    crossing = [z, *(node for node in early[:-1] if not set(node.users).isdisjoint(late))]
 
-    below, above = fx.Graph(), fx.Graph()
-    copies: dict[fx.Node, fx.Node] = {}
-    for node in early:
-        copies[node] = below.node_copy(node, copies.__getitem__)
-    below.output(tuple(copies[node] for node in crossing))
-
-    inputs = [above.placeholder(f"crossing_{number}") for number in range(len(crossing))]
-    copies = {node: above.call_function(_private, (value,)) for node, value in zip(crossing, inputs, strict=True)}
-    for node in late:
-        copies[node] = above.node_copy(node, copies.__getitem__)
-    above.output(copies[head.all_input_nodes[0]])
-    return fx.GraphModule(model, below), fx.GraphModule(model, above)
+    pieces: dict[str, nn.Module] = {}
+    graph, copies = fx.Graph(), dict[fx.Node, fx.Node]()
+    for number, node in enumerate(nodes):
+        copies[node] = graph.node_copy(node, copies.__getitem__)
+        if node.op == "call_module" and node.target in names:
+            later = {*nodes[number + 1 :], head}
+            crossing = [node, *(early for early in nodes[:number] if not later.isdisjoint(early.users))]
+            graph.output(tuple(copies[value] for value in crossing))
+            pieces[names[node.target]], graph = fx.GraphModule(model, graph), fx.Graph()
+            inputs = {value: graph.placeholder(f"crossing_{place}") for place, value in enumerate(crossing)}
+            copies = {value: graph.call_function(_private, (given,)) for value, given in inputs.items()}
+    graph.output(copies[head.all_input_nodes[0]])
+    return pieces | {POOLED: fx.GraphModule(model, graph)}
 
 
 def _private(value: object) -> object:

@@ -7,6 +7,7 @@ change class in place, and every parameter keeps its name.
 """
 
 from collections import Counter, defaultdict
+from collections.abc import Collection
 from typing import Any
 
 import torch
@@ -41,23 +42,22 @@ class AbsorbedNormAct(BatchNormAct2d):
 ABSORBED: dict[type, type] = {nn.BatchNorm2d: AbsorbedNorm, BatchNormAct2d: AbsorbedNormAct}
 
 
-def fold_frozen_bn(model: Classifier, keep: nn.Module | None = None) -> None:
-    """Folds each pair where that is exact. The output of the module `keep` stays what it was."""
+def fold_frozen_bn(model: Classifier, keep: Collection[nn.Module] = ()) -> None:
+    """Folds each pair where that is exact. The outputs of the modules in `keep` stay what they were."""
     if model.config.freeze_bn:
         for conv, norm in _exact_pairs(model, keep):
             conv.__class__, norm.__class__ = FoldedConv, ABSORBED[type(norm)]
             conv.absorbed = (norm,)
 
 
-def _exact_pairs(model: Classifier, keep: nn.Module | None) -> list[tuple[Any, Any]]:
+def _exact_pairs(model: Classifier, keep: Collection[nn.Module]) -> list[tuple[Any, Any]]:
     """A pair is exact if each runs once and nothing else reads the convolution's output. Autograd's graph tells."""
-    read: dict[nn.Module | None, list[Any]] = defaultdict(list)  # by module, a graph node for each call
-    made: dict[nn.Module | None, list[Any]] = defaultdict(list)
+    read: dict[nn.Module, list[Any]] = defaultdict(list)  # by module, a graph node for each call
+    made: dict[nn.Module, list[Any]] = defaultdict(list)
     norms = [m for m in model.batch_norms() if type(m) in ABSORBED and m.affine and m.track_running_stats]
     convs = [m for m in model.modules() if type(m) is nn.Conv2d]
     hooks = [m.register_forward_pre_hook(lambda m, inputs: read[m].append(inputs[0].grad_fn)) for m in norms]
-    for module in {*convs, keep} - {None}:
-        assert module is not None
+    for module in {*convs, *keep}:
         hooks.append(module.register_forward_hook(lambda m, _, out: made[m].append(getattr(out, "grad_fn", None))))
     was_training = model.training
     with torch.enable_grad():
@@ -66,7 +66,7 @@ def _exact_pairs(model: Classifier, keep: nn.Module | None) -> list[tuple[Any, A
     for hook in hooks:
         hook.remove()
 
-    readers.update(made[keep])
+    readers.update(node for module in keep for node in made[module])
     source = {made[conv][0]: conv for conv in convs if len(made[conv]) == 1 and readers[made[conv][0]] == 1}
     return [(source[read[norm][0]], norm) for norm in norms if len(read[norm]) == 1 and read[norm][0] in source]
 

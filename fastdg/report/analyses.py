@@ -15,7 +15,7 @@ from torch import Tensor
 from fastdg.augment.policies import draw_policy
 from fastdg.engine.batches import Batch
 from fastdg.errors import UserError
-from fastdg.methods.objectives import Features, SFAObjective
+from fastdg.methods.passes import Features, SFAPasses
 from fastdg.models.cutting import find_layer
 from fastdg.randomness import Purpose, generator
 from fastdg.report.drawing import COLOURS, WIDTH, Plate, Unavailable, colour, legend, panels, short
@@ -67,7 +67,7 @@ def _gallery(run: Run) -> tuple[str, Figure]:
     for batch in probe.batches("train", 8 * SHOWN):
         weak, wider = probe.step.views(batch)
         _, kept, rewards = probe.choose(batch, weak, wider)
-        rng = generator(probe.config.seed, batch.step, Purpose.WIDER)
+        rng = generator(probe.config.draws, batch.step, Purpose.WIDER)
         stage = draw_policy(probe.config.augment, weak.shape[-1], len(weak), rng)[0]
         ops = [f"{op} {value:.3g}" if value else op for op, value in zip(stage.ops, stage.magnitudes, strict=True)]
         found += zip(
@@ -140,24 +140,19 @@ def _features(runs: dict[str, Run]) -> tuple[str, Figure]:
     for name, probe in probes.items():
         torch.manual_seed(0)
         layer = find_layer(probe.model, config.sfa.layer)
-        objective = SFAObjective(
-            probe.model,
-            layer,
-            replace(config.sfa, update_every=1, discount=0, warmup=0, noisy_updates_bn=True),
-            0,
-            lambda f: f,
-        )
+        at_once = replace(config.sfa, update_every=1, discount=0, warmup=0, noisy_updates_bn=True)
+        sfa = SFAPasses(probe.model, lambda f: f, (), layer, at_once, seed=0)
         clouds: dict[str, tuple[Tensor, Tensor]] = {}
         for part in parts:
             batches = probe.batches(part, IMAGES)
             labels = torch.cat([batch.labels for batch in batches])
-            passes = [objective.features(batch.images) for batch in batches]
+            passes = [sfa.features(batch.images) for batch in batches]
             clouds["sources" if part == "validation" else part] = (
                 torch.cat([features[0] for features in passes]),
                 labels,
             )
             if part == "validation":
-                clouds["sources, with noise"] = _with_noise(objective, passes, batches), labels
+                clouds["sources, with noise"] = _with_noise(sfa, passes, batches), labels
         points = torch.nn.functional.normalize(torch.cat([features for features, _ in clouds.values()])).cpu().numpy()
         flat = TSNE(
             perplexity=min(30, (len(points) - 1) / 3), random_state=0, init="random", max_iter=600
@@ -177,10 +172,10 @@ def _features(runs: dict[str, Run]) -> tuple[str, Figure]:
     )
 
 
-def _with_noise(objective: SFAObjective, passes: list[Features], batches: list[Batch]) -> Tensor:
+def _with_noise(sfa: SFAPasses, passes: list[Features], batches: list[Batch]) -> Tensor:
     """ξ is drawn from each batch's own covariance."""
     noisy = []
-    for (_, z, *around), batch in zip(passes, batches, strict=True):
-        objective.begin([(batch.images, batch.labels)], batch.share, batch.step)
-        noisy.append(objective.above(objective.sfa(z, batch.labels), *around))
-    return torch.cat(noisy)
+    for features, batch in zip(passes, batches, strict=True):
+        sfa.begin([batch.images], batch.labels, batch.share, batch.step)
+        noisy.append(sfa.noisy(features, batch.labels))
+    return torch.cat([pooled for pooled in noisy if pooled is not None])

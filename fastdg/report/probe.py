@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from fastdg.config.schema import ObjectiveConfig, SWADConfig
 from fastdg.data.indexing import build_index
 from fastdg.data.loader import Loader
 from fastdg.data.plan import evaluation_requests
@@ -54,11 +55,16 @@ class Probe:
             replace(config.dcaug, domain_pretrained=False),
             replace(config.train, micro_batch=None),
         )
+        config.objective, config.swad = (
+            ObjectiveConfig(),
+            SWADConfig(),
+        )  # a report runs no code that a run's folder names
         step = Step(config, self.split, Runtime(self.device, "fp32", compiled=False))
         if step.dcaug:
             if not (checkpoint := self.folder.checkpoints.newest()):
                 raise Unavailable(f"{self.run.folder} has no checkpoint, which holds the student and the teacher.")
-            restore_training_state(step, checkpoint.tensors, checkpoint.values["step"])
+            state = {name: value for name, value in checkpoint.tensors.items() if "/objective" not in name}
+            restore_training_state(step, state, checkpoint.values["step"])
         return step
 
     def batches(self, part: str, count: int) -> list[Batch]:

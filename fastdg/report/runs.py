@@ -11,7 +11,7 @@ from typing import Any
 from fastdg.config import Config
 from fastdg.config.checks import KEYS, build, flatten
 from fastdg.errors import UserError
-from fastdg.results.formats import RESULT_FORMAT, stored_keys
+from fastdg.results.formats import BEFORE_RETRAINING, RESULT_FORMAT, stored_keys
 from fastdg.sweep.manifest import read_manifest
 
 log = logging.getLogger(__name__)
@@ -56,7 +56,8 @@ def find_runs(root: Path) -> list[Run]:
         planned |= {folder / name: entry for name, entry in read_manifest(folder).items() if fresh}
         if fresh and (own := stored_keys(folder)):
             keys[folder] = own
-        folders[:] = sorted(name for name in folders if fresh and folder not in keys and not name.startswith("."))
+        below = (name for name in folders if name != BEFORE_RETRAINING and not name.startswith("."))
+        folders[:] = sorted(below) if fresh and folder not in keys else []
     runs = []
     for folder in {**planned, **keys}:
         entry = planned.get(folder, {"keys": {}, "rows": []})

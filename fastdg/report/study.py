@@ -7,13 +7,14 @@ from pathlib import Path
 from typing import Any
 
 from fastdg.config.checks import KEYS
-from fastdg.config.presets import METHOD_KEYS, PRESETS
+from fastdg.config.presets import PRESETS
 from fastdg.report.runs import Run
 from fastdg.results.differences import MAY_CHANGE
 
 # Runs that differ in these are other experiments, and not rivals: each value gets a row.
 ROW_KEYS = ["model.name", "model.pretrained", "data.image_size", "data.sources", "data.split", "data.holdout"]
 ROW_KEYS += ["data.pixels", "data.rename", "data.columns"]
+PARTS = ["augment.policy", "dcaug.reward", "sfa.enabled", "objective.name", "teacher.final", "swad.enabled"]
 NO_SETTING = (MAY_CHANGE - {"train.steps"}) | {"seed", "data.target", "train.log_every"}
 
 Choice = Callable[[Run], float]
@@ -72,9 +73,8 @@ class Study:
         fair = [erm for erm in erms if all(erm.split_by.get(key) == row.split_by.get(key) for key in ROW_KEYS)]
         if len({repr(erm.split_by) for erm in fair}) > 1:
             fair = [erm for erm in fair if erm.split_by == row.split_by]
-        if not fair or row in fair or self.saw_other_images(row, erm := max(fair, key=lambda erm: len(erm.runs))):
-            return None
-        return erm
+        erm = max(fair, key=lambda erm: len(erm.runs), default=None)
+        return None if erm is None or erm is row or self.saw_other_images(row, erm) else erm
 
     def saw_other_images(self, *rows: Row) -> bool:
         finished = _grouped((run for row in rows for run in row.runs if run.result), lambda run: run.target)
@@ -97,14 +97,21 @@ def _study(name: str, runs: list[Run], split_by: list[str]) -> Study:
     rows: dict[str, Row] = {}
     for run in runs:
         values = {key: run.keys[key] for key in keys if key in ROW_KEYS or not run.config.ignores(key)}
-        for own in run.rows or [run.keys["method"]]:
-            title = ", ".join([own, *(f"{key}={value}" for key, value in values.items())])
+        for own in run.rows or [_method(run)]:
+            title = ", ".join(dict.fromkeys([*own.split(", "), *(f"{key}={value}" for key, value in values.items())]))
             rows.setdefault(title, Row(title, values, [])).runs.append(run)
     return Study(name, list(rows.values()), sorted({run.target for run in runs}))
 
 
+def _method(run: Run) -> str:
+    """With the parts that it has beyond its preset, or lacks."""
+    preset = PRESETS.get(run.keys["method"], {})
+    changed = [key for key in PARTS if run.keys[key] != preset.get(key, KEYS[key].default)]
+    return ", ".join([run.keys["method"], *(f"{key}={run.keys[key]}" for key in changed)])
+
+
 def _is_plain_erm(run: Run) -> bool:
-    return run.keys["method"] == "erm" and all(run.keys[key] == KEYS[key].default for key in METHOD_KEYS)
+    return run.keys["method"] == "erm" and all(run.keys[key] == KEYS[key].default for key in PARTS)
 
 
 def _setting_keys(run: Run) -> list[str]:

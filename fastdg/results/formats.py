@@ -11,6 +11,7 @@ from fastdg.errors import UserError
 RESULT_FORMAT = 1
 FOLDER_FORMAT = 1  # of config.yaml, metrics.jsonl and skipped.jsonl
 CONFIG_HEADER = b"# Every key of a fastdg run. Training from this file repeats it.\n"  # also marks the folder as ours
+BEFORE_RETRAINING = "before-retraining"  # inside a run with train.retrain=true: the run that selected its step
 LOADER = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
 
 

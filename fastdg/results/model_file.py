@@ -1,8 +1,10 @@
 """model.safetensors: the weights under the backbone's own names, and in its metadata all that rebuilds the model."""
 
+import hashlib
 import json
 from dataclasses import asdict
 from pathlib import Path
+from typing import Any
 
 import torch
 from safetensors import SafetensorError, safe_open
@@ -23,19 +25,32 @@ from fastdg.results.run_folder import MODEL_FILE, RunFolder
 FORMAT = 1
 
 
-def serialize_model(model: Classifier, step: int, config: Config, data_fingerprint: str) -> bytes:
+def origin(untrained: Classifier, config: Config, data_fingerprint: str) -> dict[str, Any]:
+    """The metadata's `training`: what a model started from, and what it saw."""
     keys = {key: value for key, value in flatten(asdict(config)).items() if key.startswith("data.") or key == "seed"}
     if config.data.root not in (None, ROOT_NAME):
         keys["data.root"] = str(user_path(str(config.data.root)).absolute())
+    digest = hashlib.sha256()
+    for parameter in untrained.parameters():
+        digest.update(parameter.detach().cpu().contiguous().numpy().data)
+    return {
+        "keys": keys,
+        "data_fingerprint": data_fingerprint,
+        "initial_weights": digest.hexdigest()[:16],
+        "retrained": config.train.retrain,
+    }
+
+
+def serialize_model(model: Classifier, step: int, pixels: str, training: dict[str, Any]) -> bytes:
     mean, std = ([round(v, 7) for v in t.flatten().tolist()] for t in (model.normalize.mean, model.normalize.std))
     described = {
         "fastdg_format": FORMAT,
         "step": step,
         "classes": model.classes,
         "feature_scale": model.config.feature_scale,
-        "training": {"keys": keys, "data_fingerprint": data_fingerprint},
+        "training": training,
         "preprocessing": {
-            "pixels": config.data.pixels,
+            "pixels": pixels,
             "image_size": model.image_size,
             "resize": "bilinear",
             "mean": mean,
@@ -83,6 +98,10 @@ def training_settings(run: str | Path) -> tuple[Settings, str | None]:
     keys: Settings = flatten(asdict(load_config(folder.config))) if folder.config.exists() else {}
     result = json.loads(folder.result.read_bytes()) if folder.result.exists() else {}
     return keys | {"data.image_size": preprocessing["image_size"]}, result.get("data_fingerprint")
+
+
+def stored_origin(run: str | Path) -> dict[str, Any]:
+    return dict(json.loads(_metadata(model_path(run)).get("training", "{}")))
 
 
 def model_path(run: str | Path) -> Path:

@@ -44,6 +44,8 @@ class RunFolder:
         keys = saved["config"] if saved else flatten(asdict(load_config(self.config)))
         if changes := changed_keys(keys, flatten(asdict(config))):
             raise self._taken(changes)
+        if keys["train.steps"] != config.train.steps and (key := config.tied_to_length):
+            raise self._taken(f"with {key}, all its steps depend on train.steps={keys['train.steps']}")
         if saved and images and (changes := changed_images(saved["images"], images)):
             raise self._taken(f"the images in data.root have changed: {changes}")
 

@@ -6,7 +6,7 @@ from dataclasses import asdict, dataclass, field, replace
 from itertools import product
 from pathlib import Path
 
-from fastdg.config.checks import KEYS, build, flatten
+from fastdg.config.checks import build, flatten
 from fastdg.config.loading import load_quietly
 from fastdg.config.presets import Settings
 from fastdg.config.schema import DataConfig
@@ -53,7 +53,7 @@ def plan_runs(recipe: Recipe, given: Grid, data_folder: Path | None) -> list[Pla
                 settings = {key: value for key, value in settings.items() if key not in useless}
                 keys = flatten(asdict(load_quietly(source, _arguments(settings)) if useless else config))
                 idle |= {f"{key} on {config.method}" for key in useless if len(grid[key]) > 1}
-                varied = [key for key in settings if len(grid.get(key, ())) > 1 and key in KEYS]
+                varied = [".".join(key.split(".")[:2]) for key in settings if len(grid.get(key, ())) > 1]
                 run = planned.setdefault(
                     repr(keys), Planned(source, _arguments(settings), keys | {"out": None}, varied)
                 )

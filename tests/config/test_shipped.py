@@ -4,7 +4,7 @@ import pytest
 
 from fastdg.config import load_config
 from fastdg.config.loading import shipped_names
-from fastdg.config.presets import PRESETS
+from fastdg.config.presets import BASELINES, PRESETS
 
 # target: rate, dropout, weight decay, λ for the label reward, λ for the domain reward
 DCAUG = {
@@ -106,4 +106,5 @@ def test_a_method_sets_its_keys_in_any_config():
         config = load_config(name, [f"method={method}"])
         assert config.sfa.enabled == ("sfa" in method)
         assert (config.dcaug.reward != "none") == ("dcaug" in method)
-        assert config.teacher.final == method.startswith("teach")
+        assert config.teacher.final == method.startswith("teach") and config.swad.enabled == (method == "swad")
+        assert config.objective.name == (method if method in BASELINES else "erm")

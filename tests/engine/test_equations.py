@@ -192,7 +192,7 @@ def compare(config, step, layer, seen, device):
     if config.dcaug.reward != "none":
         assert len(decided) >= 15 and set(decided) == {False, True}
     if config.sfa.adaptive:
-        factors = step.learners["label"].objective.sfa.covariance
+        factors = step.learners["label"].passes.sfa.covariance
         updated = [c for c, sigma in enumerate(covariance.sigma) if torch.is_tensor(sigma)]
         assert relative_error([factors.matrix(c) for c in updated], [covariance.sigma[c] for c in updated]) < ROUNDING
         assert seen["xi"][0].any()

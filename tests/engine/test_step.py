@@ -9,6 +9,7 @@ from torch.overrides import TorchFunctionMode
 
 from fastdg.augment import OPERATIONS
 from fastdg.augment.stages import Stage, run_dense, run_grouped
+from fastdg.config.presets import BASELINES
 from fastdg.engine import learners
 from fastdg.engine.batches import Batch
 from fastdg.engine.runtime import Runtime
@@ -20,6 +21,7 @@ from tests.support.weights import relative_error
 CPU = torch.device("cpu")
 RESNET = "model.name=test_resnet dcaug.domain_model=test_resnet model.dropout=0.1"
 SFA = "sfa.warmup=1 sfa.update_every=2"
+MIXSTYLE = "objective.name=mixstyle train.head_warmup=1"
 EVERYTHING = f"method=teach_dcaug_sfa dcaug.reward=mixed_ema {RESNET} {SFA}"
 
 
@@ -44,6 +46,10 @@ def run_without_values(settings, precision):
     ("settings", "precision"),
     [
         (EVERYTHING, "bf16"),
+        *(
+            (f"method={name} augment.jitter=0 mixstyle.p=1 irm.anneal=1 swad.enabled=true", "bf16")
+            for name in BASELINES
+        ),
         (f"method=teach_dcaug_sfa {SFA} optim.name=sgd augment.policy=autoaugment augment.space=default", "fp16"),
     ],
 )
@@ -75,10 +81,13 @@ def test_a_read_would_be_caught(monkeypatch):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("precision", ["bf16", "fp16"])
-@pytest.mark.parametrize("compiled", [False, True])
-def test_step_never_synchronises_on_cuda(precision, compiled):
+@pytest.mark.parametrize(
+    ("compiled", "objective"),
+    [(False, "erm"), (True, "erm"), (True, "mixstyle"), *((False, name) for name in BASELINES)],
+)
+def test_step_never_synchronises_on_cuda(precision, compiled, objective):
     device = torch.device("cuda", 0)
-    _, step = make_step(device, EVERYTHING, precision, compiled)
+    _, step = make_step(device, f"{EVERYTHING} objective.name={objective} data.image_size=32", precision, compiled)
     batches = [make_batch(number, 32, device) for number in range(1, 13)]
     for batch in batches[:8]:
         step(batch)
@@ -90,7 +99,9 @@ def test_step_never_synchronises_on_cuda(precision, compiled):
     assert torch.stack(losses).isfinite().all()
 
 
-@pytest.mark.parametrize("settings", [EVERYTHING, f"method=sfa_a model.name=test_vit augment.jitter=0 {SFA}"])
+@pytest.mark.parametrize(
+    "settings", [EVERYTHING, f"method=sfa_a model.name=test_vit augment.jitter=0 {SFA} {MIXSTYLE}"]
+)
 def test_each_part_compiles_whole_and_once(settings, monkeypatch):
     counter = CompileCounterWithBackend("aot_eager")
     _, eager = make_step(CPU, settings)
@@ -156,7 +167,7 @@ def test_scoring_takes_both_views_at_once_without_dropout():
 
     with torch.nn.modules.module.register_module_forward_hook(note):
         step(make_batch(1, 32, CPU))
-    assert calls == [(18, False), (18, False), (9, True)]
+    assert calls == [(18, False), (18, False)]
 
 
 def test_while_the_teacher_is_a_copy_every_tie_goes_to_the_wider_view():

@@ -36,7 +36,7 @@ def test_the_halves_make_the_whole_at_any_layer(name):
         except UserError as error:
             assert "runs 0 times" in str(error)  # a container, or attention's unused dropout
             continue
-        below, above = cut(model, layer)
+        below, above = cut(model, layer).values()
         with module.register_forward_hook(lambda _m, _i, z: outputs.append(z.clone())):
             z, *around = below(images)
         assert torch.equal(z, outputs[-1])

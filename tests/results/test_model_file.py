@@ -5,7 +5,7 @@ from safetensors.torch import load_file, save_file
 
 import fastdg
 from fastdg.atomic import write_atomically
-from fastdg.config.schema import Config, ModelConfig
+from fastdg.config.schema import ModelConfig
 from fastdg.errors import TrainingError, UserError
 from fastdg.models.classifier import Classifier
 from fastdg.models.folding import fold_frozen_bn
@@ -19,7 +19,7 @@ def saved(tmp_path, name, size, **settings):
     model = roughen(Classifier(ModelConfig(name, pretrained=False, **settings), CLASSES, size))
     fold_frozen_bn(model)
     (tmp_path / "model.safetensors").write_bytes(
-        serialize_model(model.to(memory_format=torch.channels_last), 1, Config(), "")
+        serialize_model(model.to(memory_format=torch.channels_last), 1, "viewer", {})
     )
     return model.eval()
 

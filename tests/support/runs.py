@@ -25,12 +25,13 @@ def make_step(device, settings, precision="fp32", compiled=False, **options):
     return config, Step(config, split, Runtime(device, precision, compiled, **options))
 
 
-def make_batch(step, size, device):
+def make_batch(step, size, device, ranks=ALONE):
     count = len(DOMAINS) * PER_DOMAIN
     images = as_batch([picture(100 * step + i, size, size) for i in range(count)])
     labels = torch.randint(len(CLASSES), (count,), generator=torch.Generator().manual_seed(step))
     domains = torch.arange(len(DOMAINS)).repeat_interleave(PER_DOMAIN)
-    return Batch(step, images.to(device), labels.to(device), domains.to(device), ALONE.share(count))
+    share = ranks.share(count)
+    return Batch(step, *(whole[share.rows].to(device) for whole in (images, labels, domains)), share)
 
 
 def short_run(root, out):

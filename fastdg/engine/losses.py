@@ -1,0 +1,94 @@
+"""A learner's loss on one step's images, and its backward pass, however the batch is split.
+
+loss = objective(clean features) + γ · CE(through ẑ)        SFA's equation 10, where the objective is ERM
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import partial
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.utils.checkpoint import checkpoint
+
+from fastdg.engine.learners import Learner
+from fastdg.engine.runtime import Runtime
+from fastdg.errors import UserError
+from fastdg.methods.objective import Samples, overrides
+from fastdg.methods.passes import Features
+from fastdg.timing import timed
+
+Forward = Callable[[Tensor], Features]
+Parts = list[tuple[Tensor, Tensor]]  # images and labels
+
+
+@dataclass(frozen=True)
+class Backward:
+    learner: Learner
+    runtime: Runtime
+    scaler: torch.amp.GradScaler
+    forward: Forward
+    gamma: float
+    head_only: bool
+
+    def __call__(self, images: Tensor, batch: Samples, parts: int) -> dict[str, Tensor]:
+        """Leaves the whole batch's gradient in the learner. Returns this rank's part of the loss and of its terms."""
+        objective, passes = self.learner.objective, self.learner.passes
+        images, all_labels = objective.mix(images, batch)
+        batch, labels = replace(batch, labels=all_labels), all_labels[batch.share.rows]
+        passes.at_layer = partial(objective.at_layer, batch=batch)
+        with self.runtime.autocast():
+            passes.begin(images.tensor_split(parts), _classes(labels), batch.share, batch.step)
+        pairs = list(zip(images.tensor_split(parts), labels.tensor_split(parts), strict=True))
+        return (self._whole if overrides(objective, "loss") else self._part_by_part)(pairs, batch)
+
+    def _part_by_part(self, parts: Parts, batch: Samples) -> dict[str, Tensor]:
+        """ERM's loss is a mean over samples, so no part needs another."""
+        losses: list[Tensor] = []
+        for images, labels in parts:
+            features, noisy = self._passes(images, labels)
+            loss = (F.cross_entropy(self.learner.linear(features), labels) + noisy) * (len(labels) / batch.share.total)
+            losses.append(loss.detach())
+            self._backward(loss, last=len(losses) == len(parts))
+        return {"loss": torch.stack(losses).sum()}
+
+    def _whole(self, parts: Parts, batch: Samples) -> dict[str, Tensor]:
+        """Every rank works out the same loss from all the features. Parts are run again in the backward pass."""
+        run = partial(checkpoint, self._passes, use_reentrant=False) if len(parts) > 1 else self._passes
+        features, noisy = zip(*(run(*part) for part in parts), strict=True)
+        whole = batch.share.gather(torch.cat(features))
+        with timed("objective"):
+            found = self.learner.objective.loss(whole, self.learner.linear, batch)
+        terms = found if isinstance(found, dict) else {"": found}
+        if not (terms and all(isinstance(term, Tensor) and term.ndim == 0 for term in terms.values())):
+            raise UserError(
+                f"{type(self.learner.objective).__name__}.loss must give a scalar tensor, or a dict of them."
+            )
+        terms = {name: term / batch.share.ranks.count for name, term in terms.items()}
+        loss = torch.stack([*terms.values()]).sum()
+        loss = loss + sum(len(part) / batch.share.total * term for part, term in zip(features, noisy, strict=True))
+        # The other ranks would wait for ever for the gradient of something that this step's loss leaves out.
+        self._backward(loss + 0 * sum(value.sum() for value in (whole, *self.learner.beside_backbone)), last=True)
+        return {"loss": loss.detach()} | {f"loss_{name}": term.detach() for name, term in terms.items() if name}
+
+    def _passes(self, images: Tensor, labels: Tensor) -> tuple[Tensor, Tensor | float]:
+        """The features, as the linear layer sees them, and SFA's term."""
+        learner, cut_off = self.learner, Tensor.detach if self.head_only else lambda pooled: pooled
+        with self.runtime.autocast(), timed("forward"):
+            clean = self.forward(images)
+        features = learner.model.head.prepare(cut_off(clean[0]))
+        with self.runtime.autocast():
+            noisy = learner.passes.noisy(clean, _classes(labels))
+        if noisy is None:
+            return features, 0.0
+        return features, self.gamma * F.cross_entropy(learner.model.head(cut_off(noisy)), labels)
+
+    def _backward(self, loss: Tensor, last: bool) -> None:
+        with timed("backward"):
+            self.learner.gradients.backward(self.scaler.scale(loss), last, self.head_only)
+
+
+def _classes(labels: Tensor) -> Tensor:
+    """For ξ, a blend belongs to its larger part."""
+    return labels.argmax(dim=1) if labels.ndim > 1 else labels

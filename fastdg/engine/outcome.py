@@ -1,0 +1,76 @@
+"""What a run says of itself: before its first step, and in result.json."""
+
+import logging
+import platform
+import sys
+from typing import Any
+
+from fastdg.config import Config
+from fastdg.data.split import Split
+from fastdg.data.synthetic import ROOT_NAME
+from fastdg.engine.evaluation import Evaluation
+from fastdg.engine.record import Record
+from fastdg.engine.step import Step
+from fastdg.results.differences import fingerprint
+
+log = logging.getLogger(__name__)
+
+LIBRARIES = ("fastdg", "torch", "torchvision", "timm", "kornia", "triton", "nvidia.dali")
+
+
+def describe(config: Config, split: Split, step: Step, backend: str) -> dict[str, Any]:
+    """Says what is about to run, after any fallback, and returns that for result.json."""
+    runtime = step.runtime
+    how = {
+        "backend": backend,
+        "device": runtime.device.type,
+        "device_name": runtime.device_name(),
+        "precision": runtime.precision,
+        "compiled": runtime.compiled,
+        "cuda_graphs": runtime.cuda_graphs,
+        "reused_scoring": bool(step.shared),
+        "kernels": step.kernels,
+    }
+    sources = ", ".join(f"{name} ({len(rows):,})" for name, rows in split.train.items())
+    log.info("%d classes; training on %s; target: %s", len(split.classes), sources, ", ".join(split.target) or "none")
+    words = [runtime.precision, "compiled" if runtime.compiled else "eager", f"{backend} loader"]
+    words += [f"{runtime.ranks.count} processes"] * (runtime.ranks.count > 1)
+    log.info("%s with %s on %s (%s)", config.method, config.model.name, runtime.device_name(), ", ".join(words))
+    for number, theirs in enumerate(runtime.ranks.from_each(how)):
+        if unlike := [f"{name}={value}" for name, value in theirs.items() if value != how[name]]:
+            log.warning("unlike rank 0, rank %d runs with %s", number, ", ".join(unlike))
+    return how
+
+
+def outcome(record: Record, split: Split, on_target: Evaluation | None, rate: float) -> dict[str, Any]:
+    config, selection = record.config, record.selection
+    assert selection is not None
+    return {
+        "method": config.method,
+        "objective": config.objective.name,
+        "seed": config.seed,
+        "sources": list(split.train),
+        "target": config.data.target,
+        "classes": split.classes,
+        "steps": config.train.steps,
+        "selected_step": selection.step,
+        "retrained": config.train.retrain,
+        "val_accuracy": selection.validation.accuracy,
+        "val_by_domain": selection.validation.by_domain,
+        "target_accuracy": on_target and on_target.accuracy,
+        "target_by_domain": on_target.by_domain if on_target else {},
+        "images_per_second": rate,
+        "world_size": record.train_step.runtime.ranks.count,
+        "official_split": split.official,
+        "synthetic_data": config.data.root == ROOT_NAME,
+        "data_fingerprint": fingerprint(record.images),
+        "versions": _versions(),
+        "val_by_class": selection.validation.by_class,
+        "target_by_class": on_target.by_class if on_target else {},
+        "wider_by_operation": record.choices.state()["by_operation"],
+    }
+
+
+def _versions() -> dict[str, str]:
+    loaded = {name: str(sys.modules[name].__version__) for name in LIBRARIES if sys.modules.get(name)}
+    return {"python": platform.python_version(), **loaded}

@@ -1,0 +1,110 @@
+"""DiWA (Ramé et al., NeurIPS 2022): the mean of the weights of runs that began from the same ones."""
+
+import logging
+from pathlib import Path
+
+import torch
+
+from fastdg.atomic import write_atomically, writing
+from fastdg.config.checks import build
+from fastdg.config.presets import Settings
+from fastdg.data.split import split_index
+from fastdg.errors import UserError
+from fastdg.inference.evaluate import HOW_TO_READ, HOW_TO_RUN, evaluator, own_index, portable_settings
+from fastdg.inference.serving import serve
+from fastdg.models.classifier import Classifier
+from fastdg.results.model_file import load, model_path, serialize_model, stored_origin
+from fastdg.results.run_folder import RunFolder
+
+log = logging.getLogger(__name__)
+
+# With another of these, one run has trained on what another holds out, or its weights mean something else.
+SAME_KEYS = ("seed", "data.target", "data.sources", "data.split", "data.holdout", "data.image_size", "data.pixels")
+
+
+def average(runs: list[Path], out: Path, greedy: bool, given: Settings) -> list[Path]:
+    """Writes a folder that `evaluate`, `predict` and `export` take. Returns the runs that went into it."""
+    folder = RunFolder(out)
+    _check(runs, folder, given)
+    members = _restricted(runs, given) if greedy else runs
+    model = load(members[0])
+    _set_to_mean(model, members)
+    training = stored_origin(members[0]) | {
+        "retrained": any(stored_origin(run)["retrained"] for run in members),
+        "averaged_from": [str(run.absolute()) for run in members],
+    }
+    with writing(out):
+        out.mkdir(parents=True, exist_ok=True)
+    if (skipped := RunFolder(model_path(members[0]).parent).skipped).exists():  # it is needed to find the split again
+        write_atomically(folder.skipped, skipped.read_bytes())
+    write_atomically(folder.model, serialize_model(model, 0, model.pixels, training))
+    return members
+
+
+def _check(runs: list[Path], out: RunFolder, given: Settings) -> None:
+    if fixed := set(given) - {*HOW_TO_RUN, *HOW_TO_READ}:
+        raise UserError(f"{min(fixed)} is fixed by the runs. `average` takes {', '.join(HOW_TO_READ + HOW_TO_RUN)}.")
+    facts = [_facts(run) for run in runs]
+    files = {model_path(run).resolve() for run in runs}
+    if len(files) < max(2, len(runs)):
+        raise UserError("an average needs two runs or more, each named once.")
+    for run, theirs in zip(runs, facts, strict=True):
+        for name in (name for name in theirs if theirs[name] != facts[0][name]):
+            raise UserError(
+                f"{run} cannot be averaged with {runs[0]}: its {name} is {theirs[name]}, not {facts[0][name]}. "
+                "Runs have to share their initial weights and split. Keep the seed, and vary train.variant or optim.lr."
+            )
+    an_earlier_average = out.model.exists() and "averaged_from" in stored_origin(out.model)
+    if out.model.resolve() in files or (not an_earlier_average and any(out.path.glob("*"))):
+        raise UserError(f"{out.path} holds something that would be overwritten or mixed up. Choose another --out.")
+
+
+def _facts(run: Path) -> dict[str, object]:
+    origin, folder, model = stored_origin(run), RunFolder(run), load(run)
+    if "initial_weights" not in origin:
+        raise UserError(f"{run} does not record its initial weights, so it cannot be averaged. Train it again.")
+    if folder.config.exists() and not folder.result.exists():
+        raise UserError(f"{run} has not finished. Finish it, or name {folder.model} to take its best model so far.")
+    return {
+        "model.name": model.config.name,
+        "model.feature_scale": model.config.feature_scale,
+        **{key: origin["keys"][key] for key in SAME_KEYS},
+        "data's fingerprint": origin["data_fingerprint"],
+        "initial weights' fingerprint": origin["initial_weights"],
+    }
+
+
+@torch.no_grad()
+def _set_to_mean(model: Classifier, runs: list[Path]) -> None:
+    """Batch norm's statistics too. One run is in memory at a time."""
+    for count, run in enumerate(runs, start=1):
+        for mean, value in zip(model.state_dict().values(), load(run).state_dict().values(), strict=True):
+            if mean.is_floating_point():
+                mean.lerp_(value.to(mean.device), 1 / count)
+
+
+def _restricted(runs: list[Path], given: Settings) -> list[Path]:
+    """The paper's algorithm 1: from the best run down, keep each that does not lower source validation accuracy."""
+    if retrained := [run for run in runs if stored_origin(run)["retrained"]]:
+        raise UserError(f"{retrained[0]} was retrained on the validation images, so --greedy has none to choose by.")
+    stored, trained_on = portable_settings(runs[0])
+    config = build(stored | given)
+    if not (index := own_index(runs[0], config, trained_on, may_be_other=False)):
+        raise UserError("--greedy needs the runs' own images. Say where they are with data.root=ROOT.")
+    split = split_index(index, config.data, config.seed)
+    model, runtime = serve(runs[0], config.train)
+    with evaluator(config, index, split, runtime) as (measure, _):
+
+        def accuracy(members: list[Path]) -> float:
+            _set_to_mean(model, members)
+            return measure(model, split.validation).accuracy
+
+        alone = {run: accuracy([run]) for run in runs}
+        first, *others = sorted(runs, key=alone.__getitem__, reverse=True)
+        members, best = [first], alone[first]
+        log.info("%s: source validation %.1f%%", first, 100 * best)
+        for run in others:
+            kept = (together := accuracy([*members, run])) >= best
+            log.info("%s: %.1f%% with it, so it is %s", run, 100 * together, "kept" if kept else "left out")
+            members, best = ([*members, run], together) if kept else (members, best)
+    return members

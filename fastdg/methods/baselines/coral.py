@@ -1,0 +1,27 @@
+"""Deep CORAL (Sun and Saenko, ECCV workshops 2016): give the domains' features one mean and one covariance.
+
+penalty = the mean over pairs of domains of  ‖μ_a − μ_b‖² / F + ‖C_a − C_b‖² / F²
+
+The first term, and the second's scale, are DomainBed's.
+"""
+
+from torch import Tensor, nn
+
+from fastdg.methods.baselines.mmd import block_sums, mean_over_pairs
+from fastdg.methods.objective import Loss, Objective, Samples, Setup
+
+
+class CORAL(Objective):
+    def __init__(self, setup: Setup, gamma: float) -> None:
+        super().__init__(setup)
+        setup.require("CORAL", domains=2, per_domain=2)
+        self.gamma = gamma
+
+    def loss(self, features: Tensor, head: nn.Linear, batch: Samples) -> Loss:
+        grouped, width = batch.by_domain(features - features.mean(dim=0)), features.shape[1]
+        means = grouped.mean(dim=1)
+        centred = (grouped - means[:, None]).flatten(0, 1)
+        # ⟨AᵀA, BᵀB⟩ = ‖ABᵀ‖², so no F × F matrix is needed.
+        covariances = block_sums((centred @ centred.T).square(), batch) / (batch.per_domain - 1) ** 2
+        penalty = mean_over_pairs(means @ means.T) / width + mean_over_pairs(covariances) / width**2
+        return {"risk": self.risk(features, head, batch), "penalty": self.gamma * penalty}

@@ -1,0 +1,25 @@
+"""Group DRO (Sagawa, Koh, Hashimoto and Liang, ICLR 2020), algorithm 1: weigh most the domain that has done worst.
+
+q_d ← q_d · exp(η · risk_d), normalised;        loss = Σ q_d · risk_d
+"""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from fastdg.methods.objective import Loss, Objective, Samples, Setup
+
+
+class GroupDRO(Objective):
+    log_q: Tensor  # a logarithm, since a weight that underflowed to zero could never rise again
+
+    def __init__(self, setup: Setup, eta: float) -> None:
+        super().__init__(setup)
+        setup.require("GroupDRO", domains=2)
+        self.eta = eta
+        self.register_buffer("log_q", torch.zeros(setup.domains))
+
+    def loss(self, features: Tensor, head: nn.Linear, batch: Samples) -> Loss:
+        risks = batch.by_domain(F.cross_entropy(head(features), batch.labels, reduction="none")).mean(dim=1)
+        self.log_q.copy_((self.log_q + self.eta * risks.detach()).log_softmax(dim=0))
+        return self.log_q.exp() @ risks

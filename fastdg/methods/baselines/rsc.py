@@ -1,0 +1,30 @@
+"""RSC (Huang, Wang, Xing and Huang, ECCV 2020): mute the features that the true class leans on most.
+
+g = ∂ logit_y / ∂z;        z̃ = z, with the elements of the largest g set to zero        equations 1 to 3
+
+Only the samples whose probability this lowers most are muted (section 3.3). As in DomainBed, z is the pooled feature.
+"""
+
+import torch
+from torch import Tensor, nn
+
+from fastdg.methods.objective import Loss, Objective, Samples, Setup
+
+
+class RSC(Objective):
+    def __init__(self, setup: Setup, feature_drop: float, batch_drop: float) -> None:
+        super().__init__(setup)
+        self.feature_drop, self.batch_drop = feature_drop, batch_drop
+
+    def loss(self, features: Tensor, head: nn.Linear, batch: Samples) -> Loss:
+        with torch.no_grad():
+            muted = _largest(head.weight[batch.labels], self.feature_drop)  # the head is linear, so g is a row of it
+            before, after = (batch.at_label(head(z).softmax(dim=1)) for z in (features, features * ~muted))
+            muted &= _largest((before - after).T, self.batch_drop).T
+        return self.risk(features * ~muted, head, batch)
+
+
+def _largest(values: Tensor, share: float) -> Tensor:
+    """Marks that share of each row."""
+    places = values.topk(round(share * values.shape[1]), dim=1).indices
+    return torch.zeros_like(values, dtype=torch.bool).scatter_(1, places, True)

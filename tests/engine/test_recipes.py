@@ -1,0 +1,108 @@
+"""SWAD and ERM++'s ingredients, in whole runs."""
+
+import json
+import math
+import shutil
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+from fastdg.cli import main
+from fastdg.engine import batches
+from fastdg.engine.step import Step
+from tests.support.jobs import last_state
+from tests.support.runs import make_batch, make_step, metrics, short_run, train
+
+CPU = torch.device("cpu")
+SMALL = "data.image_size=16 augment.jitter=0"
+STOPS = f"method=swad {SMALL} swad.patience=2 swad.ratio=1 optim.lr=0.003 train.steps=40"
+
+
+@pytest.fixture
+def weights_after(monkeypatch):
+    """The head's weights after each step."""
+    seen, take_step = {}, Step.__call__
+
+    def noting(self, batch):
+        figures = take_step(self, batch)
+        seen[batch.step] = self.learners["label"].model.head.weight.detach().clone()
+        return figures
+
+    monkeypatch.setattr(Step, "__call__", noting)
+    return seen
+
+
+def evaluated(run, capsys):
+    capsys.readouterr()
+    assert main(["evaluate", str(run), "--json"]) == 0
+    return {name: scores["accuracy"] for name, scores in json.loads(capsys.readouterr().out)["sets"].items()}
+
+
+def test_swad_saves_the_mean_of_every_step_in_its_valley_and_stops(digits, tmp_path, weights_after, capsys):
+    result = train(digits, tmp_path, STOPS)
+    first, last = result["averaged_steps"]
+    assert max(weights_after) == last + 4 < 40 and "SWAD stopped" in capsys.readouterr().err
+    mean = torch.stack([weights_after[step] for step in range(first, last + 1)]).mean(dim=0)
+    torch.testing.assert_close(load_file(tmp_path / "model.safetensors")["fc.weight"], mean)
+    assert evaluated(tmp_path, capsys) == {
+        "source validation": result["val_accuracy"],
+        "target": result["target_accuracy"],
+    }
+
+    lines = metrics(tmp_path)
+    assert train(digits, tmp_path, f"{STOPS} train.steps=50")["averaged_steps"] == [first, last]
+    assert metrics(tmp_path) == lines
+
+
+def test_swad_says_when_it_has_found_no_valley(digits, tmp_path, capsys):
+    assert train(digits, tmp_path, f"method=swad {SMALL} train.steps=3")["averaged_steps"] == [3, 3]
+    assert "SWAD found no valley" in capsys.readouterr().err
+
+
+def test_the_backbone_waits_for_the_heads_warm_up():
+    _, step = make_step(CPU, f"method=sfa_s sfa.warmup=0 {SMALL} train.head_warmup=2 optim.weight_decay=0.1")
+    model, moved = step.learners["label"].model, []
+    watched = model.head.weight, next(model.backbone.parameters())
+    for number in (1, 2, 3):
+        before = [weight.clone() for weight in watched]
+        step(make_batch(number, 16, CPU))
+        moved.append([not same for same in map(torch.equal, before, watched)])
+    assert moved == [[True, False], [True, False], [True, True]]
+
+
+def test_the_rate_warms_up_and_follows_a_cosine():
+    keys = "optim.schedule=cosine optim.warmup=2 train.steps=6 optim.lr=0.01 optim.backbone_lr_scale=0.5"
+    _, step = make_step(CPU, f"method=erm {SMALL} {keys}")
+    for number, factor in enumerate([0.5, 1, 1, (2 + math.sqrt(2)) / 4, 0.5, (2 - math.sqrt(2)) / 4], start=1):
+        step(make_batch(number, 16, CPU))
+        rates = [group["lr"] for group in step.learners["label"].optimizer.param_groups]
+        assert rates == pytest.approx([0.005 * factor, 0.01 * factor])
+
+
+def test_a_run_on_a_schedule_cannot_be_given_more_steps(digits, tmp_path, capsys):
+    keys = f"method=erm {SMALL} optim.schedule=cosine"
+    train(digits, tmp_path, f"{keys} train.steps=2")
+    assert main(["train", *short_run(digits, tmp_path), *keys.split()]) == 2
+    assert "with optim.schedule=cosine, all its steps depend on train.steps=2" in capsys.readouterr().err
+
+
+def test_retraining_takes_the_selected_steps_again_with_the_validation_images(digits, tmp_path, monkeypatch, capsys):
+    pools, plan = [], batches.training_request
+    monkeypatch.setattr(batches, "training_request", lambda *args: pools.append(args[1].train) or plan(*args))
+    keys, run = f"method=erm {SMALL} train.retrain=true", tmp_path / "run"
+    result = train(digits, run, keys)
+    earlier = json.loads((run / "before-retraining/result.json").read_text())
+    assert all(result[key] == earlier[key] for key in ("selected_step", "val_accuracy", "sources"))
+    assert [sum(map(len, pool.values())) for pool in pools] == [240] * 6 + [300] * result["selected_step"]
+    assert last_state(run)["label/optimizer/head.bias/step"] == result["selected_step"]
+    assert torch.equal(load_file(run / "model.safetensors")["fc.weight"], last_state(run)["label/model/head.weight"])
+    assert not any("val_accuracy" in line for line in metrics(run))
+    assert evaluated(run, capsys) == {"target": result["target_accuracy"]}
+
+    # As if it had been killed between its two halves.
+    shutil.copytree(run / "before-retraining", tmp_path / "killed/before-retraining")
+    assert main(["report", str(tmp_path / "killed")]) == 2
+    train(digits, tmp_path / "killed", keys)
+    torch.testing.assert_close(last_state(tmp_path / "killed"), last_state(run), atol=0, rtol=0)
+    assert len(pools) == 6 + 2 * result["selected_step"]

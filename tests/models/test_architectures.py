@@ -1,0 +1,51 @@
+"""Backbones of each kind train with everything on, and what they save is timm's own model."""
+
+import pytest
+import timm
+import torch
+from safetensors.torch import load_file, save_file
+from timm.data import create_transform, resolve_model_data_config
+from torchvision.transforms import Normalize
+
+import fastdg
+from fastdg.models.folding import FoldedConv
+from fastdg.results.model_file import serialize_model
+from tests.support.runs import make_batch, make_step
+from tests.support.weights import relative_error, roughen
+
+CPU = torch.device("cpu")
+KEYS = "method=teach_dcaug_sfa objective.name=mixstyle mixstyle.p=1 sfa.warmup=0 sfa.update_every=1 augment.jitter=0"
+
+
+@pytest.mark.parametrize(
+    ("name", "size", "layers", "folded"),
+    [
+        ("resnet10t", 32, ["layer1", "layer2", "layer3"], 14),
+        ("convnext_atto", 32, ["stages.0", "stages.1", "stages.2"], 0),
+        ("test_vit", 32, ["blocks.0", "blocks.2", "blocks.3"], 0),
+        ("vit_xsmall_patch16_clip_224.tinyclip_yfcc15m", 32, ["blocks.1", "blocks.4", "blocks.6"], 0),
+        ("vit_small_patch14_dinov2.lvd142m", 28, ["blocks.2", "blocks.5", "blocks.8"], 0),
+    ],
+)
+def test_a_backbone(name, size, layers, folded, tmp_path):
+    options = {"img_size": size} if "vit" in name else {}
+    theirs = roughen(timm.create_model(name, num_classes=4, **options)).eval()
+    save_file(theirs.state_dict(), tmp_path / "start")
+    keys = f"model.name={name} model.pretrained={tmp_path}/start data.image_size={size} model.feature_scale=null"
+    _, step = make_step(CPU, f"{KEYS} {keys} optim.lr=1e-4")
+    learner, batch = step.learners["label"], make_batch(1, size, CPU)
+    assert sorted(learner.passes.layers) == layers
+    assert sum(isinstance(module, FoldedConv) for module in learner.model.modules()) == folded
+
+    normalize = next(
+        t for t in create_transform(**resolve_model_data_config(theirs)).transforms if type(t) is Normalize
+    )
+    inputs = normalize(batch.images / 255)
+    expected = theirs.forward_head(theirs.forward_features(inputs), pre_logits=True)
+    assert relative_error([step.final_model.features(batch.images)], [expected]) < 1e-4
+
+    assert step(batch)["loss"].isfinite() and all(p.grad is not None for p in learner.model.parameters())
+    (tmp_path / "model").write_bytes(serialize_model(step.final_model, 1, "viewer", {}))
+    theirs.load_state_dict(load_file(tmp_path / "model"))
+    for logits in (theirs(inputs), fastdg.load(tmp_path / "model")(batch.images)):
+        assert relative_error([logits], [step.final_model(batch.images)]) < 1e-4
