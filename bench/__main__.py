@@ -9,7 +9,7 @@ from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from bench import agreement, end_to_end, fused, indexing, inputs, machine, scaling
+from bench import agreement, end_to_end, fused, indexing, inputs, machine, methods, scaling
 from bench.setting import SIZES, Setting
 from bench.table import Figure, Row, markdown
 from fastdg.atomic import write_atomically
@@ -21,7 +21,7 @@ from fastdg.errors import UserError, first_line, suggest
 Part = Callable[[Setting], Iterable[Row]]
 
 LAST_START = 35  # seconds before the time is up
-ON_REQUEST = {"scaling", "indexing"}  # either alone can take all the time allowed
+ON_REQUEST = {"scaling", "indexing", "methods"}  # each alone can take all the time allowed
 
 
 def limits(setting: Setting) -> Iterator[Row]:
@@ -44,6 +44,7 @@ def parts(setting: Setting) -> dict[str, Part]:
         "exchange": scaling.exchange,
         "scaling": scaling.measure,
         "indexing": indexing.measure,
+        "methods": methods.measure,
     }
 
 

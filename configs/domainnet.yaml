@@ -27,3 +27,8 @@ rows:
     set: {dcaug.lam: 0.8}
   - when: {data.target: sketch, dcaug.reward: domain}
     set: {dcaug.lam: 0.8}
+  # The other papers' methods have DomainBed's defaults.
+  - when: {method: [coral, mmd, irm, groupdro, dann, mixup, mixstyle, rsc, sagnet, swad]}
+    set: {optim.lr: 5e-5, model.dropout: 0, optim.weight_decay: 0}
+  - when: {swad.enabled: true}
+    set: {train.eval_every: 500}

@@ -19,3 +19,8 @@ rows:
   # Where the domain reward has another λ.
   - when: {data.target: location_100, dcaug.reward: domain}
     set: {dcaug.lam: 0.5}
+  # The other papers' methods have DomainBed's defaults.
+  - when: {method: [coral, mmd, irm, groupdro, dann, mixup, mixstyle, rsc, sagnet, swad]}
+    set: {optim.lr: 5e-5, model.dropout: 0, optim.weight_decay: 0}
+  - when: {swad.enabled: true}
+    set: {train.eval_every: 100}

@@ -2,14 +2,16 @@
 
 import re
 
+import pytest
+import timm
 import torch
-from torch import nn
 
 import fastdg
 from fastdg.cli import main
 from fastdg.config import load_config
+from fastdg.config.presets import PRESETS
 from fastdg.sweep.recipes import load_recipe
-from tests.support.runs import CHECKOUT, train
+from tests.support.runs import CHECKOUT, metrics, train
 
 PAGES = [CHECKOUT / "README.md", *(CHECKOUT / "docs").glob("*.md")]
 
@@ -18,21 +20,35 @@ def examples(page, language):
     return re.findall(rf"```{language}\n(.*?)```", (CHECKOUT / "docs" / page).read_text(), re.DOTALL)
 
 
-def test_the_python_examples(digits, tmp_path):
+def test_the_example_of_a_trained_model(digits, tmp_path):
     train(digits, tmp_path)
-    model = fastdg.load(tmp_path)
-    names = {
-        "run": tmp_path,
-        "path": digits / "pen/3/000.jpg",
-        "weak": torch.randint(256, (2, 3, 32, 32), dtype=torch.uint8),
-        "labels": torch.tensor([3, 5]),
-        "student": model,
-        "teacher": model,
-        "below": nn.Sequential(model.normalize, model.backbone.blocks[:3]),
-        "above": nn.Sequential(model.backbone.blocks[3], nn.Flatten(), model.head),
-    }
-    exec("\n".join(examples("python.md", "python")), names)
-    assert names["label"] in model.classes and names["chose_wider"].shape == (2,) and names["loss"].requires_grad
+    names = {"run": tmp_path, "path": digits / "pen/3/000.jpg"}
+    exec(examples("python.md", "python")[0], names)
+    assert names["label"] in fastdg.load(tmp_path).classes
+
+
+def test_the_example_of_a_plain_loop():
+    student, labels = timm.create_model("resnet10t", num_classes=10), torch.arange(8) % 2
+    weak = torch.randint(64, (8, 3, 32, 32), dtype=torch.uint8) + 128 * labels.byte().view(-1, 1, 1, 1)
+    names = {"student": student, "loader": [(weak, labels)] * 9, "normalize": lambda images: images / 255}
+    names["optimizer"] = torch.optim.Adam(student.parameters(), 1e-3)
+    exec(examples("python.md", "python")[1], names)
+    assert names["loss"] < 2 and names["sfa"].covariance.matrix(1).any() and student.bn1.num_batches_tracked == 9
+
+
+def test_the_example_of_an_objective(digits, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "vrex.py").write_text(examples("python.md", "python")[2])
+    penalties = []
+    for name, weight in (("vrex.py:VREx", "objective.options.weight=1"), ("vrex:VREx", "")):
+        train(digits, tmp_path / name[:5], f"objective.name={name} {weight} train.steps=1")
+        penalties.append(metrics(tmp_path / name[:5])[0]["loss_penalty"])
+    assert penalties[1] == pytest.approx(10 * penalties[0]) and penalties[0] > 0
+
+
+def test_every_method_has_a_row():
+    rows = re.findall(r"^\| `(\w+)` \|.*\| [\d.]+ \|$", (CHECKOUT / "docs/methods.md").read_text(), re.MULTILINE)
+    assert rows == list(PRESETS)
 
 
 def test_a_model_works_without_fastdg(digits, tmp_path):

@@ -8,6 +8,7 @@ import logging
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from functools import cache
+from itertools import product
 from pathlib import Path
 from typing import Any
 
@@ -148,7 +149,16 @@ def _own_layers(text: str) -> tuple[object, list[Layer]]:
     base, rows = tree.pop("base", None), tree.pop("rows", None) or []
     if not isinstance(rows, list) or not all(map(_is_row, rows)):
         raise UserError("`rows` must be a list of {when: {key: value}, set: {key: value}}.")
-    return base, [Layer(_settings(tree), when={}), *(Layer(_settings(r["set"]), _settings(r["when"])) for r in rows)]
+    return base, [Layer(_settings(tree), when={}), *(layer for row in rows for layer in _row_layers(row))]
+
+
+def _row_layers(row: dict[str, Any]) -> list[Layer]:
+    """In `when`, a list stands for any of its values, unless the key's own value is a list of names."""
+    when = flatten(row["when"])
+    choices = (
+        value if isinstance(value, list) and value and key not in NAME_KEYS else [value] for key, value in when.items()
+    )
+    return [Layer(_settings(row["set"]), _settings(dict(zip(when, each, strict=True)))) for each in product(*choices)]
 
 
 def _is_row(row: object) -> bool:

@@ -21,6 +21,7 @@ from fastdg.models.classifier import Classifier
 from fastdg.models.cutting import Layer, default_layers, find_layer
 from fastdg.models.folding import fold_frozen_bn
 from fastdg.models.synced_norm import synchronize_bn
+from fastdg.models.unstriding import unstride_narrow_convolutions
 from fastdg.ranks import Ranks
 
 
@@ -122,3 +123,5 @@ def _classifier(config: ModelConfig, classes: list[str], image_size: int, key: s
 
 def _place(model: Classifier, runtime: Runtime) -> None:
     model.to(runtime.device, memory_format=torch.channels_last)  # type: ignore[call-overload]
+    if runtime.device.type == "cpu":
+        unstride_narrow_convolutions(model)

@@ -3,9 +3,11 @@ from functools import reduce
 
 import numpy as np
 import pytest
+import torch
 from torchvision.transforms import AutoAugment
 
 from bench.pillow_ops import PILLOW
+from fastdg.augment import wider
 from fastdg.augment.policies import draw_policy, draw_weak
 from fastdg.augment.stages import run_grouped
 from fastdg.config.schema import AugmentConfig
@@ -90,3 +92,10 @@ def test_weak_view_matches_pillow(device):
     for stage in stages:
         images = [PILLOW[op](*pair) for op, *pair in zip(stage.ops, images, stage.magnitudes.tolist(), strict=True)]
     assert mean_errors(ours, as_batch(images)).mean() < 2
+
+
+def test_the_wider_view_of_a_plain_loop_follows_torchs_generator():
+    images = torch.randint(256, (1, 3, 8, 12), dtype=torch.uint8).repeat(40, 1, 1, 1)
+    first, again = (wider(images, torch.Generator().manual_seed(3)) for _ in range(2))
+    assert torch.equal(first, again) and len(first.unique(dim=0)) > 20 and first.shape == images.shape
+    assert not torch.equal(wider(images), wider(images))

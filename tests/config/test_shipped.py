@@ -99,6 +99,14 @@ def test_the_sfa_protocol(name, network, steps, rates, gamma, update_every):
     assert (simple.sfa.adaptive, config.sfa.adaptive) == (False, True)
 
 
+@pytest.mark.parametrize("name", DCAUG)
+def test_other_papers_methods_have_domainbeds_defaults(name):
+    for method in (*BASELINES, "swad"):
+        config = load_config(name, [f"method={method}", f"data.target={list(DCAUG[name])[-1]}"])
+        assert (config.optim.lr, config.model.dropout, config.optim.weight_decay) == (5e-5, 0, 0)
+    assert config.train.eval_every == {"vlcs": 50, "domainnet": 500}.get(name, 100)
+
+
 def test_a_method_sets_its_keys_in_any_config():
     assert set(shipped_names()) == {*DCAUG, "demo", "custom", "digits_sfa", "pacs_sfa", "vlcs_sfa"}
     for number, method in enumerate(PRESETS):

@@ -47,3 +47,44 @@ def test_wrong_shapes_and_settings_are_named():
         fastdg.SFA(5, 2)(torch.zeros(2, 4, 3, 3), torch.zeros(2, dtype=torch.int64))
     with pytest.raises(ValueError, match="Did you mean 'laplace'"):
         fastdg.SFA(5, 2, distribution="laplacian")
+
+
+class Branching(torch.nn.Module):
+    """It cannot be traced."""
+
+    def __init__(self):
+        super().__init__()
+        self.low, self.norm, self.unused = torch.nn.Linear(4, 3), torch.nn.BatchNorm1d(3), torch.nn.Identity()
+
+    def forward(self, x):
+        return self.norm(self.low(x)) if x.sum() > 0 else x
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+def test_attached_to_a_layer_it_is_the_module_called_there(compiled):
+    model, x, labels = Branching(), torch.rand(6, 4), torch.arange(6) % 2
+    run = torch.compile(model, backend="eager") if compiled else model
+    attached, alone = fastdg.SFA(3, 2, update_every=1).attach(model, "low"), fastdg.SFA(3, 2, update_every=1)
+    clean, statistics = run(x), model.norm.running_mean.clone()
+    with attached.noisy(labels):
+        torch.manual_seed(1)
+        noisy = run(x)
+    assert torch.equal(model.norm.running_mean, statistics) and torch.equal(run(x), clean)
+    torch.manual_seed(1)
+    torch.testing.assert_close(noisy, model.norm(alone(model.low(x), labels)))
+    assert attached.state_dict().keys() == alone.state_dict().keys()
+
+    model.eval()
+    with attached.noisy(labels):
+        assert torch.equal(model(x), model.norm(model.low(x)))
+
+
+def test_attaching_is_never_silently_without_effect():
+    model = Branching()
+    with pytest.raises(ValueError, match="Did you mean 'low'"):
+        fastdg.SFA(3, 2).attach(model, "lo")
+    with (
+        pytest.raises(RuntimeError, match="did not run"),
+        fastdg.SFA(3, 2).attach(model, "unused").noisy(torch.zeros(2)),
+    ):
+        model(torch.rand(2, 4))

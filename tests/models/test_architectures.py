@@ -18,16 +18,17 @@ KEYS = "method=teach_dcaug_sfa objective.name=mixstyle mixstyle.p=1 sfa.warmup=0
 
 
 @pytest.mark.parametrize(
-    ("name", "size", "layers", "folded"),
+    ("name", "size", "layers", "folds"),
     [
-        ("resnet10t", 32, ["layer1", "layer2", "layer3"], 14),
-        ("convnext_atto", 32, ["stages.0", "stages.1", "stages.2"], 0),
-        ("test_vit", 32, ["blocks.0", "blocks.2", "blocks.3"], 0),
-        ("vit_xsmall_patch16_clip_224.tinyclip_yfcc15m", 32, ["blocks.1", "blocks.4", "blocks.6"], 0),
-        ("vit_small_patch14_dinov2.lvd142m", 28, ["blocks.2", "blocks.5", "blocks.8"], 0),
+        ("resnet10t", 32, ["layer1", "layer2", "layer3"], True),
+        ("mobileone_s1", 32, ["stages.0", "stages.1", "stages.2"], True),  # some of its norms follow no convolution
+        ("convnext_atto", 32, ["stages.0", "stages.1", "stages.2"], False),
+        ("test_vit", 32, ["blocks.0", "blocks.2", "blocks.3"], False),
+        ("vit_xsmall_patch16_clip_224.tinyclip_yfcc15m", 32, ["blocks.1", "blocks.4", "blocks.6"], False),
+        ("vit_small_patch14_dinov2.lvd142m", 28, ["blocks.2", "blocks.5", "blocks.8"], False),
     ],
 )
-def test_a_backbone(name, size, layers, folded, tmp_path):
+def test_a_backbone(name, size, layers, folds, tmp_path):
     options = {"img_size": size} if "vit" in name else {}
     theirs = roughen(timm.create_model(name, num_classes=4, **options)).eval()
     save_file(theirs.state_dict(), tmp_path / "start")
@@ -35,7 +36,8 @@ def test_a_backbone(name, size, layers, folded, tmp_path):
     _, step = make_step(CPU, f"{KEYS} {keys} optim.lr=1e-4")
     learner, batch = step.learners["label"], make_batch(1, size, CPU)
     assert sorted(learner.passes.layers) == layers
-    assert sum(isinstance(module, FoldedConv) for module in learner.model.modules()) == folded
+    convolutions = [module for module in learner.model.modules() if isinstance(module, torch.nn.Conv2d)]
+    assert {isinstance(module, FoldedConv) for module in convolutions} == {folds}
 
     normalize = next(
         t for t in create_transform(**resolve_model_data_config(theirs)).transforms if type(t) is Normalize

@@ -81,11 +81,12 @@ def test_the_shipped_sweeps_are_the_papers_tables(tmp_path):
         write_tree(
             tmp_path / benchmark.folder, [f"{domain}/{kind}/0.png" for domain in benchmark.images for kind in "ab"]
         )
-    runs = {name: plan_runs(load_recipe(name), {"seed": ["0"]}, tmp_path) for name in sweep_names()}
+    tables = [name for name in sweep_names() if "_table" in name]
+    runs = {name: plan_runs(load_recipe(name), {"seed": ["0"]}, tmp_path) for name in tables}
     # 22 targets in the five benchmarks and 4 in each of SFA's. A DCAug row tries three values of λ.
     assert [len(each) for each in runs.values()] == [
         22 * 5,
-        22 * 10,
+        22 * 19,
         22 * 13,
         4 * 12,
         *(4 * rows for rows in (3, 3, 3, 4, 5, 7, 7)),
@@ -104,6 +105,7 @@ def test_the_shipped_sweeps_are_the_papers_tables(tmp_path):
     averages = [
         round(sum(arm.published.values()) / 5, 1)
         for arm in load_recipe("dcaug_table1").arms + load_recipe("dcaug_table2").arms
+        if arm.published
     ]
     assert averages == [64.2, 64.3, 64.7, 64.9, 65.0, 64.2, 65.2, 65.2, 67.0]
     assert [round(sum(arm.published_in_domain.values()) / 5, 1) for arm in load_recipe("dcaug_table3").arms] == [

@@ -1,0 +1,40 @@
+"""What each method's step costs, against ERM's on the same decoded images."""
+
+from collections.abc import Callable, Iterator
+from contextlib import closing
+from dataclasses import replace
+from itertools import count
+
+from bench.machine import seconds
+from bench.setting import Case, Setting, open_data
+from bench.table import Figure, Row
+from fastdg.config.presets import PRESETS
+from fastdg.data.loader import Loader
+from fastdg.engine.batches import training_batches
+from fastdg.engine.step import Step
+
+UNTIMED = 3  # turns, for compiling and for the allocator to settle
+
+
+def measure(setting: Setting) -> Iterator[Row]:
+    runtime, sizes = setting.runtime, setting.sizes
+    erm = Case("pacs", sizes.network, "erm")
+    config = setting.config(erm)
+    index, split = open_data(config)
+    with closing(Loader("torch", index, config.data, setting.batch_size(erm), runtime.device)) as loader:
+        (batch,) = training_batches(config, index, split, loader, range(1, 2))
+
+    def timer(method: str) -> Callable[[], float]:
+        step, numbers = Step(setting.config(replace(erm, method=method)), split, runtime), count(1)
+
+        def turn() -> float:
+            return seconds(lambda: step(replace(batch, step=next(numbers))), runtime, sizes.turn)
+
+        for _ in range(UNTIMED):
+            turn()
+        return turn
+
+    baseline = timer("erm")
+    for method in PRESETS:  # ERM against itself shows the noise
+        turn = timer(method)
+        yield Row(f"`{method}`", [Figure("of ERM's step", [turn() / baseline() for _ in range(sizes.rounds)], "×")])

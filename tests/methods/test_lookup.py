@@ -1,0 +1,101 @@
+"""A user's own objective."""
+
+import sys
+
+import pytest
+
+from fastdg.cli import main
+from fastdg.config import load_config
+from fastdg.errors import UserError
+from fastdg.methods.lookup import build_objective
+from fastdg.methods.objective import Setup
+from fastdg.report.probe import Probe
+from fastdg.report.runs import find_runs
+from tests.support.jobs import Job, last_state
+from tests.support.runs import short_run, train
+
+SOURCE = """
+from __future__ import annotations
+from dataclasses import dataclass
+import fastdg, torch
+from beside_mine import ONE
+
+@dataclass
+class Note:
+    text: str
+
+class Mine(fastdg.Objective):
+    def __init__(self, setup, a=1, b=1, c=1, d=1):
+        super().__init__(setup)
+        self.options, self.late = (a, b, c, d), torch.nn.Parameter(torch.ones(()))
+
+    def loss(self, features, head, batch):
+        terms = {"risk": self.risk(features, head, batch)}
+        return terms | {"late": self.late * ONE} if batch.step > 1 else terms
+
+class Unreduced(fastdg.Objective):
+    def loss(self, features, head, batch):
+        return head(features)
+"""
+
+
+@pytest.fixture(autouse=True)
+def mine(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("sys.path", sys.path.copy())
+    (tmp_path / "mine.py").write_text(SOURCE)
+    (tmp_path / "beside_mine.py").write_text("ONE = 1")
+    (tmp_path / "broken.py").write_text("import nothing_like_this")
+    return tmp_path / "mine.py"
+
+
+def build(*keys, source="demo"):
+    return build_objective(load_config(source, keys), Setup(4, 2, 2, 2))
+
+
+def test_options_get_their_types_from_a_file_and_from_the_command_line(tmp_path):
+    (tmp_path / "c.yaml").write_text("objective: {name: 'mine.py:Mine', options: {a: 5e-5, b: True}}")
+    options = build("objective.options.c=3", "objective.options.d=soft", source="c.yaml").options
+    assert [(value, type(value)) for value in options] == [(5e-5, float), (True, bool), (3, int), ("soft", str)]
+
+
+@pytest.mark.parametrize(
+    ("keys", "message"),
+    [
+        ("mine.py:Mien", "Did you mean 'Mine'"),
+        ("mine.py:Note", "no subclass of fastdg.Objective"),
+        ("mine.py", "Write mine.py:Class"),
+        ("other.py:Mine", "not a file"),
+        ("no.such.module:Mine", "is not found"),
+        ("mine.py:Mine objective.options.e=1", "Its options are: a, b, c, d"),
+    ],
+)
+def test_mistakes(keys, message):
+    with pytest.raises(UserError, match=message):
+        build(*f"objective.name={keys}".split())
+
+
+def test_an_error_in_the_users_code_keeps_its_traceback():
+    with pytest.raises(ModuleNotFoundError, match="nothing_like_this"):
+        build("objective.name=broken.Mine")
+
+
+def test_a_loss_that_is_no_scalar(digits, tmp_path, capsys):
+    assert main(["train", *short_run(digits, tmp_path / "run"), "objective.name=mine.py:Unreduced"]) == 2
+    assert "Unreduced.loss must give a scalar" in capsys.readouterr().err
+
+
+def test_a_parameter_that_only_some_steps_use_trains_in_two_processes(digits, tmp_path, mine):
+    keys = f"method=erm objective.name={mine}:Mine optim.name=sgd optim.momentum=0 optim.lr=0.01"
+    Job(2, short_run(digits, tmp_path / "run") + keys.split(), tmp_path).succeeds()
+    assert last_state(tmp_path / "run")["label/objective/late"].item() == pytest.approx(1 - 5 * 0.01)
+
+
+def test_a_report_names_the_objective_and_does_not_import_it(digits, tmp_path, mine, capsys):
+
+    train(digits, tmp_path / "run", "objective.name=mine.py:Mine train.steps=2")
+    mine.write_text("raise SystemExit('imported')")
+    assert main(
+        ["report", "run"]
+    ) == 0 and "teach_dcaug_sfa, objective.name=mine.py:Mine" in capsys.readouterr().out.replace("\\", "")
+    assert Probe(*find_runs(tmp_path / "run")).step.dcaug
