@@ -10,12 +10,11 @@ from torch import Tensor, nn
 
 
 def unstride_narrow_convolutions(model: nn.Module) -> None:
-    for conv in model.modules():
-        narrow = isinstance(conv, nn.Conv2d) and conv.in_channels < 8
-        if narrow and (conv.kernel_size, conv.padding) == ((1, 1), (0, 0)) and conv.stride != (1, 1):
+    for conv in (module for module in model.modules() if isinstance(module, nn.Conv2d)):
+        if conv.in_channels < 8 and (conv.kernel_size, conv.padding) == ((1, 1), (0, 0)) and conv.stride != (1, 1):
             conv.register_forward_pre_hook(partial(_skip, conv.stride))
-            conv.stride = 1, 1  # type: ignore[assignment]
+            conv.stride = 1, 1
 
 
-def _skip(stride: tuple[int, int], _conv: nn.Module, inputs: tuple[Tensor]) -> Tensor:
+def _skip(stride: tuple[int, ...], _conv: nn.Module, inputs: tuple[Tensor]) -> Tensor:
     return inputs[0][..., :: stride[0], :: stride[1]]

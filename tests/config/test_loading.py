@@ -79,7 +79,7 @@ def test_lists_of_names_on_the_command_line():
         ("optim: {rl: 1}", "mine.yaml: unknown key 'optim.rl'. Did you mean 'optim.lr'?"),
         ("optim:\n\tlr: 1", "not tabs"),
         ('seed: 1\ndata: {root: "C:\\data"}', "line 2: found unknown escape character 'd'. Write a path"),
-        ("data: {rename: [a, b]}", "must map names to names"),
+        ("data: {rename: [a, b]}", "must map names to values"),
         ("- seed", "expected lines of `key: value`"),
         ("base: mine.yaml", "its own base"),
         ("base: pasc", "Did you mean 'pacs'?"),
@@ -120,7 +120,7 @@ def test_a_bad_argument_is_explained(arguments, message):
 
 def test_the_manual_lists_every_key_with_its_default():
     rows = dict(
-        re.findall(r"^\| `([a-z_.]+)` \| `([^`]*)` \|", (CHECKOUT / "docs/config.md").read_text(), re.MULTILINE)
+        re.findall(r"^\| `([a-z0-9_.]+)` \| `([^`]*)` \|", (CHECKOUT / "docs/config.md").read_text(), re.MULTILINE)
     )
     listed = {key: yaml.safe_load(text) for key, text in rows.items()}
     assert listed == {key: item.default for key, item in KEYS.items()}
