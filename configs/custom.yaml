@@ -4,7 +4,7 @@
 method: teach_dcaug
 data: {target: null, split: official, image_size: 224, batch_per_domain: 32}
 model: {name: resnet50.a1_in1k, pretrained: true, freeze_bn: true, dropout: 0.1}
-train: {steps: 2000, eval_every: 200}
+train: {steps: auto, eval_every: auto}
 optim: {name: adam, lr: 5e-5, weight_decay: 1e-6}
-teacher: {decay: 0.99}
-sfa: {warmup: 200}
+teacher: {decay: auto}
+sfa: {warmup: auto}

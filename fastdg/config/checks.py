@@ -13,6 +13,7 @@ from omegaconf.errors import OmegaConfBaseException
 from fastdg.config.names import checked_names
 from fastdg.config.presets import BASELINES, Settings
 from fastdg.config.schema import Config
+from fastdg.config.sizing import AUTO, AUTO_KEYS, with_steps
 from fastdg.errors import UserError, first_line, suggest
 
 TYPE_WORDS = {int: "a whole number", float: "a number", bool: "true or false", str: "text", type(None): "null"}
@@ -60,6 +61,8 @@ def checked(key: str, value: object) -> Any:
     types = types_of(key)
     if key in NAME_KEYS:
         return None if value is None else checked_names(key, value, types)
+    if key in AUTO_KEYS and value == AUTO:
+        return AUTO
     holder = OmegaConf.structured(_holder_for(key))
     try:
         OmegaConf.update(holder, "value", value)
@@ -67,7 +70,8 @@ def checked(key: str, value: object) -> Any:
     except OmegaConfBaseException as error:
         if str in types and isinstance(value, str):
             raise UserError(f"{key}={value} cannot be read: {first_line(error)}.") from None
-        raise UserError(f"{key} must be {' or '.join(TYPE_WORDS[t] for t in types)}, not {value!r}.") from None
+        allowed = [TYPE_WORDS[t] for t in types] + [AUTO] * (key in AUTO_KEYS)
+        raise UserError(f"{key} must be {' or '.join(allowed)}, not {value!r}.") from None
 
     limits = KEYS[key].metadata
     if "choices" in limits and typed not in limits["choices"]:
@@ -84,10 +88,11 @@ def checked(key: str, value: object) -> Any:
 
 def build(settings: Settings) -> Config:
     config = Config()
-    for key, value in settings.items():
+    config.unsized = tuple(key for key in AUTO_KEYS if settings.get(key) == AUTO)
+    for key in settings.keys() - config.unsized:
         *sections, name = key.split(".")
-        setattr(reduce(getattr, sections, config), name, copy(value))
-    return config
+        setattr(reduce(getattr, sections, config), name, copy(settings[key]))
+    return with_steps(config, config.train.steps) if config.unsized and "train.steps" not in config.unsized else config
 
 
 def check_combination(config: Config) -> None:

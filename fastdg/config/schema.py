@@ -169,6 +169,9 @@ class Config:
     rsc: baselines.RSC = field(default_factory=baselines.RSC)
     sagnet: baselines.SagNet = field(default_factory=baselines.SagNet)
 
+    def __post_init__(self) -> None:
+        self.unsized: tuple[str, ...] = ()  # the keys that are `auto` and wait for the data. Not a key itself
+
     @property
     def draws(self) -> int:
         """The seed of all that training draws. The split and the initial weights follow from `seed` alone."""

@@ -68,8 +68,6 @@ def split_index(index: Index, config: DataConfig, seed: int) -> Split:
                 f"domain '{name}' has too few images ({len(rows)}) for data.holdout={config.holdout} to keep one for "
                 "validation. Add images, raise data.holdout, or name the other domains in data.sources."
             )
-    if config.split == "official":
-        _say_which(official, [name for name in (*train, *test) if name not in official])
 
     # The sources alone decide the classes: one that only the target has would change the model's shape.
     known = np.unique(index.label[np.concatenate([*train.values(), *validation.values()])])
@@ -97,7 +95,9 @@ def _own_split(parts: Ints, is_target: bool) -> tuple[Ints, Ints] | None:
     return (np.flatnonzero(held), np.flatnonzero(train & ~held)) if held.any() and (train & ~held).any() else None
 
 
-def _say_which(official: list[str], others: list[str]) -> None:
+def say_which(split: Split) -> None:
+    official = split.official
+    others = [name for name in (*split.train, *split.target) if name not in official]
     if official:
         log.info("split by the data's own parts: %s", listed(official))
     if others:

@@ -3,6 +3,7 @@
 import logging
 
 from fastdg.config import Config
+from fastdg.config.sizing import FROM_STEPS
 from fastdg.engine.learners import has_teacher
 
 log = logging.getLogger(__name__)
@@ -17,7 +18,7 @@ def advise(config: Config) -> None:
         log.warning(
             "train.steps=%d is too short for teacher.decay=%s: at the end, %.0f%% of the teacher is still the first "
             "step's weights. Train for longer, or set teacher.decay=%.4g",
-            *(steps, decay, 100 * untrained, max(0, 1 - 10 / steps)),
+            *(steps, decay, 100 * untrained, FROM_STEPS["teacher.decay"](steps)),
         )
     if config.train.head_warmup >= steps:
         log.warning(

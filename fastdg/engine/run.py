@@ -11,10 +11,11 @@ from typing import Any
 
 from fastdg.config import Config
 from fastdg.config.checks import flatten
+from fastdg.config.sizing import AUTO, sized_for
 from fastdg.data.bad_files import BadFiles
 from fastdg.data.cache import CachedLoader
 from fastdg.data.loader import Loader, choose_backend
-from fastdg.data.split import split_index
+from fastdg.data.split import Split, say_which, split_index
 from fastdg.engine.advice import advise
 from fastdg.engine.allocator import keep_freed_memory
 from fastdg.engine.batches import training_batches
@@ -57,8 +58,12 @@ def train(config: Config, progress: ShowProgress, ranks: Ranks = ALONE) -> dict[
 def _train(config: Config, progress: ShowProgress, ranks: Ranks) -> dict[str, Any]:
     _check_same_keys(config, ranks)
     folder = RunFolder(user_path(str(config.out)))
-    ranks.from_first(lambda: folder.finished_result(config))  # refuses other keys before the wait for an index
+    if not config.unsized:
+        ranks.from_first(lambda: folder.finished_result(config))  # refuses other keys before the wait for an index
     index = ranks.from_first(lambda: find_data(config.data, folder))
+    split = split_index(index, config.data, config.seed)
+    if config.unsized:
+        config = _sized(config, split)
     images = index.contents(with_parts=config.data.split == "official")
     if finished := ranks.from_first(lambda: folder.finished_result(config, images)):
         log.info(
@@ -66,7 +71,8 @@ def _train(config: Config, progress: ShowProgress, ranks: Ranks) -> dict[str, An
         )
         return finished
 
-    split = split_index(index, config.data, config.seed)
+    if config.data.split == "official":
+        say_which(split)
     earlier, last = None, config.train.steps
     if config.train.retrain:
         choosing = replace(config, out=str(folder.path / BEFORE_RETRAINING), train=replace(config.train, retrain=False))
@@ -126,6 +132,13 @@ def _train(config: Config, progress: ShowProgress, ranks: Ranks) -> dict[str, An
         return ranks.from_first(lambda: folder.finish(result))
 
 
+def _sized(config: Config, split: Split) -> Config:
+    sized = sized_for(config, [len(rows) for rows in split.train.values()])
+    keys = flatten(asdict(sized))
+    log.info("sized for this data: %s", " ".join(f"{k}={keys[k]}" for k in config.unsized if not config.ignores(k)))
+    return sized
+
+
 def _select_average(record: Record, validate: Callable[[], Evaluation]) -> list[int] | None:
     """With SWAD, the first and the last step of it."""
     if not (swad := record.train_step.swad):
@@ -143,7 +156,7 @@ def _select_average(record: Record, validate: Callable[[], Evaluation]) -> list[
 
 
 def _check_same_keys(config: Config, ranks: Ranks) -> None:
-    ours = flatten(asdict(config))
+    ours = flatten(asdict(config)) | dict.fromkeys(config.unsized, AUTO)
     firsts = ranks.from_first(lambda: ours)
     for key in ours:
         if key != "out" and ours[key] != firsts.get(key):

@@ -18,10 +18,10 @@ from fastdg.errors import UserError
 from fastdg.methods.passes import Features, SFAPasses
 from fastdg.models.cutting import find_layer
 from fastdg.randomness import Purpose, generator
-from fastdg.report.drawing import COLOURS, WIDTH, Plate, Unavailable, colour, legend, panels, short
+from fastdg.report.drawing import COLOURS, WIDTH, Plate, Unavailable, colour, legend, marker, panels, short
 from fastdg.report.probe import Probe
 from fastdg.report.runs import Run
-from fastdg.report.study import Study
+from fastdg.report.study import Study, is_plain_erm
 
 log = logging.getLogger(__name__)
 
@@ -36,7 +36,7 @@ def analyses(study: Study, target: str) -> Iterator[Plate]:
         return
     seed = min(set.intersection(*seeds) or seeds[0])
     runs = {name: chosen[seed] for name, chosen in by_row.items() if seed in chosen}
-    erm = next((name for name, run in runs.items() if run.keys["method"] == "erm"), None)
+    erm = next((name for name, run in runs.items() if is_plain_erm(run)), None)
     judged = [name for name, run in runs.items() if run.keys["dcaug.reward"] != "none"]
     noisy = [name for name, run in runs.items() if run.keys["sfa.enabled"]]
     plain = {name: run for name, run in runs.items() if name not in noisy}
@@ -101,7 +101,8 @@ def _affinity(runs: dict[str, Run], erm: str | None) -> tuple[str, Figure]:
         raise Unavailable("affinity is measured with ERM's model. Add method=erm to the sweep.")
     judge = Probe(runs[erm]).model
     figure, (axes,) = panels(1, height=3.6)
-    for number, run in enumerate(runs.values()):
+    names = []
+    for number, (name, run) in enumerate(runs.items()):
         probe, gains = Probe(run), []
         if (probe.model.classes, probe.model.image_size) != (judge.classes, judge.image_size):
             raise Unavailable("these runs do not all have ERM's classes and image size.")
@@ -117,16 +118,16 @@ def _affinity(runs: dict[str, Run], erm: str | None) -> tuple[str, Figure]:
             raise Unavailable(f"{run.folder} has no metrics.")
         result = run.result or {}
         point = 100 * fmean(gains), fmean(losses[-max(1, len(losses) // 10) :])
-        axes.plot(*point, "o", color=colour(number), markersize=9)
+        axes.plot(*point, marker(number), color=colour(number), markersize=9)
         shown = result["target_accuracy"] if result["target"] else result["val_accuracy"]
-        axes.annotate(f"{shown:.1%}", point, xytext=(8, 4), textcoords="offset points")
+        names.append(f"{short(name, 40)}: {shown:.1%}")
     axes.set(xlabel="affinity (points)", ylabel="diversity (final training loss)")
     axes.margins(0.2)
     axes.grid(alpha=0.25)
-    legend(figure, list(runs), dots=True)
+    legend(figure, names, dots=True)
     return (
         f"Affinity is ERM's accuracy on a method's views of {len(gains)} validation images, less that on clean ones. "
-        "Diversity is the method's loss over the last tenth of training. Beside each point is its accuracy.",
+        "Diversity is the method's loss over the last tenth of training. Beside each name is its accuracy.",
         figure,
     )
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from fastdg.report.drawing import Plate, colour, dashes, heat_map, legend, panels, short
+from fastdg.report.drawing import Plate, colour, dashes, heat_map, legend, marker, panels, short
 from fastdg.report.runs import NO_TARGET, Run
 from fastdg.report.study import Row, Study
 from fastdg.report.tables import Table
@@ -23,7 +23,9 @@ def accuracy(table: Table) -> Plate:
         shift = (number - (len(table.lines) - 1) / 2) * 0.6 / len(table.lines)
         for at, score in enumerate([*line.scores, line.average][: len(columns)]):
             if score.complete:
-                axes.errorbar(at + shift, score.mean, score.standard_error, fmt="o", color=colour(number), capsize=2)
+                axes.errorbar(
+                    at + shift, score.mean, score.standard_error, fmt=marker(number), color=colour(number), capsize=2
+                )
     axes.set_xticks(range(len(columns)), list(map(short, columns)))
     axes.set(ylabel="accuracy (%)", xlim=(-0.5, len(columns) - 0.5))
     axes.grid(axis="y", alpha=0.3)

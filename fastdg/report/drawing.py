@@ -69,13 +69,19 @@ def colour(number: int) -> str:
     return COLOURS[number % len(COLOURS)]
 
 
+def marker(number: int) -> str:
+    return "os^"[number // len(COLOURS) % 3]
+
+
 def dashes(number: int) -> Any:
     return ["-", "--", ":"][number // len(COLOURS) % 3]
 
 
 def legend(figure: Figure, names: Sequence[str], dots: bool = False) -> None:
-    style: Any = {"marker": "o", "linewidth": 0} if dots else {"linewidth": 2}
-    handles = [Line2D([], [], color=colour(n), linestyle=dashes(n), **style) for n in range(len(names))]
+    handles = [
+        Line2D([], [], color=colour(n), linestyle="" if dots else dashes(n), marker=marker(n) * dots, linewidth=2)
+        for n in range(len(names))
+    ]
     across = max(1, min(len(names), 130 // (6 + max(len(short(name, 60)) for name in names))))
     # matplotlib hides a label that begins with an underscore.
     figure.legend(handles, [f" {short(name, 60)}" for name in names], loc="outside lower center", ncols=across)

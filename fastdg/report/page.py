@@ -19,7 +19,9 @@ def plates(study: Study, tables: list[Table], target: str | None) -> Iterator[Pl
     """`target` is the one for the figures that need a model. With None, those are left out."""
     if not any(run.result for run in study.runs):
         return
-    yield curves.accuracy(next(table for table in tables if table.data == study.name))
+    table = next(table for table in tables if table.data == study.name)
+    if any(score.complete for line in table.lines for score in line.scores):
+        yield curves.accuracy(table)
     yield from curves.learning(study)
     yield from curves.by_class(study)
     yield from curves.wider_views(study)

@@ -69,7 +69,7 @@ class Study:
 
     def baseline(self, row: Row) -> Row | None:
         """ERM under the same conditions, or else the only ERM that there is."""
-        erms = [other for other in self.rows if all(map(_is_plain_erm, other.runs))]
+        erms = [other for other in self.rows if all(map(is_plain_erm, other.runs))]
         fair = [erm for erm in erms if all(erm.split_by.get(key) == row.split_by.get(key) for key in ROW_KEYS)]
         if len({repr(erm.split_by) for erm in fair}) > 1:
             fair = [erm for erm in fair if erm.split_by == row.split_by]
@@ -110,7 +110,7 @@ def _method(run: Run) -> str:
     return ", ".join([run.keys["method"], *(f"{key}={run.keys[key]}" for key in changed)])
 
 
-def _is_plain_erm(run: Run) -> bool:
+def is_plain_erm(run: Run) -> bool:
     return run.keys["method"] == "erm" and all(run.keys[key] == KEYS[key].default for key in PARTS)
 
 

@@ -9,9 +9,11 @@ from pathlib import Path
 from fastdg.config.checks import build, flatten
 from fastdg.config.loading import load_quietly
 from fastdg.config.presets import Settings
-from fastdg.config.schema import DataConfig
+from fastdg.config.schema import Config, DataConfig
+from fastdg.config.sizing import sized_for
 from fastdg.data.index import Index
 from fastdg.data.indexing import build_index
+from fastdg.data.split import split_index
 from fastdg.data.synthetic import data_root
 from fastdg.errors import UserError, suggest
 from fastdg.results.differences import changed_keys
@@ -37,6 +39,7 @@ def plan_runs(recipe: Recipe, given: Grid, data_folder: Path | None) -> list[Pla
     """`data_folder` replaces the folder above each config's own data.root."""
     planned: dict[str, Planned] = {}
     known: dict[str, list[str]] = {}
+    sizes: dict[str, list[int]] = {}
     idle = set()
     for source in recipe.configs:
         own_root = load_quietly(source).data.root
@@ -51,7 +54,8 @@ def plan_runs(recipe: Recipe, given: Grid, data_folder: Path | None) -> list[Pla
                 config = load_quietly(source, _arguments(settings))
                 useless = [key for key in settings if config.ignores(key)]
                 settings = {key: value for key, value in settings.items() if key not in useless}
-                keys = flatten(asdict(load_quietly(source, _arguments(settings)) if useless else config))
+                config = load_quietly(source, _arguments(settings)) if useless else config
+                keys = flatten(asdict(_sized(config, sizes) if config.unsized else config))
                 idle |= {f"{key} on {config.method}" for key in useless if len(grid[key]) > 1}
                 varied = [".".join(key.split(".")[:2]) for key in settings if len(grid.get(key, ())) > 1]
                 run = planned.setdefault(
@@ -104,6 +108,13 @@ def _domains(data: DataConfig, known: dict[str, list[str]]) -> list[str]:
     if key not in known:
         known[key] = build_index(data_root(data.root), replace(data, target=None, sources=None)).domains
     return known[key]
+
+
+def _sized(config: Config, sizes: dict[str, list[int]]) -> Config:
+    if (key := repr(config.data)) not in sizes:  # the seed changes which images are held out, and not how many
+        split = split_index(build_index(data_root(config.data.root), config.data), config.data, config.seed)
+        sizes[key] = [len(rows) for rows in split.train.values()]
+    return sized_for(config, sizes[key])
 
 
 def _arguments(settings: dict[str, str]) -> list[str]:

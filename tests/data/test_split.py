@@ -5,7 +5,7 @@ import pytest
 
 from fastdg.config.schema import DataConfig
 from fastdg.data.indexing import build_index
-from fastdg.data.split import UNSEEN, hold_out, split_index
+from fastdg.data.split import UNSEEN, hold_out, say_which, split_index
 from fastdg.errors import UserError
 from tests.support.images import write_tree
 
@@ -35,6 +35,7 @@ def official(tmp_path, parts, **keys):
     config = DataConfig(split="official", **keys)
     index = build_index(tmp_path, config)
     split = split_index(index, config, 0)
+    say_which(split)
     sets = split.train, split.validation, split.target
     return [Counter(index.files[row].rsplit("/", 2)[0] for rows in part.values() for row in rows) for part in sets]
 
