@@ -89,7 +89,8 @@ def _merge(layers: list[Layer]) -> Settings:
     for layer in layers:
         if "method" in merged and layer.settings.get("method", merged["method"]) != merged["method"]:
             # Otherwise `train RUN/config.yaml method=erm` would train the old method under the new name.
-            merged = {key: value for key, value in merged.items() if key not in METHOD_KEYS}
+            old = PRESETS[str(merged["method"])].items()
+            merged = {key: value for key, value in merged.items() if key not in METHOD_KEYS and (key, value) not in old}
         for key, value in layer.settings.items():
             _set(merged, key, value)
     return PRESETS[str(merged.get("method", Config.method))] | merged

@@ -1,5 +1,7 @@
 """A `method` is a preset of other keys. The engine reads those keys, never the method's name."""
 
+from collections.abc import Mapping
+
 Settings = dict[str, object]
 
 BASELINES = ("coral", "mmd", "irm", "groupdro", "dann", "mixup", "mixstyle", "rsc", "sagnet")
@@ -25,4 +27,14 @@ PRESETS: dict[str, Settings] = {
 }
 PRESETS["dann"] |= {"optim.beta1": 0.5, "optim.beta2": 0.9}  # as DomainBed steadies the two players
 
-METHOD_KEYS = frozenset(key for preset in PRESETS.values() for key in preset)
+METHOD_KEYS = frozenset(key for preset in PRESETS.values() for key in preset if not key.startswith("optim."))
+
+# What makes a method, as ERM has it. Other keys only tune one.
+PARTS: Settings = {"augment.policy": "none", "dcaug.reward": "none", "sfa.enabled": False, "objective.name": "erm"}
+PARTS |= {"teacher.final": False, "swad.enabled": False, "train.retrain": False}
+
+
+def full_name(keys: Mapping[str, object]) -> str:
+    """A run's method, with each part that is not its preset's."""
+    preset = PARTS | PRESETS.get(str(keys["method"]), {})
+    return ", ".join([str(keys["method"]), *(f"{key}={keys[key]}" for key in PARTS if keys[key] != preset[key])])

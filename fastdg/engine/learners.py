@@ -13,7 +13,7 @@ from fastdg.engine.runtime import Runtime
 from fastdg.errors import UserError
 from fastdg.methods.dcaug import REWARDS, Judge, Task
 from fastdg.methods.lookup import build_objective
-from fastdg.methods.objective import Objective, Setup
+from fastdg.methods.objective import Objective, Setup, overrides
 from fastdg.methods.passes import Passes, SFAPasses
 from fastdg.models.averaging import EMA
 from fastdg.models.backbones import domain_backbone_for
@@ -107,6 +107,8 @@ def _setup(model: Classifier, config: Config, split: Split) -> Setup:
 
 def _layers(model: Classifier, objective: Objective, key: str) -> list[Layer]:
     names = default_layers(model, key) if objective.layers is None else objective.layers
+    if bool(names) != overrides(objective, "at_layer"):
+        raise UserError(f"{type(objective).__name__} has only one of `layers` and `at_layer`, so neither would act.")
     layers = [find_layer(model, name, key) for name in names]
     if flat := [layer.name for layer in layers if layer.pixels == 1]:
         raise UserError(f"{key} '{flat[0]}' gives a single pixel. Name earlier layers, or raise data.image_size.")

@@ -41,7 +41,8 @@ class Backward:
         with self.runtime.autocast():
             passes.begin(images.tensor_split(parts), _classes(labels), batch.share, batch.step)
         pairs = list(zip(images.tensor_split(parts), labels.tensor_split(parts), strict=True))
-        return (self._whole if overrides(objective, "loss") else self._part_by_part)(pairs, batch)
+        own_loss = overrides(objective, "loss") or overrides(objective, "risk") or list(objective.parameters())
+        return (self._whole if own_loss else self._part_by_part)(pairs, batch)
 
     def _part_by_part(self, parts: Parts, batch: Samples) -> dict[str, Tensor]:
         """ERM's loss is a mean over samples, so no part needs another."""

@@ -25,7 +25,7 @@ from fastdg.engine.loop import Progress, fit
 from fastdg.engine.outcome import describe, outcome
 from fastdg.engine.record import Record
 from fastdg.engine.runtime import choose_runtime
-from fastdg.engine.signals import stop_on_signals
+from fastdg.engine.signals import Listener
 from fastdg.engine.step import Step
 from fastdg.engine.trace import Trace
 from fastdg.errors import Stopped, TrainingError, UserError, is_out_of_memory
@@ -43,7 +43,7 @@ ShowProgress = Callable[[int], AbstractContextManager[Progress]]
 def train(config: Config, progress: ShowProgress, ranks: Ranks = ALONE) -> dict[str, Any]:
     """Returns what result.json holds. Every check comes before the first write."""
     try:
-        return _train(config, progress, ranks)
+        return _train(config, progress, ranks, Listener(ranks))
     except (RuntimeError, MemoryError) as error:
         if not is_out_of_memory(error):
             raise
@@ -55,7 +55,7 @@ def train(config: Config, progress: ShowProgress, ranks: Ranks = ALONE) -> dict[
         ) from None
 
 
-def _train(config: Config, progress: ShowProgress, ranks: Ranks) -> dict[str, Any]:
+def _train(config: Config, progress: ShowProgress, ranks: Ranks, signals: Listener) -> dict[str, Any]:
     _check_same_keys(config, ranks)
     folder = RunFolder(user_path(str(config.out)))
     if not config.unsized:
@@ -76,7 +76,7 @@ def _train(config: Config, progress: ShowProgress, ranks: Ranks) -> dict[str, An
     earlier, last = None, config.train.steps
     if config.train.retrain:
         choosing = replace(config, out=str(folder.path / BEFORE_RETRAINING), train=replace(config.train, retrain=False))
-        earlier = _train(choosing, progress, ranks)
+        earlier = _train(choosing, progress, ranks, signals)
         split, last = split.for_retraining(), earlier["selected_step"]
         gc.collect()  # its models are in cycles, and the device needs the room
         log.info("training again from the start, for %d steps, on the validation images too", last)
@@ -92,7 +92,7 @@ def _train(config: Config, progress: ShowProgress, ranks: Ranks) -> dict[str, An
         ranks.from_first(lambda: stack.enter_context(folder.locked()))
         record = stack.enter_context(closing(Record(config, images, step, folder if ranks.first else None, last)))
         record.begin(ranks.from_first(lambda: folder.resume_point(config, images)))
-        check_signals = stack.enter_context(stop_on_signals(ranks))
+        check_signals = stack.enter_context(signals.listening())
         skipped = SkippedFiles(BadFiles(index, config.data), ranks, record.folder)
         stack.callback(skipped.write)  # when there are too many, the list is what the user needs
 

@@ -15,11 +15,22 @@ from fastdg.ranks import Ranks
 SIGNALS = [getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGUSR1") if hasattr(signal, name)]
 
 
-class _Listener:
+class Listener:
     def __init__(self, ranks: Ranks) -> None:
         self._ranks, self._received = ranks, 0
         self._vote = torch.zeros(1, dtype=torch.int64)
         self._counting: Any = None
+
+    @contextmanager
+    def listening(self) -> Iterator[Callable[[], None]]:
+        """Gives a check for every rank to call equally often. It raises `Stopped` on all of them at the same call."""
+        allowed = threading.current_thread() is threading.main_thread()
+        before = {number: signal.signal(number, self.receive) for number in SIGNALS if allowed}
+        try:
+            yield self.check
+        finally:
+            for number, handler in before.items():
+                signal.signal(number, handler)
 
     def receive(self, number: int, frame: object) -> None:
         if number == self._received == signal.SIGINT:
@@ -38,16 +49,3 @@ class _Listener:
             return number
         self._counting = dist.all_reduce(self._vote.fill_(self._received), dist.ReduceOp.MAX, async_op=True)
         return 0
-
-
-@contextmanager
-def stop_on_signals(ranks: Ranks) -> Iterator[Callable[[], None]]:
-    """Gives a check for every rank to call equally often. It raises `Stopped` on all of them at the same call."""
-    listener = _Listener(ranks)
-    allowed = threading.current_thread() is threading.main_thread()
-    before = {number: signal.signal(number, listener.receive) for number in SIGNALS if allowed}
-    try:
-        yield listener.check
-    finally:
-        for number, handler in before.items():
-            signal.signal(number, handler)

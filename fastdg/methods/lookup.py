@@ -2,6 +2,7 @@
 
 import inspect
 import json
+import logging
 import runpy
 import sys
 from dataclasses import asdict
@@ -15,10 +16,15 @@ from fastdg.methods.baselines import BY_NAME
 from fastdg.methods.objective import Objective, Setup
 from fastdg.paths import user_path
 
+log = logging.getLogger(__name__)
+
 
 def build_objective(config: Config, setup: Setup) -> Objective:
     name = config.objective.name
     if not config.objective.is_own:
+        if config.objective.options:
+            hint = f" Its own keys begin with '{name}.'." * (name != "erm")
+            log.warning("objective.options is for a class of your own, and has no effect on %s.%s", name, hint)
         return Objective(setup) if name == "erm" else BY_NAME[name](setup, **asdict(getattr(config, name)))
     kind = _own_class(name)
     options = {option: _typed(text) for option, text in (config.objective.options or {}).items()}

@@ -6,15 +6,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from fastdg.config.checks import KEYS
-from fastdg.config.presets import PRESETS
+from fastdg.config.presets import PRESETS, full_name
 from fastdg.report.runs import Run
 from fastdg.results.differences import MAY_CHANGE
 
 # Runs that differ in these are other experiments, and not rivals: each value gets a row.
 ROW_KEYS = ["model.name", "model.pretrained", "data.image_size", "data.sources", "data.split", "data.holdout"]
 ROW_KEYS += ["data.pixels", "data.rename", "data.columns"]
-PARTS = ["augment.policy", "dcaug.reward", "sfa.enabled", "objective.name", "teacher.final", "swad.enabled"]
 NO_SETTING = (MAY_CHANGE - {"train.steps"}) | {"seed", "data.target", "train.log_every"}
 
 Choice = Callable[[Run], float]
@@ -97,21 +95,14 @@ def _study(name: str, runs: list[Run], split_by: list[str]) -> Study:
     rows: dict[str, Row] = {}
     for run in runs:
         values = {key: run.keys[key] for key in keys if key in ROW_KEYS or not run.config.ignores(key)}
-        for own in run.rows or [_method(run)]:
+        for own in run.rows or [full_name(run.keys)]:
             title = ", ".join(dict.fromkeys([*own.split(", "), *(f"{key}={value}" for key, value in values.items())]))
             rows.setdefault(title, Row(title, values, [])).runs.append(run)
     return Study(name, list(rows.values()), sorted({run.target for run in runs}))
 
 
-def _method(run: Run) -> str:
-    """With the parts that it has beyond its preset, or lacks."""
-    preset = PRESETS.get(run.keys["method"], {})
-    changed = [key for key in PARTS if run.keys[key] != preset.get(key, KEYS[key].default)]
-    return ", ".join([run.keys["method"], *(f"{key}={run.keys[key]}" for key in changed)])
-
-
 def is_plain_erm(run: Run) -> bool:
-    return run.keys["method"] == "erm" and all(run.keys[key] == KEYS[key].default for key in PARTS)
+    return full_name(run.keys) == "erm"
 
 
 def _setting_keys(run: Run) -> list[str]:

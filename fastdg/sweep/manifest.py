@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 from filelock import FileLock
 
 from fastdg.atomic import write_atomically, writing
+from fastdg.config.checks import build
 from fastdg.errors import UserError
 from fastdg.results.differences import changed_keys
 from fastdg.sweep.jobs import step_reached
@@ -76,13 +77,14 @@ def _place_of(keys: dict[str, Any]) -> str:
 
 def _is_same(run: "Planned", old: dict[str, Any]) -> bool:
     varied_alike = all(old.get(key) == run.keys[key] for key in run.varied)
-    return varied_alike and not changed_keys(old, run.keys)
+    continues = old["train.steps"] == run.keys["train.steps"] or not build(run.keys).tied_to_length
+    return varied_alike and continues and not changed_keys(old, run.keys)
 
 
 def _new_folder(run: "Planned", entries: Entries) -> str:
     keys, target = run.keys, run.keys["data.target"] or "all"
     others = [f"{key}={keys[key]}" for key in run.varied if key not in ("method", "seed", "data.target", "data.root")]
-    arm = ",".join([run.rows[0], *others])
+    arm = ",".join(dict.fromkeys([*run.rows[0].split(", "), *others]))
     domains = "+".join(target) if isinstance(target, list) else str(target)
     data = Path(str(keys["data.root"])).name
     names = (

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from fastdg.config.checks import build, flatten
 from fastdg.config.loading import load_quietly
-from fastdg.config.presets import Settings
+from fastdg.config.presets import Settings, full_name
 from fastdg.config.schema import Config, DataConfig
 from fastdg.config.sizing import sized_for
 from fastdg.data.index import Index
@@ -61,7 +61,7 @@ def plan_runs(recipe: Recipe, given: Grid, data_folder: Path | None) -> list[Pla
                 run = planned.setdefault(
                     repr(keys), Planned(source, _arguments(settings), keys | {"out": None}, varied)
                 )
-                run.rows += [name] if (name := arm.name or config.method) not in run.rows else []
+                run.rows += [name] if (name := arm.name or full_name(keys)) not in run.rows else []
     if idle:
         log.info("these have no effect, and do not multiply the runs: %s", "; ".join(sorted(idle)))
     if not planned:

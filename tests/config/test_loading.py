@@ -124,3 +124,9 @@ def test_the_manual_lists_every_key_with_its_default():
     )
     listed = {key: yaml.safe_load(text) for key, text in rows.items()}
     assert listed == {key: item.default for key, item in KEYS.items()}
+
+
+def test_another_method_keeps_your_betas_and_drops_its_presets(tmp_path):
+    (tmp_path / "dann.yaml").write_text("method: dann\noptim: {beta1: 0.5, beta2: 0.95}")
+    optim = load_config(tmp_path / "dann.yaml", ["method=erm"]).optim
+    assert (optim.beta1, optim.beta2) == (0.9, 0.95)

@@ -3,6 +3,7 @@
 import json
 import math
 import shutil
+import signal
 
 import pytest
 import torch
@@ -11,6 +12,7 @@ from safetensors.torch import load_file
 from fastdg.cli import main
 from fastdg.engine import batches
 from fastdg.engine.step import Step
+from fastdg.results.run_folder import RunFolder
 from tests.support.jobs import last_state
 from tests.support.runs import make_batch, make_step, metrics, short_run, train
 
@@ -106,3 +108,13 @@ def test_retraining_takes_the_selected_steps_again_with_the_validation_images(di
     train(digits, tmp_path / "killed", keys)
     torch.testing.assert_close(last_state(tmp_path / "killed"), last_state(run), atol=0, rtol=0)
     assert len(pools) == 6 + 2 * result["selected_step"]
+
+
+def test_a_signal_between_the_two_halves_stops_the_second(digits, tmp_path, monkeypatch):
+    finish, keys = RunFolder.finish, f"method=erm {SMALL} train.retrain=true"
+    with monkeypatch.context() as patch:
+        patch.setattr(RunFolder, "finish", lambda *args: signal.raise_signal(signal.SIGTERM) or finish(*args))
+        assert main(["train", *short_run(digits, tmp_path / "stopped"), *keys.split()]) == 128 + signal.SIGTERM
+    for run in ("stopped", "whole"):
+        train(digits, tmp_path / run, keys)
+    torch.testing.assert_close(last_state(tmp_path / "stopped"), last_state(tmp_path / "whole"), atol=0, rtol=0)

@@ -3,6 +3,7 @@
 import sys
 
 import pytest
+import torch
 
 from fastdg.cli import main
 from fastdg.config import load_config
@@ -12,7 +13,7 @@ from fastdg.methods.objective import Setup
 from fastdg.report.probe import Probe
 from fastdg.report.runs import find_runs
 from tests.support.jobs import Job, last_state
-from tests.support.runs import short_run, train
+from tests.support.runs import make_batch, make_step, short_run, train
 
 SOURCE = """
 from __future__ import annotations
@@ -36,6 +37,22 @@ class Mine(fastdg.Objective):
 class Unreduced(fastdg.Objective):
     def loss(self, features, head, batch):
         return head(features)
+
+class Nowhere(fastdg.Objective):
+    def at_layer(self, z, batch):
+        return 2 * z
+
+class Zero(fastdg.Objective):
+    def risk(self, features, head, batch):
+        return 0 * features.sum()
+
+class Gain(fastdg.Objective):
+    def __init__(self, setup):
+        super().__init__(setup)
+        self.gain = torch.nn.Parameter(torch.ones(()))
+
+    def mix(self, images, batch):
+        return self.gain * images / 255, batch.labels
 """
 
 
@@ -80,9 +97,20 @@ def test_an_error_in_the_users_code_keeps_its_traceback():
         build("objective.name=broken.Mine")
 
 
-def test_a_loss_that_is_no_scalar(digits, tmp_path, capsys):
-    assert main(["train", *short_run(digits, tmp_path / "run"), "objective.name=mine.py:Unreduced"]) == 2
-    assert "Unreduced.loss must give a scalar" in capsys.readouterr().err
+def step_with(keys):
+    cpu = torch.device("cpu")
+    _, step = make_step(cpu, f"method=erm {keys}")
+    return step(make_batch(1, 32, cpu))["loss"], step.learners["label"].objective
+
+
+def test_no_part_of_it_is_silently_unused(caplog):
+    for name, message in (("Unreduced", "must give a scalar"), ("Nowhere", "neither would act")):
+        with pytest.raises(UserError, match=message):
+            step_with(f"objective.name=mine.py:{name}")
+    assert step_with("objective.name=mine.py:Zero")[0] == 0
+    assert step_with("objective.name=mine.py:Gain train.micro_batch=4")[1].gain != 1
+    step_with("objective.name=coral objective.options.gamma=2")
+    assert "has no effect on coral" in caplog.text
 
 
 def test_a_parameter_that_only_some_steps_use_trains_in_two_processes(digits, tmp_path, mine):

@@ -74,6 +74,19 @@ def test_a_later_sweep_finds_the_earlier_runs_and_takes_no_others_place(digits, 
     assert folders("train.steps=5") == ["-3"]
     assert folders("method=erm dcaug.lam=0.2") == folders("method=erm dcaug.lam=0.2,0.8") == ["erm"]
     assert len(json.loads((tmp_path / "sweep.json").read_text())["runs"]) == 5
+    assert folders("optim.schedule=cosine") != folders("optim.schedule=cosine train.steps=900")
+
+
+def test_each_combination_of_parts_is_a_row_of_its_own(digits):
+    grid = parse_grid(
+        [f"data.root={digits}", "data.target=pen", "method=erm", "objective.name=erm,rsc", "train.retrain=false,true"]
+    )
+    assert [run.rows for run in plan_runs(load_recipe("demo"), grid, None)] == [
+        ["erm"],
+        ["erm, train.retrain=True"],
+        ["erm, objective.name=rsc"],
+        ["erm, objective.name=rsc, train.retrain=True"],
+    ]
 
 
 def test_the_shipped_sweeps_are_the_papers_tables(tmp_path):
