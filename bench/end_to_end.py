@@ -115,8 +115,8 @@ def _flops_per_image(setting: Setting, case: Case) -> float:
     config = setting.config(case)
     runtime = Runtime(torch.device("cpu"), "fp32", compiled=False, reuse_scoring=setting.runtime.reuse_scoring)
     step = Step(config, open_data(config)[1], runtime)
-    image = torch.randint(256, (1, 3, config.data.image_size, config.data.image_size), dtype=torch.uint8)
-    label = torch.zeros(1, dtype=torch.int64)
+    count = len(step.sources)
+    images = torch.randint(256, (count, 3, config.data.image_size, config.data.image_size), dtype=torch.uint8)
     with FlopCounterMode(display=False) as counter:
-        step(Batch(1, image, label, label, runtime.ranks.share(1)))
-    return float(counter.get_total_flops())
+        step(Batch(1, images, torch.arange(count), torch.arange(count), runtime.ranks.share(count)))
+    return float(counter.get_total_flops() / count)

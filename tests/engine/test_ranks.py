@@ -26,12 +26,13 @@ from tests.support.weights import relative_error
 EXACT = "sfa.alpha=false sfa.beta=false dcaug.lam=0.2 optim.name=sgd optim.lr=0.01 augment.crop=true augment.flip=0.5"
 RESNET = "model.name=test_resnet model.pretrained={weights} dcaug.domain_model=digits_cnn dcaug.domain_pretrained=false"
 # Batches of 20 and of 9 do not divide evenly among 3 and 2 ranks.
+# Each λ leaves no choice so near a tie that rounding could turn it.
 CASES = {
     "teach_dcaug_sfa": "data.target=null data.batch_per_domain=5 data.backend=torch data.image_size=16",
     "domain classifier": f"dcaug.reward=mixed_ema dcaug.domain_lr=1e-5 data.batch_per_domain=3 {RESNET}",
     "live batch norm": f"model.freeze_bn=false data.target=null data.batch_per_domain=5 {RESNET}",
     "live, timm's own": "model.freeze_bn=false model.name=test_efficientnet data.image_size=64 optim.lr=1e-4",
-    "one choice a batch": "dcaug.per_sample=false dcaug.lam=0.45 sfa.covariance_of=noisy data.image_size=16",
+    "one choice a batch": "dcaug.per_sample=false dcaug.lam=0.4 sfa.covariance_of=noisy data.image_size=16",
 }
 
 
