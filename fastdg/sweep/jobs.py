@@ -27,6 +27,11 @@ class Job:
     def start(self, environment: dict[str, str]) -> "subprocess.Popen[bytes]":
         """If this process is killed, the run gets SIGTERM, and so saves and lets go of its folder."""
         prctl = ctypes.CDLL(None).prctl if sys.platform == "linux" else lambda *_: None
+
+        def prepare() -> None:
+            prctl(PR_SET_PDEATHSIG, signal.SIGTERM)
+            signal.signal(signal.SIGUSR2, signal.SIG_IGN)  # Slurm's warning to submitit reaches every process
+
         command = [sys.executable, "-m", "fastdg", "train", *self.arguments, f"out={self.folder}"]
         with writing(self.folder):
             self.folder.mkdir(parents=True, exist_ok=True)
@@ -38,7 +43,7 @@ class Job:
                     stdout=log,
                     stderr=log,
                     process_group=0,  # Ctrl-C reaches it once, through the sweep
-                    preexec_fn=lambda: prctl(PR_SET_PDEATHSIG, signal.SIGTERM),
+                    preexec_fn=prepare,
                 )
 
     def result(self) -> dict[str, Any] | None:

@@ -8,6 +8,7 @@ import signal
 import subprocess
 import sys
 import tarfile
+from pathlib import Path
 from statistics import fmean
 
 import pytest
@@ -123,7 +124,9 @@ def test_a_slurm_array(digits, tmp_path, monkeypatch, capsys):
                 )
             )
         finally:
-            job.send_signal(signal.SIGUSR2)  # the warning of the time limit
+            children = Path(f"/proc/{job.pid}/task/{job.pid}/children").read_text().split()
+            for process in (*children, job.pid):  # the warning of the time limit
+                os.kill(int(process), signal.SIGUSR2)
     assert (tmp_path / "controlled").read_text() == "requeue 77_2\n" and list(out.glob("*/erm/pen/seed0/checkpoints/*"))
 
     (tmp_path / "queue").write_text("77_1\n77_2\n")
