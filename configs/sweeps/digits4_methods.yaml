@@ -10,7 +10,6 @@ arms:
   - {name: erm, grid: {method: erm}}
   - {name: erm + EMA, grid: {method: erm, teacher.final: true}}
   - {name: erm + normalisation, grid: {method: erm, model.feature_scale: 8}}
-  - {name: erm + normalisation + EMA, grid: {method: erm, model.feature_scale: 8, teacher.final: true}}
   - {name: trivial_wider, grid: {method: trivial_wider}}
   - {name: dcaug_label, grid: {method: dcaug_label}}
   - {name: dcaug_domain, grid: {method: dcaug_domain}}
