@@ -16,8 +16,11 @@ grid:
   sfa.warmup: auto
 arms:
   - {name: erm, grid: {method: erm}}
+  - {name: erm + EMA, grid: {method: erm, teacher.final: true}}
   - {name: teach_dcaug, grid: {method: teach_dcaug}}
   - {name: sfa_a, grid: {method: sfa_a}}
   - {name: teach_dcaug_sfa, grid: {method: teach_dcaug_sfa}}
-  - {name: erm + EMA, grid: {method: erm, teacher.final: true}}
   - {name: sfa_a at scale 8, grid: {method: sfa_a, model.feature_scale: 8}}
+  - {name: teach_dcaug_sfa at scale 8, grid: {method: teach_dcaug_sfa, model.feature_scale: 8}}
+  - {name: erm at scale 8, grid: {method: erm, model.feature_scale: 8}}
+  - {name: teach_dcaug per batch, grid: {method: teach_dcaug, dcaug.per_sample: false}}

@@ -38,6 +38,7 @@ class MixStyle:
     p: float = between(0, 1, default=0.5)
     alpha: float = positive(0.1)
     layers: list[str] | None = None
+    eps: float | None = positive(None)
 
 
 @dataclass

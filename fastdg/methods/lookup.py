@@ -12,7 +12,7 @@ from typing import Any
 
 from fastdg.config import Config
 from fastdg.errors import UserError, suggest
-from fastdg.methods.baselines import BY_NAME
+from fastdg.methods.baselines import BY_NAME, mixstyle
 from fastdg.methods.objective import Objective, Setup
 from fastdg.paths import user_path
 
@@ -25,7 +25,7 @@ def build_objective(config: Config, setup: Setup) -> Objective:
         if config.objective.options:
             hint = f" Its own keys begin with '{name}.'." * (name != "erm")
             log.warning("objective.options is for a class of your own, and has no effect on %s.%s", name, hint)
-        return Objective(setup) if name == "erm" else BY_NAME[name](setup, **asdict(getattr(config, name)))
+        return Objective(setup) if name == "erm" else BY_NAME[name](setup, **_keys(config, name))
     kind = _own_class(name)
     options = {option: _typed(text) for option, text in (config.objective.options or {}).items()}
     try:
@@ -34,6 +34,13 @@ def build_objective(config: Config, setup: Setup) -> Objective:
         known = ", ".join(list(inspect.signature(kind).parameters)[1:]) or "none"
         raise UserError(f"{name} cannot be built from objective.options: {error}. Its options are: {known}.") from None
     return kind(setup, **options)
+
+
+def _keys(config: Config, baseline: str) -> dict[str, Any]:
+    keys = asdict(getattr(config, baseline))
+    if baseline == "mixstyle" and keys["eps"] is None:
+        keys["eps"] = mixstyle.EPSILON if config.augment.policy == "none" else mixstyle.EPSILON_UNDER_A_POLICY
+    return keys
 
 
 def _own_class(name: str) -> type[Objective]:

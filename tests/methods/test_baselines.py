@@ -168,6 +168,17 @@ def test_mixstyle_a_channel_at_a_time():
     assert (other != np.arange(4)).any()
 
 
+@pytest.mark.parametrize(
+    ("keys", "eps"), [("", 1e-6), ("augment.policy=trivial", 1e-2), ("augment.policy=trivial mixstyle.eps=1e-4", 1e-4)]
+)
+def test_mixstyle_bounds_a_flat_views_gradient_under_a_policy(keys, eps):
+    """The flat first sample takes the second's style, of variance 1, with λ near a half."""
+    maps = [[[3.0, 3.0]], [[-1.0, 1.0]], [[-1.0, 1.0]], [[-1.0, 1.0]]]
+    mixstyle, _, z, batch = case("mixstyle", maps, [0] * 4, 2, f"mixstyle.p=1 mixstyle.alpha=1e6 {keys}")
+    mixstyle.at_layer(z, batch).sum().backward()
+    assert z.grad[0, 0, 0].item() == pytest.approx((1 + math.sqrt((1 + eps) / eps)) / 2, rel=0.01)
+
+
 def test_mixstyle_acts_with_probability_p():
     mixstyle, _, z, batch = case("mixstyle", torch.randn(2, 1, 2), [0, 0], 1, "mixstyle.p=0.2")
     assert sum(mixstyle.at_layer(z, batch) is not z for _ in range(400)) == pytest.approx(80, abs=20)
