@@ -1,10 +1,10 @@
 # Your own images, as ROOT/<domain>/<class>/* or in any other layout of docs/data.md:
 #   fastdg train custom data.root=ROOT
-# Add data.target=DOMAIN to hold one domain out and measure on it.
-method: teach_dcaug
+# Add data.target=DOMAIN to hold one domain out and measure on it. docs/results.md says how this recipe was chosen.
+method: teach_dcaug_sfa
 data: {target: null, split: official, image_size: 224, batch_per_domain: 32}
-model: {name: resnet50.a1_in1k, pretrained: true, freeze_bn: true, dropout: 0.1}
+model: {name: resnet50.a1_in1k, pretrained: true, freeze_bn: true, dropout: 0.1, feature_scale: 8}
 train: {steps: auto, eval_every: auto}
-optim: {name: adam, lr: 5e-5, weight_decay: 1e-6}
+optim: {name: adam, lr: 2e-3, backbone_lr_scale: 0.1, weight_decay: 1e-6}
 teacher: {decay: auto}
 sfa: {warmup: auto}
