@@ -79,4 +79,5 @@ def test_links():
     for page, link in links:
         file, _, anchor = link.partition("#")
         headings = re.findall(r"^#+ (.*)", (page.parent / (file or page.name)).read_text(), re.MULTILINE)
-        assert not anchor or anchor in [heading.lower().replace(" ", "-") for heading in headings], link
+        anchors = [re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings]  # as on GitHub
+        assert not anchor or anchor in anchors, link
