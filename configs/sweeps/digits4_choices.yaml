@@ -9,3 +9,4 @@ grid:
 arms:
   - {name: teach_dcaug + MixStyle, grid: {method: teach_dcaug, objective.name: mixstyle}}
   - {name: teach_dcaug per batch, grid: {method: teach_dcaug, dcaug.per_sample: false}}
+  - {name: teach_dcaug at λ 0.8, grid: {method: teach_dcaug, dcaug.lam: 0.8}}
