@@ -101,7 +101,8 @@ def _affinity(runs: dict[str, Run], erm: str | None) -> tuple[str, Figure]:
         raise Unavailable("affinity is measured with ERM's model. Add method=erm to the sweep.")
     judge = Probe(runs[erm]).model
     figure, (axes,) = panels(1, height=3.6)
-    names = []
+    names: list[str] = []
+    points: list[tuple[float, float]] = []
     for number, (name, run) in enumerate(runs.items()):
         probe, gains = Probe(run), []
         if (probe.model.classes, probe.model.image_size) != (judge.classes, judge.image_size):
@@ -118,7 +119,9 @@ def _affinity(runs: dict[str, Run], erm: str | None) -> tuple[str, Figure]:
             raise Unavailable(f"{run.folder} has no metrics.")
         result = run.result or {}
         point = 100 * fmean(gains), fmean(losses[-max(1, len(losses) // 10) :])
-        axes.plot(*point, marker(number), color=colour(number), markersize=9)
+        # Methods that train alike and keep different models share a point. The later is smaller, so both show.
+        axes.plot(*point, marker(number), color=colour(number), markersize=11 * 0.55 ** points.count(point))
+        points.append(point)
         shown = result["target_accuracy"] if result["target"] else result["val_accuracy"]
         names.append(f"{short(name, 40)}: {shown:.1%}")
     axes.set(xlabel="affinity (points)", ylabel="diversity (final training loss)")

@@ -82,9 +82,12 @@ def legend(figure: Figure, names: Sequence[str], dots: bool = False) -> None:
         Line2D([], [], color=colour(n), linestyle="" if dots else dashes(n), marker=marker(n) * dots, linewidth=2)
         for n in range(len(names))
     ]
-    across = max(1, min(len(names), 130 // (6 + max(len(short(name, 60)) for name in names))))
-    # matplotlib hides a label that begins with an underscore.
-    figure.legend(handles, [f" {short(name, 60)}" for name in names], loc="outside lower center", ncols=across)
+    labels = [f" {short(name, 60)}" for name in names]  # matplotlib hides a label that begins with an underscore
+    for across in range(min(len(names), 12), 0, -1):
+        drawn = figure.legend(handles, labels, loc="outside lower center", ncols=across)
+        if across == 1 or drawn.get_window_extent().width < 0.98 * figure.bbox.width:
+            return
+        drawn.remove()
 
 
 def heat_map(axes: Any, values: Any, rows: Sequence[str], columns: Sequence[str], shades: str = "Blues") -> None:
