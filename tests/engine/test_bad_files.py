@@ -15,6 +15,7 @@ from fastdg.config import load_config
 from fastdg.data.indexing import build_index
 from fastdg.data.loader import Loader
 from fastdg.data.split import split_index
+from fastdg.engine import run
 from fastdg.engine.batches import training_batches
 from fastdg.engine.evaluation import Evaluator
 from fastdg.engine.runtime import Runtime
@@ -60,20 +61,32 @@ def test_a_bad_file_is_replaced_from_its_domain_with_the_right_label_and_left_ou
     loader.close()
 
 
-def spoil(root, pattern, stop_at, rank):
-    def remove():
-        for number, file in enumerate(sorted(root.glob(pattern))):
-            file.unlink() if number % 2 else file.write_bytes(b"<html>")
+def spoil(root, pattern):
+    for number, file in enumerate(sorted(root.glob(pattern))):
+        file.unlink() if number % 2 else file.write_bytes(b"<html>")
 
+
+def spoil_while_reading(root, pattern, rank):
+    """The loader is reading ahead, so it is chance whether the next few steps get these files whole."""
     if rank == 0:
-        before_step(1, remove)
+        before_step(1, partial(spoil, root, pattern))
+
+
+def spoil_before_reading(root, pattern, stop_at, rank):
+    """Once they are indexed. Runs that are compared must lose them at the same step."""
+
+    def batches(*arguments):
+        spoil(root, pattern)
+        return training_batches(*arguments)
+
+    run.training_batches = batches
     if stop_at:
         before_step(stop_at, lambda: signal.raise_signal(signal.SIGTERM))
 
 
 def test_they_are_named_and_recorded_whichever_rank_meets_them(root, tmp_path, backend):
     arguments = [*short_run(root, tmp_path / "run"), *LONGER, f"data.backend={backend}"]
-    job = Job(2, arguments, tmp_path, partial(spoil, root, "*/2/00[34].*", None)).succeeds()
+    job = Job(2, arguments, tmp_path, partial(spoil_while_reading, root, "*/2/00[34].*")).succeeds()
     recorded = skipped(tmp_path / "run")
     assert {path.partition("/")[0] for path in recorded} == {"collage", "neon", "pen", "poster"}
     assert all(path[-9:-4] in ("2/003", "2/004") and str(root / path) in job.stderr() for path in recorded)
@@ -82,10 +95,11 @@ def test_they_are_named_and_recorded_whichever_rank_meets_them(root, tmp_path, b
 
 
 def test_a_run_that_has_lost_files_still_resumes_as_the_same_run(digits, tmp_path):
-    for name, stop_at in (("whole", None), ("pieces", 13)):
+    for name, stop_at, status in (("whole", None, 0), ("pieces", 13, 128 + signal.SIGTERM)):
         root = shutil.copytree(digits, tmp_path / f"{name} data")
         arguments = [*short_run(root, tmp_path / name), *LONGER, "data.batch_per_domain=40", "data.sources=pen"]
-        Job(1, arguments, tmp_path, partial(spoil, root, "pen/[09]/00[09].jpg", stop_at)).wait()
+        job = Job(1, arguments, tmp_path, partial(spoil_before_reading, root, "pen/[09]/00[09].jpg", stop_at))
+        assert job.wait() == [status], job.stderr()
     assert len(skipped(tmp_path / "pieces")) == 4 and "resuming" in Job(1, arguments, tmp_path).succeeds().stderr()
     torch.testing.assert_close(last_state(tmp_path / "pieces"), last_state(tmp_path / "whole"), atol=0, rtol=0)
     assert untimed_metrics(tmp_path / "pieces") == untimed_metrics(tmp_path / "whole")
@@ -100,7 +114,8 @@ def test_a_run_that_has_lost_files_still_resumes_as_the_same_run(digits, tmp_pat
     ],
 )
 def test_many_bad_files_or_one_under_strict_stop_the_run(root, tmp_path, pattern, setting, message):
-    job = Job(1, [*short_run(root, tmp_path / "run"), *LONGER, setting], tmp_path, partial(spoil, root, pattern, None))
+    arguments = [*short_run(root, tmp_path / "run"), *LONGER, setting]
+    job = Job(1, arguments, tmp_path, partial(spoil_while_reading, root, pattern))
     assert job.wait() != [0] and message in job.stderr().splitlines()[-1] and skipped(tmp_path / "run")
 
 
