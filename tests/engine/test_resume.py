@@ -8,6 +8,7 @@ import signal
 import sys
 import time
 from functools import partial
+from pathlib import Path
 
 import pytest
 import torch
@@ -188,7 +189,7 @@ def test_more_steps_continue_a_finished_run_as_if_it_had_been_that_long(digits, 
 def test_two_jobs_cannot_write_to_one_folder(digits, tmp_path, uninterrupted):
     out = tmp_path / "run"
     first = Job(1, arguments(digits, out), tmp_path, partial(signal_at_step, 5, signal.SIGSTOP, 0))
-    first.until(lambda: "step 4/" in first.stderr())
+    first.until(lambda: "(stopped)" in Path(f"/proc/{first.ranks[0].pid}/status").read_text())
     second = Job(2, arguments(digits, out), tmp_path)
     statuses = second.wait()
     first.send(signal.SIGCONT)
