@@ -17,6 +17,7 @@ from fastdg.config.names import NULL, checked_names
 from fastdg.config.presets import BASELINES, Settings
 from fastdg.config.schema import Config, DataConfig
 from fastdg.config.sizing import AUTO, AUTO_KEYS, with_steps
+from fastdg.config.tuning import parse_tuning
 
 TYPE_WORDS = {int: "a whole number", float: "a number", bool: "true or false", str: "text", type(None): "null"}
 
@@ -79,6 +80,8 @@ def checked(key: str, value: object) -> Any:
         wording, holds = limits["range"]
         if not (-math.inf < typed < math.inf and holds(typed)):
             raise UserError(f"{key}={value} is out of range: it must be {wording}.")
+    if key == "model.tune":
+        parse_tuning(typed)
     if typed == "":
         raise UserError(f"{key} is empty. Give it a value{', or null' if type(None) in types else ''}.")
     return typed
@@ -119,6 +122,7 @@ def check_combination(config: Config) -> None:
     """Refuses settings that are each in range but cannot work together."""
     augment, sfa = config.augment, config.sfa
     _check_data(config.data)
+    _check_tuning(config)
     if config.dcaug.reward != "none" and augment.policy == "none":
         raise UserError(
             f"dcaug.reward={config.dcaug.reward} chooses between two views, but augment.policy=none makes only one. "
@@ -145,6 +149,20 @@ def check_combination(config: Config) -> None:
         )
     if sfa.enabled and not (sfa.alpha or sfa.beta or sfa.adaptive):
         raise UserError("SFA has no noise term left. Set sfa.alpha, sfa.beta or sfa.adaptive, or sfa.enabled=false.")
+
+
+def _check_tuning(config: Config) -> None:
+    if not (config.train.steps or config.probe.enabled):
+        raise UserError("train.steps=0 trains nothing. Raise it, or set probe.enabled=true for a linear probe alone.")
+    if config.model.tune == "head" and config.miro.enabled:
+        raise UserError(
+            "MIRO acts on the backbone, and model.tune=head freezes all of it. Tune more, or leave MIRO out."
+        )
+    if config.wise.enabled and not (config.probe.enabled or config.train.head_warmup):
+        raise UserError(
+            "WiSE-FT blends the trained model with the one that it began as, whose head would be random. "
+            "Set probe.enabled=true, or train.head_warmup."
+        )
 
 
 def _check_data(data: DataConfig) -> None:

@@ -24,6 +24,9 @@ PRESETS: dict[str, Settings] = {
     "teach_dcaug_sfa": {**_TEACH_DCAUG, **_SFA_A},
     **{name: {"objective.name": name} for name in BASELINES},
     "swad": {"swad.enabled": True},
+    "sam": {"sam.kind": "sam"},
+    "sagm": {"sam.kind": "sagm"},
+    "miro": {"miro.enabled": True},
 }
 PRESETS["dann"] |= {"optim.beta1": 0.5, "optim.beta2": 0.9}  # as DomainBed steadies the two players
 
@@ -37,6 +40,7 @@ METHOD_PARTS: Settings = {
     "objective.name": "erm",
 }
 METHOD_PARTS |= {"teacher.final": False, "swad.enabled": False, "train.retrain": False}
+METHOD_PARTS |= {"sam.kind": "none", "miro.enabled": False, "wise.enabled": False, "probe.enabled": False}
 METHOD_PARTS |= dict.fromkeys(["hooks.operations", "hooks.reward", "hooks.loss"])
 
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from fastdg.config import baselines
 from fastdg.config.fields import at_least, auto_or_bool, below_one, between, bounded, one_of, positive
 from fastdg.config.presets import BASELINES, PRESETS
+from fastdg.config.tuning import Tuning, parse_tuning
 
 
 @dataclass
@@ -58,11 +59,30 @@ class ModelConfig:
     dropout: float = below_one(0.0)
     freeze_bn: bool = True
     feature_scale: float | None = positive(None)
+    tune: str = "all"
+
+    @property
+    def tuning(self) -> Tuning:
+        return parse_tuning(self.tune)
+
+
+@dataclass
+class LoRAConfig:
+    rank: int = between(1, 1024, default=4)
+    alpha: float | None = positive(None)
+
+
+@dataclass
+class ProbeConfig:
+    enabled: bool = False
+    l2: float = positive(1e-4)
+    images: int | None = at_least(2, default=None)
 
 
 @dataclass
 class TrainConfig:
-    steps: int = between(1, 10**9, default=5000)
+    steps: int = between(0, 10**9, default=5000)
+    minutes: float | None = between(0.1, 10**6, default=None)
     head_warmup: int = at_least(0, default=0)
     retrain: bool = False
     variant: int = between(0, 2**31, default=0)
@@ -74,6 +94,7 @@ class TrainConfig:
     precision: str = one_of("auto", "fp32", "bf16", "fp16")
     compile: bool | str = auto_or_bool()
     cuda_graphs: bool | str = auto_or_bool()
+    share_frozen: bool = True
     reuse_scoring: bool | str = auto_or_bool()  # accepted, and without effect
     profile: bool = False
     tensorboard: bool = False
@@ -85,6 +106,7 @@ class OptimConfig:
     name: str = one_of("adam", "adamw", "sgd")
     lr: float = positive(5e-5)
     backbone_lr_scale: float = at_least(0, default=1.0)
+    layer_decay: float = bounded(1.0, "above 0 and at most 1", lambda value: 0 < value <= 1)
     weight_decay: float = at_least(0, default=0.0)
     momentum: float = below_one(0.9)
     beta1: float = below_one(0.9)
@@ -121,6 +143,25 @@ class SWADConfig:
     patience: int = at_least(1, default=6)
     ratio: float = at_least(1, default=1.3)
     ratio_to: str = one_of("mean", "best")
+
+
+@dataclass
+class SAMConfig:
+    kind: str = one_of("none", "sam", "sagm")
+    rho: float = at_least(0, default=0.05)
+    alpha: float = at_least(0, default=1e-3)
+
+
+@dataclass
+class MIROConfig:
+    enabled: bool = False
+    lam: float = at_least(0, default=0.1)
+
+
+@dataclass
+class WiSEConfig:
+    enabled: bool = False
+    alpha: float = between(0, 1, default=0.5)
 
 
 @dataclass
@@ -169,12 +210,17 @@ class Config:
     data: DataConfig = field(default_factory=DataConfig)
     augment: AugmentConfig = field(default_factory=AugmentConfig)
     model: ModelConfig = field(default_factory=ModelConfig)
+    lora: LoRAConfig = field(default_factory=LoRAConfig)
+    probe: ProbeConfig = field(default_factory=ProbeConfig)
     train: TrainConfig = field(default_factory=TrainConfig)
     optim: OptimConfig = field(default_factory=OptimConfig)
     dcaug: DCAugConfig = field(default_factory=DCAugConfig)
     teacher: TeacherConfig = field(default_factory=TeacherConfig)
     swad: SWADConfig = field(default_factory=SWADConfig)
     sfa: SFAConfig = field(default_factory=SFAConfig)
+    sam: SAMConfig = field(default_factory=SAMConfig)
+    miro: MIROConfig = field(default_factory=MIROConfig)
+    wise: WiSEConfig = field(default_factory=WiSEConfig)
     objective: ObjectiveConfig = field(default_factory=ObjectiveConfig)
     hooks: HooksConfig = field(default_factory=HooksConfig)
     coral: baselines.Alignment = field(default_factory=baselines.Alignment)
@@ -211,7 +257,7 @@ class Config:
 
     def ignores(self, key: str) -> bool:
         """Whether the key belongs to a part that this run does not have."""
-        if key in ("dcaug.reward", "sfa.enabled", "swad.enabled", "teacher.final", "objective.name"):
+        if key.endswith(".enabled") or key in ("dcaug.reward", "teacher.final", "sam.kind", "objective.name"):
             return False  # these decide which parts it has
         if key.startswith("hooks.options"):
             return not self.hooks_in_use
@@ -221,6 +267,12 @@ class Config:
             "teacher": has_dcaug or self.teacher.final or bool(self.hooks.loss),
             "sfa": self.sfa.enabled,
             "swad": self.swad.enabled,
+            "lora": self.model.tuning.kind == "lora" or "model.tune" in self.unsized,
+            "probe": self.probe.enabled,
+            "sam": self.sam.kind != "none",
+            "sam.alpha": self.sam.kind == "sagm",
+            "miro": self.miro.enabled,
+            "wise": self.wise.enabled,
             "objective": self.objective.is_own,
             "hooks.operations": self.augment.policy in ("trivial", "randaugment"),
             "hooks.reward": has_dcaug,

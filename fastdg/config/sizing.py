@@ -24,7 +24,7 @@ def with_steps(config: Config, steps: int) -> Config:
     sized.unsized = ()
     for key in FROM_STEPS.keys() & config.unsized:
         section, name = key.split(".")
-        setattr(getattr(sized, section), name, FROM_STEPS[key](steps))
+        setattr(getattr(sized, section), name, FROM_STEPS[key](max(steps, 1)))
     return sized
 
 

@@ -47,7 +47,7 @@ def choose(
     """Equation 1: the wider view, unless the weak one's reward is higher. Gives the images, the choices and R."""
     rewards = (own_reward or reward)(student, teacher, lam)
     chose_wider = rewards[1] >= rewards[0]
-    return _where(chose_wider, wider, weak), chose_wider, rewards
+    return of_chosen_view(chose_wider, wider, weak), chose_wider, rewards
 
 
 def uses_kernel(device: torch.device) -> bool:
@@ -99,7 +99,7 @@ def select_views(
         # An operation may change nothing. That tie must not be left to rounding when a whole batch hangs on it.
         chose_wider = shard.gather((chose_wider | (weak[0] == wider[0]).all()).float()).bool()
     chose_wider = chose_wider[:1].repeat(len(weak))
-    return _where(chose_wider, wider, weak), chose_wider
+    return of_chosen_view(chose_wider, wider, weak), chose_wider
 
 
 class Scorer(NamedTuple):
@@ -132,14 +132,28 @@ class DCAug:
     per_sample: bool
     own_reward: Reward | None = None
 
+    @property
+    def scores_labels(self) -> bool:
+        return any(scorer.task == "label" for scorer in self.models)
+
     @torch.no_grad()
     def score(
-        self, weak: Tensor, wider: Tensor, labels: Tensor, domains: Tensor, teacher_is_copy: Tensor
+        self,
+        weak: Tensor,
+        wider: Tensor,
+        labels: Tensor,
+        domains: Tensor,
+        teacher_is_copy: Tensor,
+        frozen_features: Tensor | None = None,
     ) -> tuple[Scores, Scores]:
-        """`teacher_is_copy` is a bool on the device, true while a teacher still has its student's very weights."""
+        """`teacher_is_copy` is a bool on the device, true while a teacher still has its student's very weights.
+
+        If the models of the classes begin above a frozen part, `frozen_features` is what it gives for both views.
+        """
         both = torch.cat([weak, wider])
+        inputs = {"label": both if frozen_features is None else frozen_features, "domain": both}
         first, second = self.models
-        student, teacher = (model(both).unflatten(0, (2, -1)) for model in self.models.values())
+        student, teacher = (model(inputs[scorer.task]).unflatten(0, (2, -1)) for scorer, model in self.models.items())
         if first.task == second.task:
             # At λ = 0.5 a copy makes every reward 0, and rounding must not break those ties.
             teacher = torch.where(teacher_is_copy, student, teacher)
@@ -147,7 +161,7 @@ class DCAug:
         return Scores(student, truth[first.task]), Scores(teacher, truth[second.task])
 
 
-def _where(chose_wider: Tensor, wider: Tensor, weak: Tensor) -> Tensor:
+def of_chosen_view(chose_wider: Tensor, wider: Tensor, weak: Tensor) -> Tensor:
     return torch.where(chose_wider.view(-1, *[1] * (weak.ndim - 1)), wider, weak)
 
 

@@ -1,7 +1,5 @@
 """The teacher: an exponential moving average of a student."""
 
-import copy
-
 import torch
 from torch import Tensor
 
@@ -14,7 +12,7 @@ class EMA:
     """teacher ← decay · teacher + (1 − decay) · student, in fp32: at 0.999 a half-precision average stops moving."""
 
     def __init__(self, student: Classifier, decay: float) -> None:
-        self.model = copy.deepcopy(student).eval().requires_grad_(False)
+        self.model = student.copy().eval().requires_grad_(False)
         self.decay = decay
         self._own, self._students = ([*averaged(model).values()] for model in (self.model, student))
 
@@ -29,7 +27,8 @@ class EMA:
 
 
 def averaged(model: Classifier) -> dict[str, Tensor]:
-    """The weights, and BN's statistics if they move: averaged weights need the statistics that go with them."""
+    """The weights that train, and BN's statistics if they move, since averaged weights need averaged statistics."""
     moving = () if model.config.freeze_bn else (".running_mean", ".running_var")
     statistics = {name: value for name, value in model.named_buffers() if name.endswith(moving)}
-    return dict(model.named_parameters()) | statistics
+    tensors: dict[str, Tensor] = dict(model.named_parameters()) | statistics
+    return {name: value for name, value in tensors.items() if name not in model.frozen_tensors}

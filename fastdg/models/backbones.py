@@ -26,6 +26,7 @@ class Backbone:
     network: nn.Module  # normalised images -> features [N, F]
     head_name: str  # what the original model calls its classifier
     quarters: list[str]  # where they can be told: MixStyle's layers. The last is SFA's "penultimate" one
+    stages: list[str]  # the modules that end each stage, or each block of a transformer with one stage
     mean: tuple[float, ...] = (0.485, 0.456, 0.406)
     std: tuple[float, ...] = (0.229, 0.224, 0.225)
 
@@ -53,7 +54,8 @@ def create_backbone(name: str, pretrained: bool | str, image_size: int, key: str
 
     try:
         if name == DIGITS:
-            backbone = Backbone(DigitsCNN(), "fc", ["blocks.0", "blocks.1", "blocks.2"])
+            blocks = ["blocks.0", "blocks.1", "blocks.2", "blocks.3"]
+            backbone = Backbone(DigitsCNN(), "fc", blocks[:-1], blocks)
         elif name == ALEXNET:
             backbone = _alexnet(pretrained is True)
         else:
@@ -120,7 +122,8 @@ def _check_covers(weights: dict[str, Tensor], network: nn.Module) -> None:
 def _alexnet(download: bool) -> Backbone:
     network = torchvision.models.alexnet(weights="IMAGENET1K_V1" if download else None)
     network.classifier[6] = nn.Identity()
-    return Backbone(network, "classifier.6", ["features.2", "features.5", "features.8"])
+    stages = ["features.2", "features.5", "features.7", "features.9", "features.12", "classifier.2", "classifier.5"]
+    return Backbone(network, "classifier.6", ["features.2", "features.5", "features.8"], stages)
 
 
 def _timm(name: str, download: bool, weights: dict[str, Tensor] | None, image_size: int) -> Backbone:
@@ -135,15 +138,20 @@ def _timm(name: str, download: bool, weights: dict[str, Tensor] | None, image_si
     card = network.pretrained_cfg
     card.pop("state_dict", None)
     head = card["classifier"] or "head"
-    return Backbone(network, head if isinstance(head, str) else head[0], _quarters(network), card["mean"], card["std"])
+    head_name = head if isinstance(head, str) else head[0]
+    described = getattr(network, "feature_info", [])
+    stages = list(getattr(described, "info", described))
+    return Backbone(network, head_name, _quarters(stages), _modules(stages), card["mean"], card["std"])
 
 
-def _quarters(network: Any) -> list[str]:
+def _quarters(stages: list[dict[str, Any]]) -> list[str]:
     """The three stages before the last, or the blocks that end a quarter of a transformer with one stage."""
-    stages = getattr(network, "feature_info", [])
-    stages = list(getattr(stages, "info", stages))
     if len({stage["reduction"] for stage in stages}) == 1:
         chosen = [stages[end - 1] for quarter in (1, 2, 3) if (end := len(stages) * quarter // 4)]
     else:
         chosen = stages[-4:-1]
-    return list(dict.fromkeys(str(stage["module"]) for stage in chosen))
+    return _modules(chosen)
+
+
+def _modules(stages: list[dict[str, Any]]) -> list[str]:
+    return list(dict.fromkeys(str(stage["module"]) for stage in stages))

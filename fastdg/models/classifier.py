@@ -1,6 +1,7 @@
 """A backbone with its normalisation and a linear head: images in, logits out."""
 
 import copy
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Self
 
@@ -12,6 +13,7 @@ from torch.nn.modules.batchnorm import _BatchNorm
 from fastdg.common.errors import UserError, first_line
 from fastdg.config.schema import Config, ModelConfig
 from fastdg.models.backbones import create_backbone, domain_backbone_for
+from fastdg.runtime.checks import trial_images
 
 
 class Normalize(nn.Module):
@@ -58,12 +60,15 @@ class Head(nn.Linear):
 class Classifier(nn.Module):
     pixels = "viewer"  # of a loaded model: the data.pixels that it was trained with
     pixel_range: list[float] | None = None  # and its data.pixel_range
+    frozen_tensors: frozenset[str] = frozenset()  # the names of those that `model.tune` keeps as they are
+    frozen_modules: frozenset[str] = frozenset()  # and of the modules that it keeps in eval mode
+    frozen_through: str | None = None  # the last stage of the frozen lower part, or POOLED if that is the backbone
 
     def __init__(self, config: ModelConfig, classes: list[str], image_size: int, key: str = "model.pretrained") -> None:
         super().__init__()
         backbone = create_backbone(config.name, config.pretrained, image_size, key)
         self.config, self.classes, self.image_size = config, classes, image_size
-        self.head_name, self.quarters = backbone.head_name, backbone.quarters
+        self.head_name, self.quarters, self.stages = backbone.head_name, backbone.quarters, backbone.stages
         self.normalize = Normalize(backbone.mean, backbone.std)
         self.backbone = backbone.network
         try:
@@ -87,6 +92,9 @@ class Classifier(nn.Module):
         if self.config.freeze_bn:
             for norm in self.batch_norms():
                 norm.training = False
+        for name, module in self.named_modules():
+            if name in self.frozen_modules:
+                module.training = False
         return self
 
     def batch_norms(self) -> list[_BatchNorm]:
@@ -95,6 +103,29 @@ class Classifier(nn.Module):
     def dummy_input(self) -> Tensor:
         """An input for finding shapes and connections."""
         return self.normalize.mean.new_zeros(1, 3, self.image_size, self.image_size)
+
+    def trial_input(self, count: int) -> Tensor:
+        """An input for comparing two ways to run the model."""
+        return trial_images(count, self.image_size).to(self.normalize.mean.device)
+
+    def moving_state(self) -> dict[str, Tensor]:
+        """The `state_dict` without what is frozen."""
+        return {name: value for name, value in self.state_dict().items() if name not in self.frozen_tensors}
+
+    def load_moving_state(self, state: Mapping[str, Tensor]) -> None:
+        frozen = {name: value for name, value in self.state_dict().items() if name in self.frozen_tensors}
+        self.load_state_dict({**frozen, **state})
+
+    def copy(self) -> Self:
+        """A copy with weights of its own, except that the frozen ones are shared."""
+        tensors = self.state_dict(keep_vars=True)
+        return copy.deepcopy(self, {id(tensors[name]): tensors[name] for name in self.frozen_tensors})
+
+    def with_state(self, state: Mapping[str, Tensor]) -> Self:
+        """A copy as the model was when it had that `moving_state`."""
+        earlier = self.copy()
+        earlier.load_moving_state(state)
+        return earlier
 
     def alias(self) -> Self:
         """A copy with the very same weights, so that one can stay in train mode and the other in eval mode."""
@@ -109,4 +140,5 @@ def domain_model_config(config: Config) -> ModelConfig:
         name=domain_backbone_for(config.model.name) if name == "auto" else name,
         pretrained=bool(config.model.pretrained) if pretrained == "auto" else pretrained,
         feature_scale=None,
+        tune="all",
     )

@@ -11,7 +11,7 @@ from fastdg.common.errors import first_line, is_out_of_memory
 from fastdg.kernels.convolution import Convolution, can_fuse, prepare_convolution
 from fastdg.models.classifier import Classifier
 from fastdg.models.transforms.fusing import fuse
-from fastdg.runtime.checks import agree, spoil_free_memory, trial_images
+from fastdg.runtime.checks import agree, spoil_free_memory
 from fastdg.runtime.device import Runtime
 
 log = logging.getLogger(__name__)
@@ -91,7 +91,7 @@ def has_fusions(model: Classifier) -> bool:
 def tried(kind: type[Plain], model: Classifier, runtime: Runtime, batch_size: int, tolerance: float) -> Plain | None:
     """Builds `kind` and compares its features with the model's. If they differ, it warns and returns None."""
     count = TRIAL_IMAGES if runtime.device.type == "cpu" else batch_size
-    images = trial_images(count, model.image_size).to(runtime.device)
+    images = model.trial_input(count)
     with torch.no_grad(), runtime.autocast():
         expected = model.features(images)  # a few logits could all be near zero by chance
     try:

@@ -2,7 +2,7 @@
 
 import hashlib
 import json
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -21,6 +21,7 @@ from fastdg.config.presets import Settings
 from fastdg.config.schema import ModelConfig
 from fastdg.data.synthetic import ROOT_NAME
 from fastdg.models.classifier import Classifier, Normalize
+from fastdg.models.transforms.lora import clear_adapters, merged_state
 from fastdg.results.formats import check_format
 from fastdg.results.images import Stored
 from fastdg.results.run_folder import MODEL_FILE, RunFolder
@@ -34,16 +35,20 @@ def origin(untrained: Classifier, config: Config, fingerprints: Mapping[str, str
     keys = {key: value for key, value in flatten(asdict(config)).items() if key.startswith("data.") or key == "seed"}
     if config.data.root not in (None, ROOT_NAME):
         keys["data.root"] = str(user_path(str(config.data.root)).absolute())
-    digest = hashlib.sha256()
-    for parameter in untrained.parameters():
-        digest.update(parameter.detach().cpu().contiguous().numpy().data)
     return {
         "keys": keys,
         **fingerprints,
-        "initial_weights": digest.hexdigest()[:16],
+        "initial_weights": digest_of(untrained.parameters()),
         "retrained": config.train.retrain,
         "precision": precision,
     }
+
+
+def digest_of(tensors: Iterable[Tensor]) -> str:
+    digest = hashlib.sha256()
+    for tensor in tensors:
+        digest.update(tensor.detach().cpu().contiguous().numpy().data)
+    return digest.hexdigest()[:16]
 
 
 def serialize_model(model: Classifier, step: int, pixels: str, training: dict[str, Any]) -> bytes:
@@ -60,15 +65,23 @@ def serialize_model(model: Classifier, step: int, pixels: str, training: dict[st
         "preprocessing": preprocessing,
     }
     metadata = {"format": "pt", "model": model.config.name} | {k: json.dumps(v) for k, v in described.items()}
-    tensors = {name: tensor.to("cpu", copy=True).contiguous() for name, tensor in _named_tensors(model).items()}
-    return save(tensors, metadata)
+    return save(named_weights(model), metadata)
+
+
+def named_weights(model: Classifier) -> dict[str, Tensor]:
+    """A copy on the host, under the names that the original model has, with any adapters merged."""
+    tensors = merged_state(model.backbone) | _head_state(model)
+    return {name: tensor.to("cpu", copy=True).contiguous() for name, tensor in tensors.items()}
 
 
 @torch.no_grad()
+def set_weights(model: Classifier, weights: Mapping[str, Tensor]) -> None:
+    for name, tensor in (clear_adapters(model.backbone) | _head_state(model)).items():
+        tensor.copy_(weights[name].view(tensor.shape))
+
+
 def restore_weights(model: Classifier, file: bytes) -> None:
-    saved = deserialize(file)
-    for name, tensor in _named_tensors(model).items():
-        tensor.copy_(saved[name].view(tensor.shape))
+    set_weights(model, deserialize(file))
 
 
 def load(run: str | Path, device: str | torch.device = "cpu") -> Classifier:
@@ -140,5 +153,5 @@ def _metadata(path: Path) -> dict[str, str]:
     return metadata
 
 
-def _named_tensors(model: Classifier) -> dict[str, Tensor]:
-    return model.backbone.state_dict() | model.head.state_dict(prefix=f"{model.head_name}.")
+def _head_state(model: Classifier) -> dict[str, Tensor]:
+    return model.head.state_dict(prefix=f"{model.head_name}.")

@@ -13,6 +13,8 @@ MOST_UNTRAINED = 0.05  # of the teacher's final weights, the share that may stil
 
 def advise(config: Config) -> None:
     steps, decay, sfa = config.train.steps, config.teacher.decay, config.sfa
+    if not steps:
+        return
     untrained = decay ** (steps - 1)
     if (has_teacher(config, "label") or has_teacher(config, "domain")) and untrained > MOST_UNTRAINED and decay:
         log.warning(

@@ -1,6 +1,8 @@
 """A learner's loss on one step's images, and its backward pass, however the batch is split."""
 
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from copy import deepcopy
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import NamedTuple
@@ -13,15 +15,17 @@ from fastdg.common.errors import UserError
 from fastdg.common.tracking import tracked
 from fastdg.methods.dcaug import Task
 from fastdg.methods.objective import Samples, is_mean_over_samples, named_terms
+from fastdg.methods.sam import perturbed
 from fastdg.methods.sfa import noisy_loss
 from fastdg.training.learner import Learner
+from fastdg.training.passes import Tapped
 from fastdg.training.plan import Plan
 
 Losses = dict[str, Tensor]  # "loss" and its named terms. Each is this rank's part, so the ranks' parts add up
 
 
 class MicroBatch(NamedTuple):
-    images: Tensor
+    inputs: Tensor  # images, or what the frozen part gave for them
     labels: Tensor
     domains: Tensor
 
@@ -29,24 +33,33 @@ class MicroBatch(NamedTuple):
 class Forward(NamedTuple):
     features: Tensor  # as the linear layer sees them
     sfa_loss: Tensor | float
+    miro_term: Losses  # empty without MIRO
     set_aside: list[Tensor]  # a micro-batch's spatial means, which SFA counts once it has the whole batch's
 
 
 def backward(
-    learner: Learner, images: Tensor, views: tuple[Tensor, Tensor], plan: Plan, scaler: torch.amp.GradScaler
+    learner: Learner,
+    images: Tensor,
+    start: Tensor | None,
+    views: tuple[Tensor, Tensor],
+    plan: Plan,
+    scaler: torch.amp.GradScaler,
 ) -> Losses:
-    """Leaves the whole batch's gradient in the learner. `views` are the two that `images` were chosen from."""
+    """Leaves the whole batch's gradient in the learner.
+
+    `views` are the two that `images` were chosen from. `start` is what the classifier's frozen part gave for them.
+    """
     batch = samples(learner.task, plan)
     images, labels = learner.objective.mix(images, batch)
     _check_mixed(learner, images, labels, plan)
-    parts = [MicroBatch(*part) for part in _split(plan, images, labels[plan.shard.rows], plan.domains)]
+    inputs = images if start is None or learner.task == "domain" else start
+    parts = [MicroBatch(*part) for part in _split(plan, inputs, labels[plan.shard.rows], plan.domains)]
 
     passes = _Backward(learner, plan, replace(batch, labels=labels), scaler)
-    on_views = passes.on_both_views(*views)
-    passes.update_covariance_first(parts)
-    losses = passes.part_by_part(parts) if is_mean_over_samples(learner.objective) else passes.whole_batch(parts)
+    has_sam = learner.task == "label" and learner.config.sam.kind != "none"
+    losses = passes.twice(parts, views) if has_sam else passes.once(parts, views)
     prefix = "" if learner.task == "label" else f"{learner.task}_"
-    return {prefix + name: value for name, value in _total([*losses, *on_views]).items()}
+    return {prefix + name: value for name, value in losses.items()}
 
 
 def samples(task: Task, plan: Plan) -> Samples:
@@ -61,6 +74,26 @@ class _Backward:
     plan: Plan
     batch: Samples
     scaler: torch.amp.GradScaler
+    is_repeat: bool = False  # SAM's second pass over the batch, which SFA must not count again
+
+    def once(self, parts: Sequence[MicroBatch], views: tuple[Tensor, Tensor]) -> Losses:
+        on_views = self.on_both_views(*views)
+        self.update_covariance_first(parts)
+        is_mean = is_mean_over_samples(self.learner.objective)
+        return _total([*(self.part_by_part(parts) if is_mean else self.whole_batch(parts)), *on_views])
+
+    def twice(self, parts: Sequence[MicroBatch], views: tuple[Tensor, Tensor]) -> Losses:
+        """SAM's two passes. The second has the same draws on the host, and leaves no trace in any statistic."""
+        learner = self.learner
+        again = replace(self, batch=replace(self.batch, rng=deepcopy(self.batch.rng)), is_repeat=True)
+        norms = [norm for norm in learner.model.batch_norms() if norm.training]
+        buffers = [buffer for module in (learner.objective, *norms) for buffer in module.buffers()]
+        before = [buffer.clone() for buffer in buffers]
+        losses = self.once(parts, views)
+        loss_scale = self.scaler.scale(torch.ones((), device=learner.runtime.device))
+        with _holding(buffers, before), perturbed(learner.trained, learner.config.sam, loss_scale):
+            again.once(parts, views)
+        return losses
 
     def part_by_part(self, parts: Sequence[MicroBatch]) -> list[Losses]:
         """For a mean over samples, such as ERM's, where no part needs another."""
@@ -73,6 +106,7 @@ class _Backward:
             if last:
                 self._observe(set_aside, parts, update=False)
             terms = self._objective(forward.features, replace(self.batch, labels=part.labels, domains=part.domains))
+            terms = terms | forward.miro_term
             weight = len(part.labels) / self.plan.shard.total
             loss = (torch.stack([*terms.values()]).sum() + forward.sfa_loss) * weight
             self._backward(loss, last)
@@ -87,8 +121,9 @@ class _Backward:
         shard = self.plan.shard
         features = shard.gather(torch.cat([forward.features for forward in forwards]))
         terms = {name: term / shard.ranks.count for name, term in self._objective(features, self.batch).items()}
-        loss = torch.stack([*terms.values()]).sum()
-        loss = loss + sum(len(forward.features) / shard.total * forward.sfa_loss for forward in forwards)
+        weighted = [(len(forward.features) / shard.total, forward) for forward in forwards]
+        terms |= _total([{name: w * term for name, term in forward.miro_term.items()} for w, forward in weighted])
+        loss = torch.stack([*terms.values()]).sum() + sum(w * forward.sfa_loss for w, forward in weighted)
         # Every rank has to exchange the same gradients, even of something that its loss leaves out at this step.
         self._backward(loss + 0 * sum(value.sum() for value in (features, *self.learner.beside_backbone)), last=True)
         return [_logged(loss, terms)]
@@ -119,32 +154,44 @@ class _Backward:
     def update_covariance_first(self, parts: Sequence[MicroBatch]) -> None:
         """A batch that updates Σ does so before any ξ is drawn. In micro-batches that takes a pass of its own."""
         sfa, noise = self.learner.sfa, self.plan.noise
-        if not (sfa and noise and noise.update_from and len(parts) > 1):
+        if not (sfa and noise and noise.update_from and len(parts) > 1) or self.is_repeat:
             return
         set_aside: list[Tensor] = []
         for part in parts:
             with self.learner.runtime.autocast():
                 with tracked("forward"):
-                    z = self.learner.passes.below(part.images, self._at_layer)[0]
+                    z = self.learner.passes.below(part.inputs, self._at_layer)[0]
                 sfa(z.detach(), _classes(part.labels), noise, set_aside)  # under no_grad, `below` would compile again
         self._observe(set_aside, parts, update=True)
 
     def _forward(self, part: MicroBatch) -> Forward:
         learner, head, noise = self.learner, self.learner.model.head, self.plan.noise
+        tapped: Tapped = {}
         with learner.runtime.autocast(), tracked("forward"):
-            z, *around = learner.passes.below(part.images, self._at_layer)
-            pooled = learner.passes.above([z, *around], self._at_layer)
+            z, *around = learner.passes.below(part.inputs, self._at_layer, tapped)
+            pooled = learner.passes.above([z, *around], self._at_layer, tapped)
         features = head.prepare(self._to_head(pooled))
+        miro_term = self._miro(part.inputs, tapped)
         if learner.sfa is None or noise is None:
-            return Forward(features, 0.0, [])
+            return Forward(features, 0.0, miro_term, [])
 
         set_aside: list[Tensor] = []
+        counts_at_once = self.plan.micro_batches == 1 and not self.is_repeat
         with learner.runtime.autocast():
-            z_hat = learner.sfa(z, _classes(part.labels), noise, set_aside if self.plan.micro_batches > 1 else None)
+            z_hat = learner.sfa(z, _classes(part.labels), noise, None if counts_at_once else set_aside)
             with tracked("forward"):
                 pooled = learner.passes.above([z_hat, *around], self._at_layer, noisy=True)
         sfa_loss = noisy_loss(head(self._to_head(pooled)), part.labels, learner.config.sfa.gamma)
-        return Forward(features, sfa_loss, set_aside)
+        return Forward(features, sfa_loss, miro_term, [] if self.is_repeat else set_aside)
+
+    def _miro(self, inputs: Tensor, tapped: Tapped) -> Losses:
+        learner, pretrained = self.learner, Tapped()
+        if learner.miro is None or self.plan.head_only:
+            return {}
+        with torch.no_grad(), learner.runtime.autocast(), tracked("forward"):
+            learner.pretrained_passes.above([inputs], _unchanged, pretrained)
+        with tracked("objective"):
+            return {"miro": learner.miro(tapped, pretrained)}
 
     def _observe(self, set_aside: list[Tensor], parts: Sequence[MicroBatch], update: bool) -> None:
         """Counts the micro-batches once: before training on them if they update Σ, and otherwise afterwards."""
@@ -168,6 +215,17 @@ class _Backward:
     def _backward(self, loss: Tensor, last: bool) -> None:
         with tracked("backward"):
             self.learner.gradients.backward(self.scaler.scale(loss), last)
+
+
+@contextmanager
+def _holding(buffers: list[Tensor], values: list[Tensor]) -> Iterator[None]:
+    """The buffers have those values inside the block, and their own again afterwards."""
+    own = [buffer.clone() for buffer in buffers]
+    if buffers:
+        torch._foreach_copy_(buffers, values)
+    yield
+    if buffers:
+        torch._foreach_copy_(buffers, own)
 
 
 def _split(plan: Plan, *tensors: Tensor) -> Iterator[tuple[Tensor, ...]]:

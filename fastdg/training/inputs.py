@@ -4,30 +4,35 @@ import logging
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing
 from dataclasses import asdict, dataclass, replace
+from importlib.metadata import version
 from typing import Any
 
 from torch import Tensor
 
 from fastdg.common.errors import UserError
+from fastdg.common.tracking import tracked
 from fastdg.config import Config
 from fastdg.config.checks import flatten
 from fastdg.config.schema import DataConfig
 from fastdg.config.sizing import sized_for
 from fastdg.data.caveats import Caveat, of_data, warn_of
-from fastdg.data.index import Index
+from fastdg.data.index import Index, Ints
 from fastdg.data.index.building import build_index
 from fastdg.data.index.vetting import vet
 from fastdg.data.loading.bad_files import BadFiles
 from fastdg.data.loading.batches import Batch, training_batches
 from fastdg.data.loading.cache import CachedLoader
-from fastdg.data.loading.loader import Loader
+from fastdg.data.loading.loader import Loader, Source
 from fastdg.data.split import Split, split_index
 from fastdg.data.synthetic import data_root
-from fastdg.evaluation import Evaluation, Evaluator
+from fastdg.evaluation import Evaluation, Evaluator, at_one_size
+from fastdg.models.inference import for_inference
+from fastdg.models.transforms.cutting import POOLED
 from fastdg.results.images import Images
 from fastdg.results.run_folder import RunFolder
 from fastdg.results.skipped import lost_on_the_way, read_skipped, write_skipped
 from fastdg.runtime.ranks import Ranks
+from fastdg.training.features import FeatureLoader, StoredFeatures
 from fastdg.training.trainer import Trainer
 
 log = logging.getLogger(__name__)
@@ -87,10 +92,16 @@ class Loaders:
             return stack.enter_context(closing(Loader(name, index, config, size, runtime.device, bad)))
 
         self.training = open_loader(backend, len(trainer.shard))
-        loader = open_loader(self.training.name, trainer.inference_batch)
-        self._decoding = Evaluator(index, inputs.split, loader, trainer.inference_batch, runtime, check_signals)
+        self._images = open_loader(self.training.name, trainer.inference_batch)
+        self._trainer, frozen = trainer, trainer.frozen
+        source: Source = self._images
+        if frozen:
+            source = self._stored(frozen) if frozen.cuts.end == POOLED else self._features(frozen)
+        self._evaluator = Evaluator(index, inputs.split, source, trainer.inference_batch, runtime, check_signals)
         cache_bytes = None if config.cache_gb is None else config.cache_gb * 1e9
-        self._cached = replace(self._decoding, loader=CachedLoader(loader, cache_bytes))
+        self._cached = replace(self._evaluator, loader=CachedLoader(source, cache_bytes))
+        model = frozen.above(trainer.final_model) if frozen else trainer.final_model
+        self._model = for_inference(model, runtime, trainer.inference_batch)
 
     def batches(self, steps: range) -> Iterator[Batch]:
         """Between two steps is where a signal can stop the run."""
@@ -99,12 +110,38 @@ class Loaders:
             yield batch
             self._check_signals()
 
-    def validate(self, model: Callable[[Tensor], Tensor]) -> Evaluation:
-        return self._cached(model, self._inputs.split.validation)
+    def validate(self) -> Evaluation:
+        return self._cached(self._model, self._inputs.split.validation)
 
-    def measure_on_target(self, model: Callable[[Tensor], Tensor]) -> Evaluation | None:
+    def measure_on_target(self) -> Evaluation | None:
         target = self._inputs.split.target
-        return self._decoding(model, target) if target else None
+        return self._evaluator(self._model, target) if target else None
+
+    def pooled_features(self, rows: Ints) -> tuple[Tensor, Tensor]:
+        """Whether each image could be read, and its features. Call it only before the backbone has trained."""
+        trainer, evaluator = self._trainer, self._evaluator
+        if not isinstance(evaluator.loader, StoredFeatures):
+            whole = for_inference(trainer.final_model, trainer.runtime, trainer.inference_batch)
+            evaluator = replace(evaluator, loader=self._stored(whole.features))
+        with tracked("features", len(rows[self._ranks.shard(len(rows)).rows]), "images") as advance:
+
+            def features(pooled: Tensor, _rows: Ints) -> Tensor:
+                advance(len(pooled))
+                return pooled
+
+            found = evaluator.for_each(rows, features, trainer.final_model.head.in_features)
+        return found[:, 0] > 0, found[:, 1:]
+
+    def _features(self, network: Callable[[Tensor], Tensor]) -> FeatureLoader:
+        return FeatureLoader(self._images, at_one_size(network, self._trainer.inference_batch, self._trainer.runtime))
+
+    def _stored(self, network: Callable[[Tensor], Tensor]) -> StoredFeatures:
+        trainer, config = self._trainer, self._inputs.config
+        made_by = [config.model.name, trainer.pretrained, trainer.runtime.precision, trainer.runtime.device.type]
+        made_by += [repr([config.data.image_size, config.data.pixels, config.data.pixel_range]), self._images.name]
+        made_by += [version(library) for library in ("torch", "timm")]
+        width = trainer.final_model.head.in_features
+        return StoredFeatures(self._features(network), self._inputs.index, width, made_by)
 
 
 class SkippedFiles:

@@ -14,19 +14,22 @@ from fastdg.methods.dcaug import SCORERS, Scorer, Task
 from fastdg.methods.ema import EMA
 from fastdg.methods.hooks import ViewLoss
 from fastdg.methods.lookup import build_objective
+from fastdg.methods.miro import MIRO, RATE_SCALE, find_taps
 from fastdg.methods.objective import Objective, Setup, overrides
 from fastdg.methods.sfa import SFA, build_sfa
 from fastdg.models.classifier import Classifier, domain_model_config
 from fastdg.models.transforms.cutting import Layer, default_layers, find_layer
 from fastdg.models.transforms.folding import fold_frozen_bn
 from fastdg.models.transforms.synced_norm import synchronize_bn
+from fastdg.models.transforms.tuning import tune
 from fastdg.models.transforms.unstriding import unstride_narrow_convolutions
 from fastdg.results.checkpoints import tensors_under
 from fastdg.runtime.device import Runtime
 from fastdg.runtime.ranks import Ranks
+from fastdg.training.frozen import find_cuts
 from fastdg.training.gradients import GradientSum
-from fastdg.training.optimizers import build_optimizer
-from fastdg.training.passes import Passes
+from fastdg.training.optimizers import Group, backbone_groups, build_optimizer
+from fastdg.training.passes import Passes, Places
 
 
 class Learner:
@@ -43,26 +46,38 @@ class Learner:
         runtime.ranks.copy_from_first(self.objective.state_dict().values())
         self.objective.to(runtime.device)
 
-        layers = _objective_layers(model, self.objective, config)
-        sfa_layer = find_layer(model, config.sfa.layer) if task == "label" and config.sfa.enabled else None
-        fold_frozen_bn(model, keep=[layer.module for layer in (*layers, sfa_layer) if layer])
+        places = _places(task, model, self.objective, config)
+        fold_frozen_bn(model, keep=[layer.module for layer in places.all_layers])
         model.to(runtime.device, memory_format=torch.channels_last)  # type: ignore[call-overload]
         if runtime.device.type == "cpu":
             unstride_narrow_convolutions(model)
-        self.passes = Passes(model, runtime, layers, sfa_layer, config.sfa.noisy_updates_bn)
+        needs_images = overrides(self.objective, "mix") or self.view_loss is not None
+        self.cuts = find_cuts(model, places.changed_layers, needs_images) if config.train.share_frozen else None
+        start = self.cuts.start if self.cuts else None
+        self.passes = Passes(model, runtime, places._replace(start=start), config.sfa.noisy_updates_bn)
+
+        self.miro: MIRO | None = None
+        if places.taps:
+            self.miro = MIRO(places.taps, config.miro.lam).to(runtime.device)
+            pretrained = model.copy().eval().requires_grad_(False)
+            self.pretrained_passes = Passes(pretrained, runtime, Places(taps=places.taps, start=start))
 
         self.sfa: SFA | None = None
         self.window = min(config.sfa.update_every, config.train.steps) * setup.domains * setup.per_domain  # SFA's rows
-        if sfa_layer:
-            self.sfa = build_sfa(config.sfa, sfa_layer, len(model.classes)).to(runtime.device)
+        if places.sfa_layer:
+            self.sfa = build_sfa(config.sfa, places.sfa_layer, len(model.classes)).to(runtime.device)
             self.sfa.reserve(self.window)
         self.teacher = EMA(model, config.teacher.decay) if has_teacher(config, task) else None
 
         self.linear = model.head.linear()
-        backbone = list(model.backbone.parameters())
         self.beside_backbone = [p for p in (*model.head.parameters(), *self.objective.parameters()) if p.requires_grad]
-        self.optimizer = build_optimizer(backbone, self.beside_backbone, _optim_config(task, config))
-        self.gradients = GradientSum([*backbone, *self.beside_backbone], runtime.ranks)
+        optim = _optim_config(task, config)
+        groups = [*backbone_groups(model, optim), Group(self.beside_backbone, 1.0)]
+        if self.miro:
+            groups.append(Group(list(self.miro.parameters()), RATE_SCALE))
+        self.optimizer = build_optimizer(groups, optim)
+        self.trained = [parameter for group in groups for parameter in group.parameters]
+        self.gradients = GradientSum(self.trained, runtime.ranks)
 
     def for_inference(self, averaged: bool) -> Classifier:
         """The model or its teacher, in eval mode. It follows the weights as they train."""
@@ -74,7 +89,8 @@ class Learner:
     def state_dict(self, prefix: str) -> dict[str, Tensor]:
         state: dict[str, Tensor] = {}
         for part, module in self._modules().items():
-            state |= module.state_dict(prefix=f"{prefix}{part}/")
+            tensors = module.moving_state() if isinstance(module, Classifier) else module.state_dict()
+            state |= {f"{prefix}{part}/{name}": value for name, value in tensors.items()}
         for name, parameter in self._parameters().items():
             moments = self.optimizer.state.get(parameter, {})
             state |= {f"{prefix}optimizer/{name}/{kind}": value for kind, value in moments.items()}
@@ -83,7 +99,8 @@ class Learner:
     def load_state_dict(self, state: Mapping[str, Tensor]) -> None:
         """In place, because a graph holds the addresses."""
         for part, module in self._modules().items():
-            module.load_state_dict(tensors_under(f"{part}/", state))
+            load = module.load_moving_state if isinstance(module, Classifier) else module.load_state_dict
+            load(tensors_under(f"{part}/", state))
         parameters = self._parameters()
         for path, value in tensors_under("optimizer/", state).items():
             name, _, kind = path.partition("/")
@@ -91,11 +108,18 @@ class Learner:
 
     def _modules(self) -> dict[str, nn.Module]:
         teacher = self.teacher.model if self.teacher else None
-        modules = {"model": self.model, "objective": self.objective, "teacher": teacher, "sfa": self.sfa}
+        modules = {
+            "model": self.model,
+            "objective": self.objective,
+            "teacher": teacher,
+            "sfa": self.sfa,
+            "miro": self.miro,
+        }
         return {part: module for part, module in modules.items() if module is not None}
 
     def _parameters(self) -> dict[str, nn.Parameter]:
-        return dict([*self.model.named_parameters(), *self.objective.named_parameters(prefix="objective")])
+        variances = self.miro.named_parameters(prefix="miro") if self.miro else ()
+        return dict([*self.model.named_parameters(), *self.objective.named_parameters(prefix="objective"), *variances])
 
 
 def build_learners(config: Config, split: Split, runtime: Runtime, view_loss: ViewLoss | None) -> dict[Task, Learner]:
@@ -122,6 +146,7 @@ def _classifier(task: Task, config: Config, split: Split, ranks: Ranks) -> Class
     if not ranks.first:
         settings = replace(settings, pretrained=False)
     model = Classifier(settings, classes, config.data.image_size, key)
+    tune(model, config.lora)
     ranks.copy_from_first(model.state_dict().values())
     synchronize_bn(model, ranks)
     return model
@@ -131,6 +156,16 @@ def _optim_config(task: Task, config: Config) -> OptimConfig:
     if task == "label":
         return config.optim
     return OptimConfig("adam", lr=config.dcaug.domain_lr or config.optim.lr, weight_decay=config.optim.weight_decay)
+
+
+def _places(task: Task, model: Classifier, objective: Objective, config: Config) -> Places:
+    if task == "domain":
+        return Places()
+    return Places(
+        layers=_objective_layers(model, objective, config),
+        sfa_layer=find_layer(model, config.sfa.layer) if config.sfa.enabled else None,
+        taps=find_taps(model) if config.miro.enabled else (),
+    )
 
 
 def _objective_layers(model: Classifier, objective: Objective, config: Config) -> list[Layer]:

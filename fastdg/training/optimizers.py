@@ -1,16 +1,41 @@
 """A learner's optimiser, and its rate at each step."""
 
 import math
+from itertools import chain
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch.optim import SGD, Adam, AdamW, Optimizer
 
 from fastdg.config.schema import OptimConfig
+from fastdg.models.classifier import Classifier
+from fastdg.models.stages import find_stages
 
 
-def build_optimizer(backbone: list[nn.Parameter], others: list[nn.Parameter], config: OptimConfig) -> Optimizer:
-    rates = (backbone, config.lr * config.backbone_lr_scale), (others, config.lr)
+class Group(NamedTuple):
+    parameters: list[nn.Parameter]
+    rate_scale: float  # times optim.lr
+
+
+def backbone_groups(model: Classifier, config: OptimConfig) -> list[Group]:
+    """What trains of the backbone. With `layer_decay`, each stage has that share of the rate of the one above it."""
+    named = model.backbone.named_parameters()
+    trained = {name: parameter for name, parameter in named if f"backbone.{name}" not in model.frozen_tensors}
+    if config.layer_decay == 1 or not trained:
+        return [Group(list(trained.values()), config.backbone_lr_scale)]
+    stages = find_stages(model, "optim.layer_decay")
+    return [
+        Group(
+            [parameter for name, parameter in trained.items() if stages.of_weight[name] == stage],
+            config.backbone_lr_scale * config.layer_decay ** (len(stages.ends) - stage),
+        )
+        for stage in range(len(stages.ends) + 1)
+    ]
+
+
+def build_optimizer(parts: list[Group], config: OptimConfig) -> Optimizer:
+    rates = [(parameters, config.lr * scale) for parameters, scale in parts if parameters]
     groups = [{"params": parameters, "lr": rate, "initial_lr": rate} for parameters, rate in rates]
     optimizer: Optimizer
     if config.name == "sgd":
@@ -24,7 +49,7 @@ def build_optimizer(backbone: list[nn.Parameter], others: list[nn.Parameter], co
         moments = ["exp_avg", "exp_avg_sq"]
 
     # torch would make the state in the first step, and a graph would repeat that. Zeros give the same maths.
-    for parameter in (*backbone, *others):
+    for parameter in chain.from_iterable(part.parameters for part in parts):
         optimizer.state[parameter] = {name: torch.zeros_like(parameter) for name in moments}
         if config.name != "sgd":
             optimizer.state[parameter]["step"] = torch.zeros((), device=parameter.device)

@@ -36,6 +36,7 @@ def describe(split: Split, trainer: Trainer, backend: str) -> dict[str, Any]:
         "reused_scoring": False,
         "scoring": [scorer.name for scorer in trainer.scorers.values()],
         "kernels": kernels,
+        "shared_frozen_part": trainer.frozen is not None,
     }
     sources = listed([f"{name} ({len(rows):,})" for name, rows in split.train.items()])
     log.info(
@@ -46,6 +47,8 @@ def describe(split: Split, trainer: Trainer, backend: str) -> dict[str, Any]:
         words.insert(2, "captured")
     if trainer.scorers:
         words.append(f"{' and '.join(dict.fromkeys(scorer.name for scorer in trainer.scorers.values()))} scoring")
+    if trainer.frozen:
+        words.append("frozen part shared")
     if runtime.ranks.count > 1:
         words.append(f"{runtime.ranks.count} processes")
     log.info("%s with %s on %s (%s)", config.method, config.model.name, runtime.device_name(), ", ".join(words))
@@ -63,6 +66,8 @@ def outcome(
     result = {
         "method": config.method,
         "objective": config.objective.name,
+        "model": config.model.name,
+        "tune": config.model.tune,
         "seed": config.seed,
         "sources": list(split.train),
         "target": config.data.target,
@@ -72,6 +77,7 @@ def outcome(
         "retrained": config.train.retrain,
         "val_accuracy": selection.validation.accuracy,
         "val_by_domain": selection.validation.by_domain,
+        "probe_val_accuracy": selection.probe_accuracy,
         "target_accuracy": on_target and on_target.accuracy,
         "target_by_domain": on_target.by_domain if on_target else {},
         "world_size": trainer.runtime.ranks.count,

@@ -6,60 +6,94 @@ of SFA's warm-up, an update of Σ nor a draw of MixStyle's compiles anything aga
 
 import logging
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
 from fastdg.common.errors import UserError
 from fastdg.models.classifier import Classifier
-from fastdg.models.transforms.cutting import POOLED, Layer, cut
+from fastdg.models.transforms.cutting import POOLED, Layer, cut, is_inside
 from fastdg.runtime.device import Runtime
 
 log = logging.getLogger(__name__)
 
 AtLayer = Callable[[Tensor], Tensor]
 Pieces = Mapping[str, Callable[..., Any]]
+Tapped = dict[str, Tensor]
+
+
+class Places(NamedTuple):
+    """Where training does something inside the backbone."""
+
+    layers: Sequence[Layer] = ()  # the objective's
+    sfa_layer: Layer | None = None
+    taps: Sequence[Layer] = ()  # MIRO's
+    start: str | None = None  # the passes take this module's output, from a frozen part. With None, they take images
+
+    @property
+    def changed_layers(self) -> list[Layer]:
+        return [layer for layer in (*self.layers, self.sfa_layer) if layer]
+
+    @property
+    def all_layers(self) -> list[Layer]:
+        return [*self.changed_layers, *self.taps]
 
 
 class Passes:
     """Without SFA, nothing lies below and the whole backbone lies above. `at_layer` changes the outputs of `layers`."""
 
-    def __init__(
-        self, model: Classifier, runtime: Runtime, layers: Sequence[Layer], sfa_layer: Layer | None, noisy_bn: bool
-    ) -> None:
+    def __init__(self, model: Classifier, runtime: Runtime, places: Places, noisy_bn: bool = False) -> None:
         """`noisy_bn` says whether the noisy pass updates batch norm's statistics."""
-        self.layers = {layer.name: layer for layer in layers}
-        names = {*self.layers, sfa_layer.name} if sfa_layer else {*self.layers}
+        layers, sfa_layer, taps, start = places
+        self.layers, self._taps = {layer.name: layer for layer in layers}, {tap.name for tap in taps}
+        names = {layer.name for layer in places.all_layers} | ({start} if start else set())
         names |= _cuts_for_exchange(model, names, runtime)
-        pieces: Pieces = cut(model, *sorted(names)) if names else {POOLED: model.features}
+        pieces = _pieces(model, names, start, runtime)
         order = list(pieces)
         split = order.index(sfa_layer.name) + 1 if sfa_layer else 0
-        self._below = {name: runtime.compile(pieces[name]) for name in order[:split]}
-        self._above = self._above_noisy = {name: runtime.compile(pieces[name]) for name in order[split:]}
+        self._below = {name: pieces[name] for name in order[:split]}
+        self._above = self._above_noisy = {name: pieces[name] for name in order[split:]}
 
         if sfa_layer and model.batch_norms() and not (model.config.freeze_bn or noisy_bn):
             untracked = model.alias()
             for norm in untracked.batch_norms():
                 norm.track_running_stats = False
-            pieces = cut(untracked, *names)
-            self._above_noisy = {name: runtime.compile(pieces[name]) for name in order[split:]}
+            pieces = _pieces(untracked, names, start, runtime)
+            self._above_noisy = {name: pieces[name] for name in order[split:]}
 
-    def below(self, images: Tensor, at_layer: AtLayer) -> Sequence[Tensor]:
-        """SFA's z, and then the values that go around its layer."""
-        return self._through(self._below, [images], at_layer)
+    def below(self, inputs: Tensor, at_layer: AtLayer, tapped: Tapped | None = None) -> Sequence[Tensor]:
+        """SFA's z, and then the values that go around its layer. The taps' outputs are put into `tapped`."""
+        return self._through(self._below, [inputs], at_layer, tapped)
 
-    def above(self, values: Sequence[Tensor], at_layer: AtLayer, noisy: bool = False) -> Tensor:
+    def above(
+        self, values: Sequence[Tensor], at_layer: AtLayer, tapped: Tapped | None = None, noisy: bool = False
+    ) -> Tensor:
         """The pooled feature, from what `below` gave."""
-        return self._through(self._above_noisy if noisy else self._above, values, at_layer)[0]
+        return self._through(self._above_noisy if noisy else self._above, values, at_layer, tapped)[0]
 
-    def _through(self, pieces: Pieces, values: Sequence[Tensor], at_layer: AtLayer) -> Sequence[Tensor]:
+    def _through(
+        self, pieces: Pieces, values: Sequence[Tensor], at_layer: AtLayer, tapped: Tapped | None
+    ) -> Sequence[Tensor]:
         for name, piece in pieces.items():
             values = [piece(*values)] if name == POOLED else piece(*values)
+            if tapped is not None and name in self._taps:
+                tapped[name] = values[0]
             if layer := self.layers.get(name):
                 z = values[0].movedim(layer.channel_dim, 1)
                 changed = at_layer(z.flatten(2)).to(z.dtype).unflatten(2, z.shape[2:])
                 values = [changed.movedim(1, layer.channel_dim), *values[1:]]
         return values
+
+
+def _pieces(model: Classifier, names: set[str], start: str | None, runtime: Runtime) -> Pieces:
+    """Those above `start`. It keeps a piece that does nothing, because a method may act on its output."""
+    if start == POOLED:
+        return {POOLED: lambda pooled: pooled}
+    pieces: Pieces = cut(model, *sorted(names)) if names else {POOLED: model.features}
+    order = list(pieces)
+    given: Pieces = {start: lambda z: [z]} if start else {}
+    above = order[order.index(start) + 1 :] if start else order
+    return {**given, **{name: runtime.compile(pieces[name]) for name in above}}
 
 
 def _cuts_for_exchange(model: Classifier, taken: set[str], runtime: Runtime) -> set[str]:
@@ -69,7 +103,7 @@ def _cuts_for_exchange(model: Classifier, taken: set[str], runtime: Runtime) -> 
     cuts = {
         quarter
         for quarter in model.quarters
-        if not any(name.startswith(f"{quarter}.") or quarter.startswith(f"{name}.") for name in taken)
+        if not any(is_inside(name, quarter) or is_inside(quarter, name) for name in taken)
     }
     try:
         cut(model, *taken | cuts)

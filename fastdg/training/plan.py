@@ -40,7 +40,7 @@ class Plan(NamedTuple):
     weak: Stages
     wider: Stages
     teacher_is_copy: Tensor  # bool
-    rates: Tensor  # the classifier's backbone's, and its head's
+    rates: Tensor  # one for each group of the classifier's optimiser
     noise: NoisePlan | None  # None until SFA's warm-up is over
 
     @property

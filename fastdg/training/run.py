@@ -2,11 +2,9 @@
 
 import gc
 import logging
-import math
 from collections.abc import Callable
 from contextlib import AbstractContextManager, ExitStack, closing
 from dataclasses import asdict, dataclass, replace
-from functools import partial
 from typing import Any
 
 from fastdg.common.errors import Stopped, TrainingError, UserError, is_out_of_memory
@@ -16,8 +14,6 @@ from fastdg.config.checks import flatten
 from fastdg.config.sizing import AUTO
 from fastdg.data.loading.loader import choose_backend
 from fastdg.data.split import say_which
-from fastdg.evaluation import Evaluation
-from fastdg.models.inference import for_inference
 from fastdg.results.dashboards import RunInfo
 from fastdg.results.formats import BEFORE_RETRAINING
 from fastdg.results.model_file import restore_weights
@@ -29,12 +25,14 @@ from fastdg.runtime.signals import Listener
 from fastdg.training.advice import advise
 from fastdg.training.callbacks import Callbacks
 from fastdg.training.capture import capture
+from fastdg.training.final_model import select_final_model
 from fastdg.training.inputs import Inputs, Loaders, find_inputs
 from fastdg.training.outcome import describe, outcome
 from fastdg.training.output import Output, Progress, encode_lines
+from fastdg.training.probing import probe
 from fastdg.training.rehearsal import rehearse
 from fastdg.training.trace import traced
-from fastdg.training.trainer import Trainer, Validate
+from fastdg.training.trainer import Trainer
 
 log = logging.getLogger(__name__)
 
@@ -102,20 +100,20 @@ def _train(inputs: Inputs, process: Process, earlier: Result | None) -> Result:
         loaders = Loaders(inputs, trainer, backend, check_signals, stack)
         on_line = [callbacks.add_line, lambda line: loaders.skipped.collect()]
         how = describe(inputs.split, trainer, loaders.training.name)
-        model = for_inference(trainer.final_model, trainer.runtime, trainer.inference_batch)
-        validate = partial(loaders.validate, model)
         batches = stack.enter_context(closing(traced(loaders.batches(trainer.steps_left), trainer, inputs.folder)))
         try:
+            if trainer.needs_probe:
+                probe(trainer, inputs.index, inputs.split, loaders.pooled_features)
             with process.show_progress(trainer.last_step) as progress:
                 output = Output(
                     config, inputs.images.digests, inputs.folder if ranks.first else None, progress, on_line
                 )
-                trainer.fit(batches, None if earlier else validate, output)
+                trainer.fit(batches, None if earlier else loaders.validate, output)
             how["images_per_second"] = trainer.metrics.throughput.rate()
-            how["averaged_steps"] = _select_final_model(trainer, validate, output, earlier)
+            how["averaged_steps"] = select_final_model(trainer, loaders.validate, output, earlier)
             # The target is decoded for the first time here, with the choice made and the saved model read back.
             restore_weights(trainer.final_model, trainer.selection.file)
-            on_target = loaders.measure_on_target(model)
+            on_target = loaders.measure_on_target()
             loaders.skipped.collect()
         except Stopped as stop:
             loaders.skipped.collect()
@@ -153,20 +151,6 @@ def _enter_folder(inputs: Inputs, trainer: Trainer, callbacks: Callbacks, stack:
         folder.begin(config, encode_lines(trainer.metrics.lines), trainer.selection.file or None)
         stack.callback(callbacks.close)
         callbacks.start(RunInfo(folder.path, flatten(asdict(config)), trainer.metrics.lines))
-
-
-def _select_final_model(
-    trainer: Trainer, validate: Validate, output: Output, earlier: Result | None
-) -> list[int] | None:
-    """For the two kinds of run that do not keep their best step. Returns the ends of what SWAD averaged."""
-    if earlier:  # the only honest validation figures are from before those images were trained on
-        validation = Evaluation(earlier["val_by_domain"], math.nan, earlier["val_by_class"])
-        output.save_model(trainer.selection.take(trainer.step, validation))
-    if trainer.swad is None:
-        return None
-    stretch = trainer.swad.give_to_student()
-    output.save_model(trainer.selection.take(stretch.last, validate()))
-    return [stretch.first, stretch.last]
 
 
 def _check_same_keys(config: Config, ranks: Ranks) -> None:

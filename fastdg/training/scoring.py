@@ -10,17 +10,20 @@ from fastdg.methods.dcaug import SCORERS, DCAug, Reward, Scorer, Task
 from fastdg.models.inference import Plain, for_inference
 from fastdg.models.low_bits import in_fewer_bits
 from fastdg.runtime.device import Runtime
+from fastdg.training.frozen import FrozenPart
 from fastdg.training.learner import Learner
 
 
 def build_scorers(
-    config: Config, learners: Mapping[Task, Learner], runtime: Runtime, batch_size: int
+    config: Config, learners: Mapping[Task, Learner], frozen: FrozenPart | None, runtime: Runtime, batch_size: int
 ) -> dict[Scorer, Plain]:
     """One for each term of the reward. `batch_size` is how many views one call takes."""
     scorers: dict[Scorer, Plain] = {}
     in_fewer: dict[Task, bool] = dict.fromkeys(learners, config.dcaug.scoring == "fast")
     for scorer in SCORERS.get(config.dcaug.reward, ()):
         model = learners[scorer.task].for_inference(scorer.averaged)
+        if frozen and scorer.task == "label":
+            model = frozen.above(model)
         fast = in_fewer_bits(model, runtime, batch_size) if in_fewer[scorer.task] else None
         in_fewer[scorer.task] = fast is not None  # what a student cannot have, its teacher is not offered
         scorers[scorer] = fast or for_inference(model, runtime, batch_size)

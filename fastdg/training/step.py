@@ -2,6 +2,8 @@
 
     weak view → wider view → score both → select → backbone, with SFA at one layer → objective → optimiser → average
 
+If the backbone's lower part is frozen, it runs once, and scoring and training both begin above it.
+
 It never reads from the device, and a CUDA graph replays it without Python. So whatever changes from one step to the
 next reaches it as a tensor in the plan.
 """
@@ -15,23 +17,33 @@ from fastdg.augment.views import Views
 from fastdg.common.tracking import tracked
 from fastdg.methods.dcaug import DCAug, select_views
 from fastdg.training.backward import Losses, backward
+from fastdg.training.frozen import FrozenPart
 from fastdg.training.learner import Learner
 from fastdg.training.metrics import Totals, add_up
 from fastdg.training.plan import Plan
 
 
 def step(
-    images: Tensor, plan: Plan, views: Views, dcaug: DCAug | None, learners: Iterable[Learner], scaler: GradScaler
+    images: Tensor,
+    plan: Plan,
+    views: Views,
+    frozen: FrozenPart | None,
+    dcaug: DCAug | None,
+    learners: Iterable[Learner],
+    scaler: GradScaler,
 ) -> Totals:
     with tracked("weak view"):
         weak = views.apply(images, plan.weak)
     with tracked("wider view"):
         wider = views.apply(weak, plan.wider)
 
-    chosen, chose_wider = wider, None
+    chosen, chose_wider, shared = wider, None, None
     if dcaug:
+        if frozen and dcaug.scores_labels:
+            shared = frozen.of_both_views(weak, wider)
         with tracked("scoring"):
-            student, teacher = dcaug.score(weak, wider, plan.labels, plan.domains, plan.teacher_is_copy)
+            features = shared.at_end if shared else None
+            student, teacher = dcaug.score(weak, wider, plan.labels, plan.domains, plan.teacher_is_copy, features)
         with tracked("selection"):
             chosen, chose_wider = select_views(
                 *(weak, wider, student.logits, teacher.logits, student.labels, dcaug.lam),
@@ -40,11 +52,12 @@ def step(
                 own_reward=dcaug.own_reward,
                 shard=plan.shard,
             )
+    start = frozen.for_training(chosen, chose_wider, shared) if frozen else None
 
     losses: Losses = {}
     for learner in learners:
         learner.optimizer.zero_grad()
-        losses |= backward(learner, chosen, (weak, wider), plan, scaler)  # the backbone, SFA and the objective
+        losses |= backward(learner, chosen, start, (weak, wider), plan, scaler)  # the backbone, SFA and the objective
         with tracked("optimiser"):
             scaler.step(learner.optimizer)
         if learner.teacher:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from fastdg.augment.views import Views
-from fastdg.common.errors import Stopped
+from fastdg.common.errors import Stopped, UserError
 from fastdg.common.tracking import tracked
 from fastdg.config import Config
 from fastdg.data.loading.batches import Batch
@@ -17,13 +17,15 @@ from fastdg.evaluation import Evaluation
 from fastdg.methods import dcaug, sfa
 from fastdg.methods.hooks import load_hooks
 from fastdg.methods.swad import SWAD
+from fastdg.models.transforms.lora import merged_state
 from fastdg.results.checkpoints import Checkpoint, tensors_under
-from fastdg.results.model_file import origin
+from fastdg.results.model_file import digest_of, origin
 from fastdg.runtime.device import Runtime
 from fastdg.runtime.randomness import torch_seed
 from fastdg.runtime.transfer import upload_together
 from fastdg.training.batch_size import check_batch_size, check_memory, images_at_once
 from fastdg.training.choices import Choices
+from fastdg.training.frozen import FrozenPart
 from fastdg.training.learner import build_learners
 from fastdg.training.metrics import Metrics, Totals
 from fastdg.training.optimizers import restart, set_rates
@@ -56,22 +58,54 @@ class Trainer:
         check_batch_size(config, self.learners, self.shard)
         classifier = self.learners["label"]
         self.final_model = classifier.for_inference(averaged=config.teacher.final)
+        self.frozen: FrozenPart | None = None
+        if classifier.cuts:
+            student = classifier.for_inference(averaged=False)
+            self.frozen = FrozenPart(student, classifier.cuts, runtime, self.inference_batch)
         self.swad = SWAD(classifier.model, config.swad) if config.swad.enabled else None
         self.scaler = torch.amp.GradScaler(runtime.device.type, enabled=runtime.precision == "fp16")
 
         self.views = Views(config, runtime, self.shard, hooks.operations)
         self.planner = Planner(config, classifier, self.views, micro_batches)
-        self.scorers = build_scorers(config, self.learners, runtime, math.ceil(2 * len(self.shard) / micro_batches))
+        views_at_once = math.ceil(2 * len(self.shard) / micro_batches)
+        self.scorers = build_scorers(config, self.learners, self.frozen, runtime, views_at_once)
         self.dcaug = build_dcaug(config, self.scorers, micro_batches, hooks.reward)
         self.kernels = self._check_kernels()
         self.graphs: dict[Phase, Replay] = {}  # `capture` fills it
 
-        self.step = self.evaluated = 0  # the last step trained, and the last one evaluated
+        self.step = 0  # the last step trained
+        self.evaluated = -1 if config.probe.enabled else 0  # and the last one evaluated. A probe is step 0
         self.last_step = config.train.steps
         self.metrics = Metrics(Choices(config, list(split.train), list(hooks.operations)), runtime)
-        start = origin(classifier.model, config, fingerprints or {}, runtime.precision)
-        self.selection = Selection(self.final_model, config.data.pixels, start)
-        self._saved = 0, 0  # `step` and `evaluated` in the newest checkpoint
+        began_as = origin(classifier.model, config, fingerprints or {}, runtime.precision)
+        self.selection = Selection(self.final_model, config.data.pixels, began_as)
+        self.start: dict[str, Tensor] = {}  # the model before its backbone trained, if the run needs that at its end
+        # A checkpoint holds neither frozen weights nor MIRO's copy of the backbone, so a resume needs the same again.
+        self._needs_pretrained = bool(classifier.model.frozen_tensors) or config.miro.enabled
+        self.pretrained = ""  # a digest of the backbone's weights before training
+        if self._needs_pretrained or config.probe.enabled:
+            self.pretrained = digest_of(value for _, value in sorted(merged_state(classifier.model.backbone).items()))
+        self._saved = self.step, self.evaluated  # as they are in the newest checkpoint
+
+    @property
+    def needs_probe(self) -> bool:
+        return (self.step, self.evaluated) == (0, -1)
+
+    @torch.no_grad()
+    def start_from(self, weight: Tensor, bias: Tensor) -> None:
+        """Gives the classifier a probe's head."""
+        classifier = self.learners["label"]
+        classifier.linear.weight.copy_(weight)
+        classifier.linear.bias.copy_(bias)
+        self.runtime.ranks.copy_from_first(classifier.linear.parameters())
+        if classifier.teacher:
+            classifier.teacher.copy_student()
+        if self.config.wise.enabled or self.swad:
+            self._keep_start()
+
+    def _keep_start(self) -> None:
+        state = self.learners["label"].model.moving_state()
+        self.start = {name: value.to("cpu", copy=True) for name, value in state.items()}
 
     @property
     def steps_left(self) -> range:
@@ -118,6 +152,8 @@ class Trainer:
         if self.swad:
             with tracked("SWAD"):
                 self.swad.update(batch.step)
+        if self.config.wise.enabled and not self.start and batch.step == self.config.train.head_warmup:
+            self._keep_start()
         self.step = batch.step
         self.metrics.add_step(batch.step, totals, policy, batch.shard.total)
         return totals
@@ -129,7 +165,7 @@ class Trainer:
     def compute(self, images: Tensor, plan: Plan) -> Totals:
         """The device's part of a step, which is what a graph records."""
         set_rates(self.learners["label"].optimizer, plan.rates)
-        return step(images, plan, self.views, self.dcaug, self.learners.values(), self.scaler)
+        return step(images, plan, self.views, self.frozen, self.dcaug, self.learners.values(), self.scaler)
 
     def _review(self, validate: Validate | None, output: Output, closing: bool = False) -> None:
         """Logs, evaluates and selects, if this step is due for it."""
@@ -145,7 +181,7 @@ class Trainer:
             line = self.metrics.add_evaluation(self.step, scores)
             self.evaluated = self.step
             output.add_line(line)
-            if self.swad:
+            if self.swad and self.step:
                 self.swad.observe(scores.loss)
             if self.selection.is_beaten_by(scores):
                 output.save_model(self.selection.take(self.step, scores))
@@ -155,17 +191,29 @@ class Trainer:
             return
         values = self.metrics.state_dict() | {"step": self.step, "evaluated": self.evaluated}
         values |= {"selected": self.selection.state_dict(), "precision": self.runtime.precision}
-        files = {"files/metrics": encode_lines(self.metrics.lines), "files/model": self.selection.file}
+        if self._needs_pretrained:
+            values["pretrained"] = self.pretrained
+        model = b"" if self.selection.weights else self.selection.file
+        files = {"files/metrics": encode_lines(self.metrics.lines), "files/model": model}
         tensors = {name: torch.frombuffer(bytearray(file), dtype=torch.uint8) for name, file in files.items() if file}
+        tensors |= {f"selected/{name}": value for name, value in self.selection.weights.items()}
+        tensors |= {f"start/{name}": value for name, value in self.start.items()}
         output.save_checkpoint(Checkpoint(values, self.state_dict() | tensors))
         self._saved = self.step, self.evaluated
 
     def resume(self, checkpoint: Checkpoint) -> None:
         values = checkpoint.values
+        if values.get("pretrained", self.pretrained) != self.pretrained:
+            raise UserError(
+                f"the weights of model.pretrained={self.config.model.pretrained} are not those that this run began "
+                "with, and its checkpoint holds only what trains. Put those weights back, or choose another `out`."
+            )
         files = {name: file.numpy().tobytes() for name, file in tensors_under("files/", checkpoint.tensors).items()}
         self.step, self.evaluated = self._saved = values["step"], values["evaluated"]
         self.load_state_dict(checkpoint.tensors)
-        self.selection.load_state_dict(values["selected"], files.get("model", b""))
+        selected = tensors_under("selected/", checkpoint.tensors)
+        self.selection.load_state_dict(values["selected"], files.get("model", b""), selected)
+        self.start = tensors_under("start/", checkpoint.tensors)
         self.metrics.load_state_dict(values, finished=not self.steps_left)
         self.metrics.lines = [json.loads(line) for line in files.get("metrics", b"").splitlines()]
 

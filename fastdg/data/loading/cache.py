@@ -1,10 +1,10 @@
-"""Keeps decoded batches on the device, for images that are asked for again and again in the same way."""
+"""Keeps batches of images or features on the device, when they are asked for again and again in the same way."""
 
 from collections.abc import Iterable, Iterator
 
 import torch
 
-from fastdg.data.loading.loader import Loaded, Loader
+from fastdg.data.loading.loader import Loaded, Source
 from fastdg.data.loading.requests import Request
 
 FRACTION_OF_FREE = 0.5  # the rest is for evaluation's own activations, and for the decoder's buffers to grow
@@ -14,14 +14,14 @@ ON_A_CPU = 1e9  # bytes. A scheduler's limit may be far below what looks free, a
 class CachedLoader:
     """The first batches that fit in `budget` bytes stay. Evicting would not help: every pass reads all of them."""
 
-    def __init__(self, loader: Loader, budget: float | None) -> None:
+    def __init__(self, loader: Source, budget: float | None) -> None:
         """With no budget, it is sized at the first `load`, when training has taken the memory that it needs."""
-        self.loader, self.room = loader, budget
+        self.loader, self.device, self.room = loader, loader.device, budget
         self._kept: dict[bytes, Loaded] = {}
 
     def load(self, requests: Iterable[Request]) -> Iterator[Loaded]:
         if self.room is None:
-            self.room = spare_memory(self.loader.device)
+            self.room = spare_memory(self.device)
         missing: list[Request] = []
         for request in requests:
             if not missing and _key(request) in self._kept:

@@ -48,6 +48,15 @@ class Loaded(NamedTuple):
     failed: list[int]  # the positions whose files could not be read. Their images are black
 
 
+class Source(Protocol):
+    """A `Loader`, or something around one."""
+
+    @property
+    def device(self) -> torch.device: ...
+
+    def load(self, requests: Iterable[Request]) -> Iterator[Loaded]: ...
+
+
 class _PendingBatch(NamedTuple):
     request: Request
     fast: Ints  # positions

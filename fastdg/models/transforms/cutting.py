@@ -52,6 +52,10 @@ def default_layers(model: Classifier, key: str) -> list[str]:
     return model.quarters
 
 
+def is_inside(inner: str, outer: str) -> bool:
+    return inner.startswith(f"{outer}.")
+
+
 def _channel_dim(z: Tensor, output_format: str) -> int:
     if z.ndim < 4:
         return z.ndim - 1  # features, or tokens
@@ -68,7 +72,7 @@ class _PathTracer(fx.Tracer):
         self.paths = paths
 
     def is_leaf_module(self, module: nn.Module, name: str) -> bool:
-        return not any(path.startswith(f"{name}.") for path in self.paths)
+        return not any(is_inside(path, name) for path in self.paths)
 
 
 def cut(model: Classifier, *layers: str) -> dict[str, nn.Module]:
@@ -79,7 +83,7 @@ def cut(model: Classifier, *layers: str) -> dict[str, nn.Module]:
     """
     names = {f"backbone.{layer}": layer for layer in layers}
     for outer, inner in permutations(layers, 2):
-        if inner.startswith(f"{outer}."):
+        if is_inside(inner, outer):
             raise UserError(f"the layer '{inner}' is inside '{outer}'. Name layers that follow one another.")
     try:
         *nodes, head, _ = list(_PathTracer(names).trace(model).nodes)
@@ -101,11 +105,11 @@ def cut(model: Classifier, *layers: str) -> dict[str, nn.Module]:
             pieces[names[node.target]] = fx.GraphModule(model, graph)
             graph = fx.Graph()
             inputs = {value: graph.placeholder(f"crossing_{place}") for place, value in enumerate(crossing)}
-            copies = {value: graph.call_function(_private, (given,)) for value, given in inputs.items()}
+            copies = {value: graph.call_function(private, (given,)) for value, given in inputs.items()}
     graph.output(copies[head.all_input_nodes[0]])
     return pieces | {POOLED: fx.GraphModule(model, graph)}
 
 
-def _private(value: object) -> object:
+def private(value: object) -> object:
     """An in-place activation above the cut must not change what the other pass reads."""
     return value.clone() if isinstance(value, Tensor) else value

@@ -20,6 +20,7 @@ from fastdg.kernels.convolution import Geometry
 from fastdg.kernels.int8 import Quantized
 from fastdg.kernels.pooling import max_pool
 from fastdg.models.classifier import Classifier
+from fastdg.models.transforms.cutting import private
 from fastdg.models.transforms.folding import AbsorbedNorm, AbsorbedNormAct, FoldedConv, fold_bn
 
 OPENED = (nn.Identity, nn.ReLU, nn.MaxPool2d, nn.Sequential, AbsorbedNorm, AbsorbedNormAct)
@@ -70,7 +71,8 @@ def fuse(model: Classifier) -> tuple[fx.GraphModule, list[Fusion]]:
     """The network follows the model's weights as they train. Tracing runs the backbone's code, and may raise."""
     model = model.alias().eval()
     fold_bn(model)
-    network = fx.GraphModule(model, _Tracer(autowrap_functions=tuple(get_notrace_functions())).trace(model))
+    tracer = _Tracer(autowrap_functions=(*get_notrace_functions(), private))
+    network = fx.GraphModule(model, tracer.trace(model))
     with torch.no_grad():
         ShapeProp(network).propagate(model.dummy_input())
     graph = network.graph

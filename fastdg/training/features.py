@@ -1,0 +1,101 @@
+"""Loaders that give a frozen backbone's features in place of images."""
+
+import hashlib
+import logging
+import secrets
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from safetensors import SafetensorError
+from safetensors.numpy import load_file, save
+from torch import Tensor
+
+from fastdg.common.atomic import write_atomically
+from fastdg.common.errors import TrainingError
+from fastdg.common.paths import cache_folder
+from fastdg.data.index import Index
+from fastdg.data.loading.loader import Loaded, Source
+from fastdg.data.loading.requests import Request
+from fastdg.runtime.transfer import upload
+
+log = logging.getLogger(__name__)
+
+IMAGES_IN_A_FILE = 4096  # so a job that is killed loses no more than that
+
+
+@dataclass(frozen=True)
+class FeatureLoader:
+    loader: Source
+    network: Callable[[Tensor], Tensor]
+
+    @property
+    def device(self) -> torch.device:
+        return self.loader.device
+
+    def load(self, requests: Iterable[Request]) -> Iterator[Loaded]:
+        for loaded in self.loader.load(requests):
+            yield loaded._replace(images=self.network(loaded.images))
+
+
+class StoredFeatures:
+    """Keeps whole images' pooled features on disk, by each file's content, so that a sweep computes each one once."""
+
+    def __init__(self, loader: FeatureLoader, index: Index, width: int, made_by: object) -> None:
+        """`made_by` holds all that the features depend on, other than the files."""
+        self.loader, self.device, self._contents = loader, loader.device, index.headers["content"]
+        name = hashlib.sha256(ascii([str(index.root), made_by]).encode()).hexdigest()[:24]
+        self._folder = cache_folder() / "features" / name
+        self._blank = np.zeros(width, np.float32)
+        self._known: dict[int, NDArray[np.float32]] = {}
+        self._unsaved: list[int] = []
+        self._is_writable = True
+        for path in sorted(self._folder.glob("*.safetensors")):
+            try:
+                stored = load_file(path)
+                self._known |= zip(stored["contents"].tolist(), stored["features"], strict=True)
+            except (SafetensorError, OSError, KeyError, ValueError):
+                log.warning("%s is damaged, so its features are computed again. You may delete it", path)
+
+    def load(self, requests: Iterable[Request]) -> Iterator[Loaded]:
+        pairs = [(request, self._unknown(request)) for request in requests]
+        computed = self.loader.load(unknown for _, unknown in pairs if len(unknown.rows))
+        try:
+            for request, unknown in pairs:
+                if len(unknown.rows):
+                    self._add(next(computed))
+                contents = self._contents[request.rows].tolist()
+                features = np.stack([self._known.get(content, self._blank) for content in contents])
+                failed = [place for place, content in enumerate(contents) if content not in self._known]
+                yield Loaded(request, upload(features, self.device), failed)
+            next(computed, None)  # a loader that has run to its end can be used again
+        finally:
+            self._save()
+
+    def _unknown(self, request: Request) -> Request:
+        is_new = [content not in self._known for content in self._contents[request.rows].tolist()]
+        return Request(request.rows[is_new], request.boxes[is_new])
+
+    def _add(self, loaded: Loaded) -> None:
+        features = loaded.images.float().cpu().numpy()
+        for place, content in enumerate(self._contents[loaded.request.rows].tolist()):
+            if place not in loaded.failed:
+                self._known[content] = features[place].copy()
+                self._unsaved.append(content)
+        if len(self._unsaved) >= IMAGES_IN_A_FILE:
+            self._save()
+
+    def _save(self) -> None:
+        contents, self._unsaved = self._unsaved, []
+        if not (contents and self._is_writable):
+            return
+        arrays = {"contents": np.array(contents, np.int64), "features": np.stack([self._known[c] for c in contents])}
+        try:
+            write_atomically(self._folder / f"{secrets.token_hex(8)}.safetensors", save(arrays))
+        except TrainingError:
+            self._is_writable = False
+            log.warning(
+                "cannot write to %s, so the next run computes its features again. Set XDG_CACHE_HOME", self._folder
+            )
