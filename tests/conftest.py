@@ -98,6 +98,16 @@ def digits(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
+def vit_weights(tmp_path_factory):
+    import timm
+
+    path = tmp_path_factory.mktemp("weights") / "vit.safetensors"
+    torch.manual_seed(1)
+    save_file(timm.create_model("test_vit").state_dict(), path)
+    return path
+
+
+@pytest.fixture(scope="session")
 def weights(tmp_path_factory):
     import timm  # after Triton's switch is set
 

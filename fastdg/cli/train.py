@@ -20,7 +20,8 @@ def register(add_parser: Callable[..., argparse.ArgumentParser]) -> None:
         help="train one model",
         description="Train one model, select a step by source validation, and measure it on the target domain.",
         epilog="\n".join(fill(f"{title}: {', '.join(names)}", subsequent_indent="  ") for title, names in lists.items())
-        + "\n\nexamples:\n  fastdg train pacs data.root=data/PACS data.target=sketch out=runs/first"
+        + "\n\nexamples:\n  fastdg train auto data.root=my_images train.minutes=10"
+        + "\n  fastdg train pacs data.root=data/PACS data.target=sketch out=runs/first"
         + "\n  torchrun --nproc-per-node 8 -m fastdg.train domainnet data.batch_per_domain=256"
         + "\n\nThe same command resumes a run that was stopped or killed.",
         formatter_class=argparse.RawDescriptionHelpFormatter,
@@ -51,17 +52,21 @@ def summary(result: dict[str, Any], folder: str) -> str:
     if result["world_size"] > 1:
         how += f", {result['world_size']} processes"
     method = result["method"]
+    if result.get("tune", "all") != "all":
+        method += f" on {result['model']} ({result['tune']})"
     if result.get("objective", "erm") not in ("erm", method):
         method += f" with {result['objective']}"
     span = result.get("averaged_steps")
+    probe = result.get("probe_val_accuracy")
     skipped = result.get("skipped_files")
     validation = f"{result['val_accuracy']:.1%} ({_by_domain(result['val_by_domain'])})"
     rows = {
         "method": f"{method}, seed {result['seed']}" + (", on synthetic data" if result["synthetic_data"] else ""),
-        "selected step": f"the mean of {span[0]} to {span[1]}" if span else result["selected_step"],
+        "selected step": f"the mean of {span[0]} to {span[1]}" if span else result["selected_step"] or "0, the probe",
         "source validation": f"{validation}, before retraining" if result.get("retrained") else validation,
+        "the probe's": None if probe is None or not result["selected_step"] else f"{probe:.1%}",
         "target accuracy": target,
-        "speed": f"{result['images_per_second']:,.1f} images/s ({how})",
+        "speed": f"{result['images_per_second']:,.1f} images/s ({how})" if result["images_per_second"] else how,
         "skipped files": f"{skipped:,}, named in skipped.jsonl" if skipped else None,
         "saved in": folder,
     }

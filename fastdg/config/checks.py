@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from copy import copy
-from dataclasses import Field, fields, is_dataclass, make_dataclass
+from dataclasses import Field, asdict, fields, is_dataclass, make_dataclass
 from functools import cache, reduce
 from typing import Any, get_args
 
@@ -16,7 +16,7 @@ from fastdg.common.errors import UserError, suggest
 from fastdg.config.names import NULL, checked_names
 from fastdg.config.presets import BASELINES, Settings
 from fastdg.config.schema import Config, DataConfig
-from fastdg.config.sizing import AUTO, AUTO_KEYS, with_steps
+from fastdg.config.sizing import AUTO, AUTO_KEYS, is_left_to_the_run, with_steps
 from fastdg.config.tuning import parse_tuning
 
 TYPE_WORDS = {int: "a whole number", float: "a number", bool: "true or false", str: "text", type(None): "null"}
@@ -115,7 +115,14 @@ def build(settings: Settings) -> Config:
     for key in settings.keys() - config.unsized:
         *sections, name = key.split(".")
         setattr(reduce(getattr, sections, config), name, copy(settings[key]))
-    return with_steps(config, config.train.steps) if config.unsized and "train.steps" not in config.unsized else config
+    if "train.steps" in config.unsized or is_left_to_the_run(config):
+        return config
+    return with_steps(config, config.train.steps) if config.unsized else config
+
+
+def as_given(config: Config) -> Settings:
+    """Every key, with `auto` where that still waits for its value."""
+    return flatten(asdict(config)) | dict.fromkeys(config.unsized, AUTO)
 
 
 def check_combination(config: Config) -> None:
@@ -158,6 +165,10 @@ def _check_tuning(config: Config) -> None:
         raise UserError(
             "MIRO acts on the backbone, and model.tune=head freezes all of it. Tune more, or leave MIRO out."
         )
+    if "model.name" in config.unsized and config.model.pretrained is not True:
+        raise UserError(f"model.pretrained={config.model.pretrained} needs a model.name, which is auto here. Name one.")
+    if "optim.lr" in config.unsized and config.optim.name == "sgd":
+        raise UserError("optim.lr=auto knows only Adam's rates. Give optim.name=sgd a rate of its own.")
     if config.wise.enabled and not (config.probe.enabled or config.train.head_warmup):
         raise UserError(
             "WiSE-FT blends the trained model with the one that it began as, whose head would be random. "

@@ -40,7 +40,7 @@ METHOD_PARTS: Settings = {
     "objective.name": "erm",
 }
 METHOD_PARTS |= {"teacher.final": False, "swad.enabled": False, "train.retrain": False}
-METHOD_PARTS |= {"sam.kind": "none", "miro.enabled": False, "wise.enabled": False, "probe.enabled": False}
+METHOD_PARTS |= {"sam.kind": "none", "miro.enabled": False, "wise.enabled": False}
 METHOD_PARTS |= dict.fromkeys(["hooks.operations", "hooks.reward", "hooks.loss"])
 
 

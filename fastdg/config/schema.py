@@ -235,6 +235,7 @@ class Config:
 
     def __post_init__(self) -> None:
         self.unsized: tuple[str, ...] = ()  # the keys that are `auto` and wait for the data. Not a key itself
+        self.chosen: tuple[str, ...] = ()  # and those to which the run has given a value on its own device
 
     @property
     def training_seed(self) -> int:

@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable
 from copy import deepcopy
 
+from fastdg.config.presets import Settings
 from fastdg.config.schema import Config
 
 AUTO = "auto"
@@ -14,21 +15,38 @@ FROM_STEPS: dict[str, Callable[[int], float]] = {
     "train.eval_every": lambda steps: math.ceil(steps / 20),
     "teacher.decay": lambda steps: round(max(0.0, 1 - 10 / steps), 9),  # it remembers about a tenth of the run
     "sfa.warmup": lambda steps: steps // 10,
+    "optim.warmup": lambda steps: steps // 10,
 }
-AUTO_KEYS = ("train.steps", *FROM_STEPS)
+# With one of these, or with a time budget, it is the run that settles every `auto`, on its own device.
+LEFT_TO_THE_RUN = ["model.name", "model.tune", "optim.lr", "probe.images"]
+LEFT_TO_THE_RUN += ["data.split", "data.holdout", "data.batch_per_domain"]
+AUTO_KEYS = (*LEFT_TO_THE_RUN, "train.steps", *FROM_STEPS)
+
+
+def is_left_to_the_run(config: Config) -> bool:
+    has_budget = config.train.minutes is not None
+    return any(has_budget or key in LEFT_TO_THE_RUN for key in config.unsized)
+
+
+def with_keys(config: Config, keys: Settings) -> Config:
+    changed = deepcopy(config)
+    changed.unsized = tuple(key for key in config.unsized if key not in keys)
+    for key, value in keys.items():
+        section, name = key.split(".")
+        setattr(getattr(changed, section), name, value)
+    return changed
 
 
 def with_steps(config: Config, steps: int) -> Config:
-    sized = deepcopy(config)
-    sized.train.steps = steps
-    sized.unsized = ()
-    for key in FROM_STEPS.keys() & config.unsized:
-        section, name = key.split(".")
-        setattr(getattr(sized, section), name, FROM_STEPS[key](max(steps, 1)))
-    return sized
+    following = {key: rule(max(steps, 1)) for key, rule in FROM_STEPS.items() if key in config.unsized}
+    return with_keys(config, {"train.steps": steps, **following})
+
+
+def steps_for(config: Config, images: list[int]) -> int:
+    """`images` holds the number of training images in each source domain."""
+    steps = PASSES * sum(images) / (len(images) * config.data.batch_per_domain)
+    return min(max(100 * math.ceil(steps / 100), FEWEST_STEPS), MOST_STEPS)
 
 
 def sized_for(config: Config, images: list[int]) -> Config:
-    """`images` holds the number of training images in each source domain."""
-    steps = PASSES * sum(images) / (len(images) * config.data.batch_per_domain)
-    return with_steps(config, min(max(100 * math.ceil(steps / 100), FEWEST_STEPS), MOST_STEPS))
+    return with_steps(config, steps_for(config, images))

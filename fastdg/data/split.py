@@ -48,9 +48,13 @@ def hold_out(count: int, seed: int, domain_number: int, fraction: float) -> tupl
     return order[:held], order[held:]
 
 
-def split_index(index: Index, config: DataConfig, seed: int) -> Split:
+def source_domains(index: Index, config: DataConfig) -> list[str]:
     wanted = config.sources or index.domains
-    sources = [name for name in index.domains if name in wanted and name not in config.targets]
+    return [name for name in index.domains if name in wanted and name not in config.targets]
+
+
+def split_index(index: Index, config: DataConfig, seed: int) -> Split:
+    sources = source_domains(index, config)
     if not sources:
         raise UserError(f"with {listed(config.targets)} left out, no domain is left to train on. Set data.target=null.")
 

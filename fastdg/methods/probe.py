@@ -27,9 +27,9 @@ def fit_probe(features: Tensor, labels: Tensor, weights: Tensor, classes: int, l
         optimizer.zero_grad()
         risk = weights @ F.cross_entropy(F.linear(standard, w, b), labels, reduction="none")
         total = risk + l2 / 2 * w.square().sum()
-        total.backward()  # type: ignore[no-untyped-call]
+        total.backward()
         return total
 
-    optimizer.step(loss)  # type: ignore[no-untyped-call]
+    optimizer.step(loss)
     weight = w.detach() / s
     return weight, b.detach() - weight @ mean

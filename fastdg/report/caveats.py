@@ -38,15 +38,18 @@ def of_comparison(study: Study) -> list[str]:
     if any(study.saw_other_images(*groups) for groups in alike):
         found.append("runs with the same target did not see the same images, so they cannot be compared.")
     targets = [target for target in study.targets if target != NO_TARGET] or study.targets
-    for key in ("train.steps", "data.batch_per_domain"):
+    for key in ("train.steps", "train.minutes", "data.batch_per_domain"):
         budgets = {
             frozenset(run.keys[key] for run in group.runs if run.target == target)
             for group in study.groups
             for target in targets
         }
         if len(budgets - {frozenset()}) > 1 and not any(key in group.split_by for group in study.groups):
-            values = ", ".join(map(str, sorted(set().union(*budgets))))
+            values = ", ".join(map(str, sorted(set().union(*budgets), key=lambda value: str(value).zfill(12))))
             found.append(f"{key} is not the same in every cell: {values}.")
+    for key in ("model.name", "model.tune"):
+        if len(values_chosen := {str(run.chosen[key]) for run in study.runs if key in run.chosen}) > 1:
+            found.append(f"auto did not choose the same {key} in every run: {', '.join(sorted(values_chosen))}.")
     if len({str(run.result.get("images")) for run in study.runs if run.result and not run.keys["data.sources"]}) > 1:
         found.append("the number of images differs between these runs.")
     return found

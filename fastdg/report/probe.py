@@ -17,14 +17,16 @@ from fastdg.data.split import split_index
 from fastdg.data.synthetic import data_root
 from fastdg.methods.dcaug import SCORERS, DCAug, reward, select_views
 from fastdg.models.classifier import Classifier, domain_model_config
+from fastdg.models.transforms.tuning import tune
 from fastdg.report.drawing import Unavailable
 from fastdg.report.runs import Run
 from fastdg.results.checkpoints import tensors_under
 from fastdg.results.images import as_the_run_had_it
-from fastdg.results.model_file import load, training_settings
+from fastdg.results.model_file import load, pretrained_digest, training_settings
 from fastdg.results.run_folder import RunFolder
 from fastdg.runtime.device import Runtime
 from fastdg.runtime.precision import use_true_fp32
+from fastdg.runtime.randomness import torch_seed
 from fastdg.runtime.ranks import ALONE
 
 AT_ONCE = 32  # images
@@ -66,8 +68,14 @@ class Probe:
                 settings, classes = config.model, self.split.classes
             else:
                 settings, classes = domain_model_config(config), list(self.split.train)
-            model = Classifier(replace(settings, pretrained=False), classes, config.data.image_size)
-            model.load_state_dict(tensors_under(f"{scorer.task}/{scorer.part}/", checkpoint.tensors))
+            # A checkpoint holds no frozen weights, so those come from where the run had them.
+            torch.manual_seed(torch_seed(config.seed, step=0))
+            pretrained = settings.tune != "all" and settings.pretrained
+            model = Classifier(replace(settings, pretrained=pretrained), classes, config.data.image_size)
+            tune(model, config.lora)
+            if model.frozen_tensors and pretrained_digest(model) != checkpoint.values["pretrained"]:
+                raise Unavailable(f"model.pretrained={pretrained} no longer gives the weights that the run began with.")
+            model.load_moving_state(tensors_under(f"{scorer.task}/{scorer.part}/", checkpoint.tensors))
             models[scorer] = model.to(self.device).eval()
         return DCAug(models, config.dcaug.lam, config.dcaug.per_sample)
 

@@ -2,7 +2,7 @@
 
 import logging
 import os
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -11,8 +11,9 @@ from fastdg.common.errors import UserError
 from fastdg.common.text import parse_json
 from fastdg.config import Config
 from fastdg.config.checks import KEYS, build, flatten
+from fastdg.config.sizing import AUTO
 from fastdg.results.caveats import of_result
-from fastdg.results.formats import BEFORE_RETRAINING, RESULT_FORMAT, check_format, stored_keys
+from fastdg.results.formats import BEFORE_RETRAINING, RESULT_FORMAT, check_format, chosen_keys, stored_keys
 from fastdg.sweep.manifest import read_manifest
 
 log = logging.getLogger(__name__)
@@ -23,13 +24,14 @@ NO_TARGET = "none held out"
 @dataclass(frozen=True)
 class Run:
     folder: Path
-    keys: dict[str, Any]
+    keys: dict[str, Any]  # with `auto` for those that the run chose, so that runs of one command are alike
     result: dict[str, Any]  # empty until the run has finished
     rows: list[str]  # the names that a sweep file gave it
+    chosen: dict[str, Any] = field(default_factory=dict)  # what those became
 
     @cached_property
     def config(self) -> Config:
-        return build({key: value for key, value in self.keys.items() if key in KEYS})
+        return build({key: value for key, value in (self.keys | self.chosen).items() if key in KEYS})
 
     @property
     def target(self) -> str:
@@ -67,8 +69,11 @@ def find_runs(root: Path) -> list[Run]:
     for folder in {**planned, **keys}:
         entry = planned.get(folder, {"keys": {}, "rows": []})
         own = defaults | keys.get(folder, entry["keys"])
-        own["train.steps"] = max(own["train.steps"], entry["keys"].get("train.steps", 0))  # the sweep may want more
-        runs.append(Run(folder, own, _result_of(folder, own["train.steps"]) if folder in keys else {}, entry["rows"]))
+        if isinstance(wanted := entry["keys"].get("train.steps"), int):
+            own["train.steps"] = max(own["train.steps"], wanted)  # the sweep may want more
+        result = _result_of(folder, own["train.steps"]) if folder in keys else {}
+        chosen = {key: own[key] for key in chosen_keys(folder)}
+        runs.append(Run(folder, own | dict.fromkeys(chosen, AUTO), result, entry["rows"], chosen))
     if not runs:
         raise UserError(f"there is no run in {root}. Name the `out` of `fastdg train` or `fastdg sweep`.")
     return runs

@@ -12,7 +12,8 @@ from fastdg.results.differences import MAY_CHANGE
 from fastdg.results.images import saw_the_same
 
 # Runs that differ in these keys are separate experiments, so validation never chooses between them.
-ROW_KEYS = ["model.name", "model.pretrained", "data.image_size", "data.sources", "data.split", "data.holdout"]
+ROW_KEYS = ["model.name", "model.pretrained", "model.tune", "probe.enabled", "train.minutes"]
+ROW_KEYS += ["data.image_size", "data.sources", "data.split", "data.holdout"]
 ROW_KEYS += ["data.pixels", "data.pixel_range", "data.rename", "data.columns", "data.parts", "data.legend"]
 ROW_KEYS += ["data.group_pattern", "data.min_domain_size", "data.small_domains"]
 NO_SETTING = (MAY_CHANGE - {"train.steps"}) | {"seed", "data.target", "train.log_every"}

@@ -12,6 +12,7 @@ from fastdg.report.published import published
 from fastdg.report.runs import NO_TARGET
 from fastdg.report.study import RunGroup, Study
 
+SHOWN_CHOICES = ("model.name", "model.tune", "train.steps")  # of those that `auto` makes
 OUT_OF_DOMAIN, IN_DOMAIN = "out of domain", "in domain"
 
 
@@ -165,6 +166,12 @@ def _summary(parts: list[Table]) -> Table | None:
     return Table("all data sets", parts[0].measure, [table.data for table in parts], rows, warnings=warnings)
 
 
+def _chosen_by_auto(group: RunGroup) -> str:
+    values = {key: sorted({run.chosen[key] for run in group.runs if key in run.chosen}) for key in SHOWN_CHOICES}
+    ranges = {key: dict.fromkeys(map(str, [each[0], each[-1]])) for key, each in values.items() if each}
+    return ", ".join(f"{key}={' to '.join(ends)}" for key, ends in ranges.items())
+
+
 def _explanations(study: Study, rows: list[TableRow], targets: list[str]) -> list[str]:
     seeds = {group.name: len(group.seeds) for group in study.groups}
     common = Counter(seeds.values()).most_common(1)[0][0]
@@ -180,6 +187,8 @@ def _explanations(study: Study, rows: list[TableRow], targets: list[str]) -> lis
             times = ", ".join(f"{value} ({picks[value]})" for value in group.values_of(key))
             how = "is chosen by source validation, for each target and seed"
             notes.append(f"{group.name}: {key} {how}. Times chosen: {times}.")
+        if chosen := _chosen_by_auto(group):
+            notes.append(f"{group.name}: auto chose {chosen}.")
     if any(row.oracle for row in rows):
         notes.append("The oracle chooses those settings by the target's accuracy. It is a bound, and not a result.")
     if any(row.published for row in rows):

@@ -1,5 +1,7 @@
 """What marks a run's files, for the code that reads them without torch. docs/formats.md has the rest."""
 
+from contextlib import suppress
+from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
@@ -9,10 +11,12 @@ from fastdg.common.errors import UserError
 from fastdg.config.checks import flatten
 from fastdg.config.limits import LOADER, check_yaml
 from fastdg.config.loading import RUN_HEADER
+from fastdg.config.sizing import AUTO_KEYS
 
 RESULT_FORMAT = 1
 FOLDER_FORMAT = 1  # of config.yaml, metrics.jsonl and skipped.jsonl
 CONFIG_HEADER = f"{RUN_HEADER}\n".encode()  # it marks the folder as ours
+CHOSEN_HEADER = "# auto chose:"  # a line of config.yaml, which goes on with those keys
 BEFORE_RETRAINING = "before-retraining"  # inside a run with train.retrain=true: the run that selected its step
 
 
@@ -33,3 +37,12 @@ def stored_keys(folder: Path) -> dict[str, Any] | None:
         return None
     except (OSError, UnicodeError, yaml.YAMLError, AttributeError):
         raise UserError(f"{folder / 'config.yaml'} cannot be read. Mend it, or move that run away.") from None
+
+
+def chosen_keys(folder: Path) -> list[str]:
+    """The keys that were `auto`, and that the run settled on its own device."""
+    with suppress(OSError, UnicodeError), (folder / "config.yaml").open(encoding="utf-8") as file:
+        for line in takewhile(lambda line: line.startswith("#"), file):
+            if line.startswith(CHOSEN_HEADER):
+                return [key for key in line.removeprefix(CHOSEN_HEADER).split() if key in AUTO_KEYS]
+    return []

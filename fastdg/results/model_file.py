@@ -38,13 +38,18 @@ def origin(untrained: Classifier, config: Config, fingerprints: Mapping[str, str
     return {
         "keys": keys,
         **fingerprints,
-        "initial_weights": digest_of(untrained.parameters()),
+        "initial_weights": _digest(untrained.parameters()),
         "retrained": config.train.retrain,
         "precision": precision,
     }
 
 
-def digest_of(tensors: Iterable[Tensor]) -> str:
+def pretrained_digest(untrained: Classifier) -> str:
+    """Of the backbone alone. It is the same whatever is to be tuned."""
+    return _digest(value for _, value in sorted(merged_state(untrained.backbone).items()))
+
+
+def _digest(tensors: Iterable[Tensor]) -> str:
     digest = hashlib.sha256()
     for tensor in tensors:
         digest.update(tensor.detach().cpu().contiguous().numpy().data)

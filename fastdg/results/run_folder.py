@@ -17,10 +17,11 @@ from fastdg.common.errors import UserError, listed
 from fastdg.common.text import parse_json
 from fastdg.config import Config, load_config, to_yaml
 from fastdg.config.checks import flatten
+from fastdg.config.presets import Settings
 from fastdg.config.sizing import FROM_STEPS
 from fastdg.results.checkpoints import Checkpoint, Checkpoints
 from fastdg.results.differences import changed_keys
-from fastdg.results.formats import CONFIG_HEADER, FOLDER_FORMAT, RESULT_FORMAT, check_format
+from fastdg.results.formats import CHOSEN_HEADER, CONFIG_HEADER, FOLDER_FORMAT, RESULT_FORMAT, check_format, chosen_keys
 from fastdg.results.images import Images, is_of_first_release
 
 log = logging.getLogger(__name__)
@@ -61,6 +62,14 @@ class RunFolder:
         if config.train.steps < done:
             raise self._taken(f"it has trained {done} steps, more than train.steps={config.train.steps}")
         return result if config.train.steps == done else None
+
+    def earlier_choices(self, config: Config) -> Settings | None:
+        """The values that the run in this folder gave to the keys that are `auto`, unless it is to start afresh."""
+        saved = self.checkpoints.newest_values()
+        if not (saved or self.model.exists()) or not set(config.unsized) <= set(chosen_keys(self.path)):
+            return None
+        keys = saved["config"] if saved else flatten(asdict(load_config(self.config)))
+        return {key: keys[key] for key in config.unsized}
 
     def earlier_reading(self) -> str:
         """What the first release took this run's data to be, if it began the run. It misread some layouts."""
@@ -128,7 +137,10 @@ class RunFolder:
             self.result.unlink(missing_ok=True)
             if model is None:
                 self.model.unlink(missing_ok=True)
-        write_atomically(self.config, CONFIG_HEADER + f"# format: {FOLDER_FORMAT}\n{to_yaml(config)}".encode())
+        # A resume from config.yaml itself has no `auto` left, and is still the run that chose.
+        chosen = config.chosen or (chosen_keys(self.path) if metrics or model else ())
+        comments = f"# format: {FOLDER_FORMAT}\n" + (f"{CHOSEN_HEADER} {' '.join(chosen)}\n" if chosen else "")
+        write_atomically(self.config, CONFIG_HEADER + (comments + to_yaml(config)).encode())
         write_atomically(self.metrics, metrics)
         if model is not None:
             write_atomically(self.model, model)

@@ -28,8 +28,10 @@ class PlannedRun:
     folder: str = ""  # inside the sweep's
 
     @property
-    def steps(self) -> int:
-        return int(str(self.keys["train.steps"]))
+    def steps(self) -> int | None:
+        """None if the run chooses them."""
+        steps = self.keys["train.steps"]
+        return steps if isinstance(steps, int) else None
 
 
 @dataclass(frozen=True)
@@ -37,7 +39,7 @@ class Job:
     name: str
     folder: Path
     arguments: list[str]  # of `fastdg train`
-    steps: int
+    steps: int | None
 
     def start(self, environment: dict[str, str]) -> "subprocess.Popen[bytes]":
         """If this process is killed, the run gets SIGTERM, and so saves and lets go of its folder."""
@@ -65,7 +67,7 @@ class Job:
         """None unless it has finished all its steps."""
         with suppress(OSError, ValueError, KeyError):
             result: dict[str, Any] = parse_json((self.folder / "result.json").read_bytes())
-            return result if result["steps"] == self.steps else None
+            return result if self.steps in (None, result["steps"]) else None
         return None
 
     def last_message(self) -> str:

@@ -37,10 +37,12 @@ def run_here(jobs: list[Job], free: list[Slot]) -> dict[str, str]:
     failed: dict[str, str] = {}
     running: dict[subprocess.Popen[bytes], tuple[Job, Slot]] = {}
     reached = {job.name: 0 for job in jobs}
+    counts_steps = all(job.steps is not None for job in jobs)  # a run may choose its own
     wanted = [number for number in SIGNALS if signal.getsignal(number) != signal.SIG_IGN]  # nohup ignores SIGHUP
     before = {number: signal.signal(number, lambda number, _: received.append(number)) for number in wanted}
     try:
-        with tracked("training", sum(job.steps for job in jobs), "steps") as advance:
+        lengths = {job.name: (job.steps or 0) if counts_steps else 1 for job in jobs}
+        with tracked("training", sum(lengths.values()), "steps" if counts_steps else "runs") as advance:
             while (waiting or running) and not received:
                 while waiting and free:
                     job, slot = waiting.popleft(), free.pop(0)
@@ -48,7 +50,8 @@ def run_here(jobs: list[Job], free: list[Slot]) -> dict[str, str]:
                 time.sleep(POLL)
                 for process, (job, slot) in list(running.items()):
                     status = process.poll()
-                    step = max(reached[job.name], step_reached(job.folder) if status is None else job.steps)
+                    so_far = step_reached(job.folder) if counts_steps else 0
+                    step = max(reached[job.name], so_far if status is None else lengths[job.name])
                     advance(step - reached[job.name])
                     reached[job.name] = step
                     if status is not None and not received:

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import math
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -14,6 +15,7 @@ from fastdg.common.atomic import write_atomically, writing
 from fastdg.common.errors import UserError
 from fastdg.common.text import parse_json
 from fastdg.config.checks import build
+from fastdg.config.sizing import AUTO
 from fastdg.results.differences import changed_keys
 from fastdg.sweep.jobs import PlannedRun, step_reached
 
@@ -57,7 +59,8 @@ def place(runs: list[PlannedRun], entries: Entries, folder: Path) -> None:
     for run in runs:
         alike = (name for name in earlier.get(_place_of(run.keys), ()) if _is_same(run, entries[name]["keys"]))
         # More steps continue a run. Fewer than it has already trained are another one.
-        same = [name for name in alike if name not in taken and step_reached(folder / name) <= run.steps]
+        most = math.inf if run.steps is None else run.steps
+        same = [name for name in alike if name not in taken and step_reached(folder / name) <= most]
         same.sort(key=lambda name: entries[name]["keys"]["train.steps"] != run.steps)
         run.folder = same[0] if same else _new_folder(run, entries)
         taken.add(run.folder)
@@ -71,7 +74,8 @@ def _place_of(keys: dict[str, Any]) -> str:
 
 def _is_same(run: PlannedRun, old: dict[str, Any]) -> bool:
     varied_alike = all(old.get(key) == run.keys[key] for key in run.varied)
-    continues = old["train.steps"] == run.steps or not build(run.keys).tied_to_length
+    steps = {old["train.steps"], run.keys["train.steps"]}
+    continues = len(steps) == 1 or not (AUTO in steps or build(run.keys).tied_to_length)
     return varied_alike and continues and not changed_keys(old, run.keys)
 
 

@@ -3,22 +3,22 @@
 import logging
 import math
 from collections.abc import Iterator
-from dataclasses import asdict, replace
+from dataclasses import replace
 from itertools import product
 from pathlib import Path
 
 from fastdg.common.errors import UserError, suggest
-from fastdg.config.checks import build, flatten
+from fastdg.config.checks import as_given, build
 from fastdg.config.loading import load_quietly
 from fastdg.config.presets import full_name
 from fastdg.config.schema import Config, DataConfig
-from fastdg.config.sizing import sized_for
+from fastdg.config.sizing import AUTO, is_left_to_the_run, sized_for
 from fastdg.data.index import Index
 from fastdg.data.index.building import build_index
 from fastdg.data.split import split_index
 from fastdg.data.synthetic import data_root
 from fastdg.results.differences import changed_keys
-from fastdg.results.formats import stored_keys
+from fastdg.results.formats import chosen_keys, stored_keys
 from fastdg.results.images import as_the_run_had_it
 from fastdg.sweep.jobs import Job, PlannedRun
 from fastdg.sweep.recipes import Grid, Recipe
@@ -51,7 +51,7 @@ def plan_runs(recipe: Recipe, given: Grid, data_folder: Path | None) -> list[Pla
                 if useless:
                     settings = {key: value for key, value in settings.items() if key not in useless}
                     config = load_quietly(source, _arguments(settings))
-                keys = flatten(asdict(_sized(config, sizes) if config.unsized else config))
+                keys = as_given(_sized(config, sizes))
                 idle |= {f"{key} on {config.method}" for key in useless if len(grid[key]) > 1}
                 varied = [".".join(key.split(".")[:2]) for key in settings if len(grid.get(key, ())) > 1]
                 fresh = PlannedRun(source, _arguments(settings), keys | {"out": None}, varied)
@@ -90,8 +90,12 @@ def finished_on_this_data(runs: list[PlannedRun], jobs: list[Job]) -> set[str]:
     done = set()
     indexes: dict[str, Index] = {}  # one at a time
     for run, job in sorted(zip(runs, jobs, strict=True), key=lambda pair: repr(build(pair[0].keys).data)):
-        if (result := job.result()) and not changed_keys(stored_keys(job.folder) or {}, run.keys):
-            data = build(run.keys).data
+        if not (result := job.result()):
+            continue
+        stored = stored_keys(job.folder) or {}
+        keys = run.keys | {key: stored[key] for key in chosen_keys(job.folder) if run.keys[key] == AUTO}
+        if not changed_keys(stored, keys):
+            data = build(keys).data
             if repr(data) not in indexes:
                 indexes = {repr(data): build_index(data_root(data.root), data)}
             if as_the_run_had_it(indexes[repr(data)], data, job.folder, result):
@@ -110,6 +114,8 @@ def _domains(data: DataConfig, known: dict[str, list[str]]) -> list[str]:
 
 
 def _sized(config: Config, sizes: dict[str, list[int]]) -> Config:
+    if not config.unsized or is_left_to_the_run(config):
+        return config
     # Only in the stratified split does the seed change how many images are held out.
     key = repr([config.data, config.seed if config.data.split == "stratified" else None])
     if key not in sizes:

@@ -3,7 +3,9 @@
 import logging
 
 from fastdg.config import Config
+from fastdg.config.rates import RUINOUS, suited_rate
 from fastdg.config.sizing import FROM_STEPS
+from fastdg.models.backbones import DIGITS
 from fastdg.training.learner import has_teacher
 
 log = logging.getLogger(__name__)
@@ -15,6 +17,7 @@ def advise(config: Config) -> None:
     steps, decay, sfa = config.train.steps, config.teacher.decay, config.sfa
     if not steps:
         return
+    _check_rate(config)
     untrained = decay ** (steps - 1)
     if (has_teacher(config, "label") or has_teacher(config, "domain")) and untrained > MOST_UNTRAINED and decay:
         log.warning(
@@ -34,3 +37,15 @@ def advise(config: Config) -> None:
         log.warning("the run ends before sfa.update_every=%d batches have given ξ a covariance", sfa.update_every)
     if sfa.enabled and not config.model.pretrained and config.model.feature_scale is None:
         log.warning("from random weights, SFA can collapse unless the feature is normalised. Set model.feature_scale=8")
+
+
+def _check_rate(config: Config) -> None:
+    optim, model = config.optim, config.model
+    rate, suited = optim.lr * optim.backbone_lr_scale, suited_rate(model)
+    is_at_risk = model.pretrained and model.tune != "head" and model.name != DIGITS and optim.name != "sgd"
+    if is_at_risk and round(rate / suited, 6) >= RUINOUS:
+        log.warning(
+            "the backbone's learning rate is %.3g, which is likely to destroy what %s has learned. About %.3g suits "
+            "it. Set optim.lr=auto, or use the config auto",
+            *(rate, model.name, suited),
+        )

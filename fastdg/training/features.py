@@ -5,6 +5,7 @@ import logging
 import secrets
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
@@ -91,7 +92,8 @@ class StoredFeatures:
         contents, self._unsaved = self._unsaved, []
         if not (contents and self._is_writable):
             return
-        arrays = {"contents": np.array(contents, np.int64), "features": np.stack([self._known[c] for c in contents])}
+        features = np.stack([self._known[content] for content in contents])
+        arrays: dict[str, NDArray[Any]] = {"contents": np.array(contents, np.int64), "features": features}
         try:
             write_atomically(self._folder / f"{secrets.token_hex(8)}.safetensors", save(arrays))
         except TrainingError:

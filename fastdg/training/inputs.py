@@ -14,7 +14,7 @@ from fastdg.common.tracking import tracked
 from fastdg.config import Config
 from fastdg.config.checks import flatten
 from fastdg.config.schema import DataConfig
-from fastdg.config.sizing import sized_for
+from fastdg.config.sizing import is_left_to_the_run, sized_for
 from fastdg.data.caveats import Caveat, of_data, warn_of
 from fastdg.data.index import Index, Ints
 from fastdg.data.index.building import build_index
@@ -32,6 +32,7 @@ from fastdg.results.images import Images
 from fastdg.results.run_folder import RunFolder
 from fastdg.results.skipped import lost_on_the_way, read_skipped, write_skipped
 from fastdg.runtime.ranks import Ranks
+from fastdg.training.auto import choose
 from fastdg.training.features import FeatureLoader, StoredFeatures
 from fastdg.training.trainer import Trainer
 
@@ -50,18 +51,25 @@ class Inputs:
 
 def find_inputs(config: Config, folder: RunFolder, ranks: Ranks) -> Inputs:
     index = ranks.from_first(lambda: _checked_index(config.data, folder))
+    config, split = choose(config, index, folder, ranks) if is_left_to_the_run(config) else _sized(config, index)
+    images, caveats = Images(index, config.data), of_data(index, split)
+    warn_of(caveats)
+    if ranks.first and (saved := folder.checkpoints.newest_values()):
+        images.warn_if_unsure(saved)
+    return Inputs(config, folder, index, split, images, caveats)
+
+
+def _sized(config: Config, index: Index) -> tuple[Config, Split]:
     split = split_index(index, config.data, config.seed)
+    if config.train.minutes:
+        log.info("train.minutes has no effect, since no key is auto")
     if unsized := config.unsized:
         config = sized_for(config, [len(rows) for rows in split.train.values()])
         keys = flatten(asdict(config))
         log.info(
             "sized for this data: %s", " ".join(f"{key}={keys[key]}" for key in unsized if not config.ignores(key))
         )
-    images, caveats = Images(index, config.data), of_data(index, split)
-    warn_of(caveats)
-    if ranks.first and (saved := folder.checkpoints.newest_values()):
-        images.warn_if_unsure(saved)
-    return Inputs(config, folder, index, split, images, caveats)
+    return config, split
 
 
 def _checked_index(config: DataConfig, folder: RunFolder) -> Index:

@@ -10,8 +10,7 @@ from typing import Any
 from fastdg.common.errors import Stopped, TrainingError, UserError, is_out_of_memory
 from fastdg.common.paths import user_path
 from fastdg.config import Config
-from fastdg.config.checks import flatten
-from fastdg.config.sizing import AUTO
+from fastdg.config.checks import as_given, flatten
 from fastdg.data.loading.loader import choose_backend
 from fastdg.data.split import say_which
 from fastdg.results.dashboards import RunInfo
@@ -79,7 +78,8 @@ def _run(config: Config, process: Process) -> Result:
     if not config.train.retrain:
         return _train(inputs, process, None)
 
-    choosing = replace(config, out=str(folder.path / BEFORE_RETRAINING), train=replace(config.train, retrain=False))
+    once = replace(config.train, retrain=False, minutes=None)
+    choosing = replace(config, out=str(folder.path / BEFORE_RETRAINING), train=once)
     earlier = _run(choosing, process)
     gc.collect()  # its models are in cycles, and the device needs the room
     log.info("training again from the start, for %d steps, on the validation images too", earlier["selected_step"])
@@ -154,7 +154,7 @@ def _enter_folder(inputs: Inputs, trainer: Trainer, callbacks: Callbacks, stack:
 
 
 def _check_same_keys(config: Config, ranks: Ranks) -> None:
-    ours = flatten(asdict(config)) | dict.fromkeys(config.unsized, AUTO)
+    ours = as_given(config)
     firsts = ranks.from_first(lambda: ours)
     for key in ours:
         if key != "out" and ours[key] != firsts.get(key):

@@ -17,9 +17,8 @@ from fastdg.evaluation import Evaluation
 from fastdg.methods import dcaug, sfa
 from fastdg.methods.hooks import load_hooks
 from fastdg.methods.swad import SWAD
-from fastdg.models.transforms.lora import merged_state
 from fastdg.results.checkpoints import Checkpoint, tensors_under
-from fastdg.results.model_file import digest_of, origin
+from fastdg.results.model_file import origin, pretrained_digest
 from fastdg.runtime.device import Runtime
 from fastdg.runtime.randomness import torch_seed
 from fastdg.runtime.transfer import upload_together
@@ -82,9 +81,7 @@ class Trainer:
         self.start: dict[str, Tensor] = {}  # the model before its backbone trained, if the run needs that at its end
         # A checkpoint holds neither frozen weights nor MIRO's copy of the backbone, so a resume needs the same again.
         self._needs_pretrained = bool(classifier.model.frozen_tensors) or config.miro.enabled
-        self.pretrained = ""  # a digest of the backbone's weights before training
-        if self._needs_pretrained or config.probe.enabled:
-            self.pretrained = digest_of(value for _, value in sorted(merged_state(classifier.model.backbone).items()))
+        self.pretrained = pretrained_digest(classifier.model) if self._needs_pretrained or config.probe.enabled else ""
         self._saved = self.step, self.evaluated  # as they are in the newest checkpoint
 
     @property

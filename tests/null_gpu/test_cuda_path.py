@@ -96,6 +96,9 @@ def test_combinations_are_captured(measure):
         "in-parts": "train.micro_batch=5 dcaug.per_sample=false sfa.covariance_of=noisy",
         "live-bn": f"{RESNET} model.freeze_bn=false dcaug.reward=mixed_ema",
         "vit": "model.name=test_vit objective.name=coral",
+        "adapters": "model.name=test_vit model.tune=lora:2 optim.layer_decay=0.8 miro.enabled=true",
+        "frozen-stages": f"{RESNET} model.tune=last:2 sam.kind=sagm train.precision=fp16",
+        "probe": "model.tune=head probe.enabled=true wise.enabled=true",
     }
     reports = measure(runs)
     for name, report in reports.items():

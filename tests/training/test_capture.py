@@ -45,6 +45,9 @@ def references(device, keys, precision="fp32"):
         ("method=sfa_a sfa.update_every=1 sfa.warmup=0 objective.name=groupdro swad.enabled=true", "fp32", 2),
         ("method=sfa_s objective.name=dann model.name=test_resnet model.freeze_bn=false", "fp32", 3),
         ("method=teach_dcaug", "fp16", 2),
+        ("method=teach_dcaug_sfa model.name=test_vit model.tune=lora:2 optim.layer_decay=0.5", "fp32", 4),
+        ("method=sagm miro.enabled=true objective.name=groupdro model.tune=last:2", "fp16", 2),
+        ("method=sam sfa.enabled=true model.name=test_resnet model.freeze_bn=false model.tune=last:3", "fp32", 3),
     ],
 )
 def test_replays_train_as_the_step_does_through_warm_ups_and_a_schedule(keys, precision, phases, device):

@@ -35,6 +35,8 @@ CASES = {
     "live batch norm": f"model.freeze_bn=false data.target=null data.batch_per_domain=5 {RESNET}",
     "live, timm's own": "model.freeze_bn=false model.name=test_efficientnet data.image_size=64 optim.lr=1e-4",
     "one choice a batch": "dcaug.per_sample=false dcaug.lam=0.4 sfa.covariance_of=noisy data.image_size=16",
+    "a probe, then adapters": "model.name=test_vit model.tune=lora:2 probe.enabled=true probe.l2=0.1 wise.enabled=true",
+    "sagm and miro": "sam.kind=sagm miro.enabled=true model.tune=last:2 objective.name=coral data.image_size=16",
 }
 
 
@@ -47,7 +49,7 @@ def smooth(rank):
 def by_part(state):
     parts = {}
     for name, value in state.items():
-        task, part, rest = name.split("/", 2)
+        task, part, rest = name.split("/", 2) if name.count("/") > 1 else ("label", *name.split("/"))
         kind = "statistics" if "running_" in rest else rest.rpartition("/")[2] if part == "optimizer" else ""
         parts.setdefault(f"{task} {part} {rest if part == 'sfa' else kind}", []).append(value.double())
     return parts

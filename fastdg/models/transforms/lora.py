@@ -15,12 +15,10 @@ from fastdg.config.schema import LoRAConfig
 # LeViT's, interleave the three by head.
 IN_THIRDS = {
     "timm.layers.attention.Attention",
-    "timm.layers.attention.AttentionRope",
     "timm.models.beit.Attention",
     "timm.models.eva.EvaAttention",
     "timm.models.swin_transformer.WindowAttention",
     "timm.models.swin_transformer_v2.WindowAttention",
-    "timm.models.vision_transformer.Attention",
 }
 
 
@@ -47,7 +45,7 @@ class LoRALinear(nn.Module):
     def _all_up(self) -> Tensor:
         """[outputs, pairs × r], with each B in the rows of its part."""
         each, nothing = iter(self.up), self.up.new_zeros(self.up.shape[1], 0)
-        blocks: Tensor = torch.block_diag(*(next(each) if has else nothing for has in self.adapted))  # type: ignore[no-untyped-call]
+        blocks: Tensor = torch.block_diag(*(next(each) if has else nothing for has in self.adapted))
         return self.scale * blocks
 
 

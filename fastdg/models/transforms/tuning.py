@@ -70,10 +70,11 @@ def _freeze(model: Classifier, trained: set[str], lower_part: list[str]) -> None
             parameter.requires_grad_(False)
     norms = {name: module for name, module in backbone.named_modules() if isinstance(module, _BatchNorm)}
     still = {name for name, norm in norms.items() if norm.affine and not norm.weight.requires_grad} | set(lower_part)
-    moving_norms = set() if model.config.freeze_bn else norms.keys() - still
+    unchanging = still | set(norms if model.config.freeze_bn else ())  # the modules whose buffers stay as they are
 
-    tensors = backbone.state_dict(keep_vars=True)
-    frozen = [name for name in tensors if not (tensors[name].requires_grad or name.rpartition(".")[0] in moving_norms)]
+    frozen = [name for name, value in backbone.named_parameters(remove_duplicate=False) if not value.requires_grad]
+    buffers = backbone.state_dict().keys() & dict(backbone.named_buffers()).keys()
+    frozen += [name for name in buffers if name.rpartition(".")[0] in unchanging]
     model.frozen_tensors = frozenset(f"backbone.{name}" for name in frozen)
     model.frozen_modules = frozenset(f"backbone.{name}".rstrip(".") for name in still)
     model.train(model.training)

@@ -1,0 +1,27 @@
+"""Adam's learning rate for a pretrained backbone, by its family. docs/tuning.md says where each figure comes from."""
+
+import re
+
+from fastdg.config.schema import ModelConfig
+
+# The first pattern that is found in a model's name holds. These rates are for training the whole backbone.
+FAMILIES = {
+    r"dinov[23]|clip|siglip|^eva": 1e-5,
+    r"^(vit|deit|beit|swin|cait|xcit|pvt|twins|maxvit|flexivit|convnext)": 3e-5,
+    r"\.(a[123]h?|b[12]k|c[12]h?|ra\d?)_": 2e-4,  # timm's own recipes leave large weights
+}
+OTHERS = 5e-5  # DomainBed's
+FROM_RANDOM = 1e-3
+LORA = 1e-3
+PART = 3  # a part of the backbone bears this many times the whole one's rate
+RUINOUS = 10  # times the suited rate
+
+
+def suited_rate(model: ModelConfig) -> float:
+    kind = model.tuning.kind
+    if kind == "head" or not model.pretrained or model.name == "digits_cnn":
+        return FROM_RANDOM
+    if kind == "lora":
+        return LORA
+    rate = next((rate for pattern, rate in FAMILIES.items() if re.search(pattern, model.name)), OTHERS)
+    return rate if kind == "all" else round(PART * rate, 12)

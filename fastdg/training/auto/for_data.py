@@ -1,0 +1,37 @@
+"""The split and the batch that suit the source domains."""
+
+import math
+
+import numpy as np
+import torch
+
+from fastdg.config import Config
+from fastdg.config.presets import Settings
+from fastdg.data.index import Index
+from fastdg.data.layouts.parts import SplitPart
+from fastdg.data.split import Split, source_domains
+from fastdg.runtime.ranks import Ranks
+
+HOLDOUT = 0.2
+ENOUGH_HELD_OUT, ENOUGH_PER_CLASS = 600, 10  # images. More would take time from training, and select little better
+SMALL_BATCH, LARGE_BATCH = 24, 96  # images in a step. The larger one is DomainBed's on PACS
+MANY_IMAGES = 5000
+
+
+def split_keys(index: Index, config: Config) -> Settings:
+    """The data's own validation part if it has one, and otherwise a stratified one."""
+    in_sources = np.isin(index.domain, [index.domains.index(name) for name in source_domains(index, config.data)])
+    has_parts = (index.part[in_sources] & (SplitPart.VALIDATION.value | SplitPart.TEST.value)).any()
+    split = ("official" if has_parts else "stratified") if "data.split" in config.unsized else config.data.split
+    enough = max(ENOUGH_HELD_OUT, ENOUGH_PER_CLASS * len(np.unique(index.label[in_sources])))
+    # Only the stratified split holds out an image of a small domain, however small the share.
+    share = min(HOLDOUT, enough / max(1, in_sources.sum())) if split == "stratified" else HOLDOUT
+    return {"data.split": split, "data.holdout": float(f"{share:.2g}")}
+
+
+def batch_per_domain(config: Config, split: Split, ranks: Ranks) -> int:
+    """Small batches give more steps in the same time, except on a GPU, which they would leave idle."""
+    on_gpu = ranks.from_first(lambda: config.train.device != "cpu" and torch.cuda.is_available())
+    has_many = sum(map(len, split.train.values())) >= MANY_IMAGES
+    images = max(LARGE_BATCH if on_gpu and has_many else SMALL_BATCH, 2 * ranks.count)
+    return max(2, math.ceil(images / len(split.train)))

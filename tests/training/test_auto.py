@@ -1,0 +1,165 @@
+"""The config `auto`: what it chooses, that it says so, and that a run or a sweep keeps those choices."""
+
+import json
+import shutil
+from dataclasses import asdict
+
+import pytest
+
+from fastdg.cli import main
+from fastdg.config import load_config
+from fastdg.config.checks import flatten
+from fastdg.config.rates import suited_rate
+from fastdg.config.schema import ModelConfig
+from fastdg.data.index.building import build_index
+from fastdg.results.formats import stored_keys
+from fastdg.results.run_folder import RunFolder
+from fastdg.runtime.ranks import ALONE
+from fastdg.training import auto
+from fastdg.training.advice import advise
+from fastdg.training.auto.budget import Costs, Work, fit_into
+from tests.support.jobs import Job
+
+pytestmark = pytest.mark.usefixtures("cache")
+
+COSTS = Costs(once=10, probed_image=0.1, step=2, evaluation=5)
+BOTH = ("train.steps", "probe.images")
+
+
+@pytest.mark.parametrize(
+    ("seconds", "wanted", "auto_keys", "expected"),
+    [
+        (10_000, Work(1000, None, 500), BOTH, Work(1000, None, 500)),
+        (500, Work(1000, None, 500), BOTH, Work(212, None, 500)),  # (500 − 10 − 50 − 3 × 5) / 2
+        (500, Work(1000, 50, 500), BOTH, Work(207, 50, 500)),  # and 3 evaluations more
+        (500, Work(1000, None, 9000), BOTH, Work(162, None, 1500)),
+        (500, Work(1000, None, 3000), ["train.steps"], Work(87, None, 3000)),
+        (500, Work(1000, None, 9000), ["probe.images"], Work(1000, None, 1500)),
+        (500, Work(0, None, 9000), BOTH, Work(0, None, 4850)),
+        (40, Work(1000, None, 9000), BOTH, Work(0, None, 250)),
+        (1, Work(1000, None, 9000), BOTH, Work(0, None, 35)),
+        (1, Work(1000, None, 0), BOTH, Work(10, None, 0)),
+    ],
+)
+def test_the_work_that_fits(seconds, wanted, auto_keys, expected):
+    assert fit_into(seconds, wanted, COSTS, auto_keys, classes=7) == expected
+
+
+def chosen(root, out, keys=""):
+    config = load_config("auto", [f"data.root={root}", "data.image_size=28", "train.device=cpu", *keys.split()])
+    config, _ = auto.choose(config, build_index(root, config.data), RunFolder(out), ALONE)
+    assert not config.unsized
+    return config
+
+
+@pytest.mark.slow
+def test_a_fast_device_gets_the_larger_backbone_and_a_slow_one_fewer_steps(digits, tmp_path, monkeypatch):
+    def on_a_device_where_a_step_takes(seconds):
+        monkeypatch.setattr(auto, "measure_costs", lambda *_: Costs(0, 0, seconds, 0))
+        config = chosen(digits, tmp_path)
+        return config.model.name, config.train.steps
+
+    assert on_a_device_where_a_step_takes(0.01) == (auto.BASE, 600)  # 40 passes over 320 images, 24 at a time
+    assert on_a_device_where_a_step_takes(0.5) == (auto.SMALL, 600)
+    name, steps = on_a_device_where_a_step_takes(100)
+    assert (name, steps) == (auto.SMALL, 0)
+
+
+@pytest.mark.slow
+def test_the_target_has_no_say(digits, tmp_path):
+    root = shutil.copytree(digits, tmp_path / "data")
+    target = sorted(root.iterdir())[0]
+    keys = f"data.target={target.name} train.minutes=null model.name=test_vit"
+    before = chosen(root, tmp_path, keys)
+    for image in list(target.glob("*/*")):
+        for copy in range(30):
+            image.with_stem(f"{image.stem}-{copy}").symlink_to(image)
+    assert chosen(root, tmp_path, keys) == before and before.data.holdout == 0.2
+    assert chosen(root, tmp_path, f"{keys} data.target=null").data.holdout == 0.18  # 600 of 3,400
+
+
+def test_the_data_s_own_parts_are_used(digits, tmp_path):
+    for domain in digits.iterdir():
+        for part in ("train", "val"):
+            shutil.copytree(domain, tmp_path / "data" / domain.name / part)
+    keys = "train.minutes=null model.name=test_vit"
+    assert [chosen(root, tmp_path, keys).data.split for root in (digits, tmp_path / "data")] == [
+        "stratified",
+        "official",
+    ]
+
+
+@pytest.mark.parametrize(
+    ("name", "tune", "rate"),
+    [
+        ("vit_small_patch14_dinov2.lvd142m", "all", 1e-5),
+        ("vit_base_patch16_clip_224.openai", "all", 1e-5),
+        ("deit_small_patch16_224.fb_in1k", "all", 3e-5),
+        ("resnet50.tv_in1k", "all", 5e-5),
+        ("resnet50.a1_in1k", "all", 2e-4),
+        ("resnet50.tv_in1k", "last:2", 1.5e-4),
+    ],
+)
+def test_the_rate_follows_the_family(name, tune, rate):
+    assert suited_rate(ModelConfig(name, tune=tune)) == rate
+
+
+@pytest.mark.parametrize(
+    ("keys", "warns"),
+    [
+        ("model.name=vit_small_patch14_dinov2.lvd142m", True),
+        ("model.name=vit_small_patch14_dinov2.lvd142m optim.lr=1e-4", False),
+        ("model.name=vit_small_patch14_dinov2.lvd142m model.tune=head", False),
+        ("model.name=vit_small_patch14_dinov2.lvd142m model.pretrained=false", False),
+        ("", False),
+    ],
+)
+def test_custom_warns_of_a_ruinous_rate(keys, warns, caplog):
+    advise(load_config("custom", ["train.steps=1000", *keys.split()]))
+    assert ("learning rate is 0.0002, which is likely to destroy" in caplog.text) == warns
+
+
+@pytest.fixture
+def small(digits, vit_weights):
+    keys = f"model.name=test_vit model.pretrained={vit_weights} data.image_size=16 train.device=cpu data.backend=torch"
+    return ["auto", f"data.root={digits}", "train.minutes=0.2", *keys.split()]
+
+
+@pytest.mark.slow
+def test_a_run_says_what_it_chose_writes_it_down_and_keeps_it(small, tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr(auto, "PLANNED_SHARE", 0.5)
+    command = ["train", *small, f"out={tmp_path}/run"]
+    assert main(command) == 0
+    told, keys = capsys.readouterr().err, stored_keys(tmp_path / "run")
+    assert "auto chose: model.tune=last:2 optim.lr=" in told and f"train.steps={keys['train.steps']} " in told
+    assert "this should take about" in told
+    repeated = load_config(tmp_path / "run/config.yaml")
+    assert not repeated.unsized and flatten(asdict(repeated)) == keys
+    result = json.loads((tmp_path / "run/result.json").read_text())
+    assert result["val_accuracy"] >= result["probe_val_accuracy"]
+
+    monkeypatch.setattr(auto, "measure_costs", None)
+    (tmp_path / "run/result.json").unlink()
+    assert main(["train", str(tmp_path / "run/config.yaml")]) == 0 and "resuming" in capsys.readouterr().err
+    assert main(command) == 0 and "already holds this run, finished" in capsys.readouterr().err
+    assert main([*command, "train.minutes=5"]) == 2 and "train.minutes=0.2 there, 5.0 here" in capsys.readouterr().err
+
+
+@pytest.mark.slow
+def test_all_processes_make_one_choice(small, tmp_path):
+    job = Job(2, [*small, f"out={tmp_path}/run"], tmp_path).succeeds()
+    assert job.stderr().count("auto chose") == 1 and (tmp_path / "run/result.json").exists()
+
+
+@pytest.mark.slow
+def test_a_sweep_and_its_report_take_runs_of_unequal_length_as_one_row(small, digits, tmp_path, capsys):
+    target = sorted(digits.iterdir())[0].name
+    command = ["sweep", *small, f"data.target={target}", "seed=0,1", "train.minutes=0.1", f"out={tmp_path}"]
+    assert main(command) == 0 and main(command) == 0
+    assert "2 runs, of which 2 are done" in capsys.readouterr().err
+    config = next(tmp_path.glob("*/*/*/seed1/config.yaml"))
+    config.write_text(config.read_text().replace("  eval_every: ", "  eval_every: 7"))
+    assert main(["report", str(tmp_path)]) == 0
+    report = capsys.readouterr().out
+    assert "over 2 seeds" in report and "auto chose model.tune=last:2, train.steps=" in report
+    assert "have not finished" not in report and "is chosen by source validation" not in report

@@ -1,0 +1,156 @@
+"""A probe is the run's step 0: what it fits, what it keeps for other runs, and what a run may end with."""
+
+import shutil
+from collections import Counter
+
+import numpy as np
+import pytest
+import torch
+from safetensors.torch import load_file
+from sklearn.linear_model import LogisticRegression
+
+import fastdg
+from fastdg.cli import main
+from fastdg.config.schema import DataConfig
+from fastdg.data.index.building import build_index
+from fastdg.data.split import split_index
+from fastdg.methods.probe import fit_probe
+from fastdg.training import features
+from fastdg.training.probing import probed_rows
+from tests.support.jobs import last_state
+from tests.support.runs import metrics, short_run, train
+
+pytestmark = pytest.mark.usefixtures("cache")
+
+
+@pytest.fixture
+def probe(vit_weights):
+    return f"method=erm model.name=test_vit model.pretrained={vit_weights} model.feature_scale=null probe.enabled=true"
+
+
+def model_of(out):
+    return load_file(out / "model.safetensors")
+
+
+@pytest.mark.parametrize("scale", [1, 50])
+def test_the_fit_is_scikit_learns(scale):
+    labels = torch.arange(90) % 3
+    x = scale * (torch.randn(90, 6) + torch.eye(3, 6)[labels] + 2)
+    weights = torch.rand(90).softmax(dim=0)
+    weight, bias = fit_probe(x, labels, weights, classes=3, l2=0.01)
+
+    variance = np.cov(x.T, aweights=weights, ddof=0).trace()
+    theirs = LogisticRegression(C=1 / (0.01 * variance), tol=1e-10, max_iter=10_000)
+    theirs.fit(x.double(), labels, sample_weight=weights)
+    assert (x @ weight.T + bias).softmax(dim=1).numpy() == pytest.approx(theirs.predict_proba(x.double()), abs=2e-3)
+
+
+def test_under_a_limit_every_class_of_every_source_has_its_turn(digits):
+    index = build_index(digits, DataConfig())
+    split = split_index(index, DataConfig(target=index.domains[0], split="stratified"), seed=0)
+    rows = probed_rows(index, split, 65)
+    counts = Counter(zip(index.domain[rows].tolist(), index.label[rows].tolist(), strict=True))
+    assert Counter(counts.values()) == {2: 25, 3: 5} and set(rows) <= set(np.concatenate(list(split.train.values())))
+
+
+@pytest.mark.slow
+def test_a_probe_alone_fits_whole_training_images_and_leaves_the_backbone(digits, tmp_path, probe, vit_weights, capsys):
+    result = train(digits, tmp_path, f"{probe} train.steps=0 probe.l2=0.01 data.backend=torch")
+    assert (result["selected_step"], result["probe_val_accuracy"]) == (0, result["val_accuracy"])
+    assert "0, the probe" in capsys.readouterr().out and [line["step"] for line in metrics(tmp_path)] == [0]
+    saved, pretrained = model_of(tmp_path), load_file(vit_weights)
+    assert all(torch.equal(saved[name], pretrained[name]) for name in saved if name.startswith("blocks"))
+
+    index, model = build_index(digits, DataConfig()), fastdg.load(tmp_path)
+    rows = np.concatenate(list(split_index(index, DataConfig(target=result["target"]), 0).train.values()))
+    with torch.no_grad():
+        pooled = model.features(torch.stack([fastdg.data.load_image(index.path(row)) for row in rows]))
+        ours = model.head(pooled).softmax(dim=1).numpy()
+    theirs = LogisticRegression(C=1 / (0.01 * len(rows) * pooled.var(dim=0, correction=0).sum().item()), tol=1e-8)
+    assert ours == pytest.approx(
+        theirs.fit(pooled.double(), index.label[rows]).predict_proba(pooled.double()), abs=0.01
+    )
+    assert train(digits, tmp_path, f"{probe} train.steps=0 probe.l2=0.01") == result
+
+
+@pytest.fixture
+def computed(monkeypatch):
+    """The number of images of each batch whose features had to be computed."""
+    counts, add = [], features.StoredFeatures._add
+    monkeypatch.setattr(features.StoredFeatures, "_add", lambda s, new: counts.append(len(new.images)) or add(s, new))
+    return counts
+
+
+@pytest.mark.slow
+def test_features_are_computed_once_for_all_targets_and_seeds(digits, tmp_path, probe, computed, cache, caplog):
+    root, keys = shutil.copytree(digits, tmp_path / "data"), f"{probe} model.tune=head train.steps=0"
+    first = train(root, tmp_path / "first", f"{keys} data.target=null")
+    assert sum(computed) == 400
+    computed.clear()
+    train(root, tmp_path / "second", f"{keys} seed=1 probe.l2=0.1")
+    train(root, tmp_path / "tuned", f"{keys} model.tune=lora:2 train.steps=2")
+    assert not computed
+
+    changed = sorted(root.glob("*/3/*.png"))[0]
+    changed.write_bytes(changed.read_bytes() + b"\0")
+    train(root, tmp_path / "changed", f"{keys} data.target=null")
+    assert computed == [1]
+    for number, other in enumerate(["data.image_size=16", "model.pretrained=false", "data.pixels=plain"]):
+        computed.clear()
+        train(root, tmp_path / str(number), f"{keys} data.target=null {other}")
+        assert sum(computed) == 400, other
+
+    for file in cache.glob("features/*/*"):
+        file.write_bytes(file.read_bytes()[:100])
+    assert train(root, tmp_path / "again", f"{keys} data.target=null")["val_accuracy"] == first["val_accuracy"]
+    assert "is damaged, so its features are computed again" in caplog.text
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("keys", ["", "swad.enabled=true", "wise.enabled=true model.tune=lora", "train.retrain=true"])
+def test_a_run_that_tuning_spoils_ends_as_its_probe(digits, tmp_path, probe, keys):
+    result = train(digits, tmp_path / "spoilt", f"{probe} optim.lr=0.3 {keys}")
+    tuned = [line["val_accuracy"] for line in metrics(tmp_path / "spoilt") if line["step"] and "val_accuracy" in line]
+    assert result["selected_step"] == 0 and all(accuracy < result["val_accuracy"] for accuracy in tuned)
+    alone = train(digits, tmp_path / "alone", f"{probe} train.steps=0 {keys}")
+    assert (result["val_accuracy"], result["target_accuracy"]) == (alone["val_accuracy"], alone["target_accuracy"])
+    torch.testing.assert_close(model_of(tmp_path / "spoilt"), model_of(tmp_path / "alone"), atol=0, rtol=0)
+
+
+@pytest.mark.slow
+def test_swad_gives_way_to_a_better_probe_only(digits, tmp_path, probe):
+    result = train(digits, tmp_path, f"{probe} optim.lr=1e-9 swad.enabled=true")
+    assert result["val_accuracy"] == result["probe_val_accuracy"] and result["averaged_steps"]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("tune", ["all", "lora:2"])
+@pytest.mark.parametrize("start", ["probe.enabled=true optim.lr=1e-5", "train.head_warmup=2 optim.lr=1e-3"])
+def test_wise_blends_the_selected_model_with_the_one_before_the_backbone_trained(digits, tmp_path, probe, tune, start):
+    keys = f"{probe} probe.enabled=false {start} model.tune={tune} train.eval_every=6 probe.l2=100"
+    train(digits, tmp_path / "initial", f"{keys} train.steps={0 if 'probe' in start else 2}")
+    assert train(digits, tmp_path / "trained", keys)["selected_step"] == 6
+    result = train(digits, tmp_path / "blend", f"{keys} wise.enabled=true wise.alpha=0.3")
+    initial, trained, blend = (model_of(tmp_path / name) for name in ("initial", "trained", "blend"))
+    assert not torch.equal(*(model["blocks.5.attn.qkv.weight"] for model in (initial, trained)))
+    expected = {name: (0.7 * initial[name].double() + 0.3 * trained[name].double()).float() for name in trained}
+    torch.testing.assert_close(blend, expected, atol=1e-9, rtol=1e-6)
+    assert result["val_accuracy"] >= (result["probe_val_accuracy"] or 0)
+
+
+@pytest.mark.slow
+def test_a_checkpoint_holds_what_trains_and_needs_the_same_pretrained_weights(
+    digits, tmp_path, probe, vit_weights, capsys
+):
+    own = shutil.copy(vit_weights, tmp_path / "own.safetensors")
+    keys = f"{probe} method=teach_dcaug model.pretrained={own} model.tune=lora:2"
+    train(digits, tmp_path / "run", keys)
+    assert not [name for name in last_state(tmp_path / "run") if "blocks.0" in name or name.endswith("base")]
+    sizes = [path.stat().st_size for path in (*tmp_path.glob("run/checkpoints/*"), tmp_path / "run/model.safetensors")]
+    assert sizes[0] < sizes[-1] / 10
+
+    content = bytearray(own.read_bytes())
+    content[len(content) // 2 // 4 * 4] ^= 1
+    own.write_bytes(content)
+    assert main(["train", *short_run(digits, tmp_path / "run"), *keys.split(), "train.steps=8"]) == 2
+    assert "not those that this run began with" in capsys.readouterr().err and (tmp_path / "run/result.json").exists()
