@@ -105,6 +105,9 @@ def test_the_last_third_is_the_values_in_every_class_that_is_listed():
 def test_merged_adapters_load_in_plain_timm(name):
     size = TRANSFORMERS[name]
     model, images = tuned(name, "lora", size).eval(), torch.rand(2, 3, size, size)
+    for layer in model.modules():
+        if isinstance(layer, nn.LayerNorm):
+            nn.init.ones_(layer.weight)  # Swin V2's begin as zero, which hides its attention
     untrained = model(images)
     for layer in model.modules():
         if isinstance(layer, LoRALinear):

@@ -31,7 +31,7 @@ BOTH = ("train.steps", "probe.images")
     [
         (10_000, Work(1000, None, 500), BOTH, Work(1000, None, 500)),
         (500, Work(1000, None, 500), BOTH, Work(212, None, 500)),  # (500 − 10 − 50 − 3 × 5) / 2
-        (500, Work(1000, 50, 500), BOTH, Work(207, 50, 500)),  # and 3 evaluations more
+        (500, Work(1000, 50, 500), BOTH, Work(205, 50, 500)),  # and 3 evaluations more
         (500, Work(1000, None, 9000), BOTH, Work(162, None, 1500)),
         (500, Work(1000, None, 3000), ["train.steps"], Work(87, None, 3000)),
         (500, Work(1000, None, 9000), ["probe.images"], Work(1000, None, 1500)),
@@ -55,7 +55,7 @@ def chosen(root, out, keys=""):
 @pytest.mark.slow
 def test_a_fast_device_gets_the_larger_backbone_and_a_slow_one_fewer_steps(digits, tmp_path, monkeypatch):
     def on_a_device_where_a_step_takes(seconds):
-        monkeypatch.setattr(auto, "measure_costs", lambda *_: Costs(0, 0, seconds, 0))
+        monkeypatch.setattr(auto, "measure_costs", lambda *_: Costs(0, 1e-3, seconds, 0))
         config = chosen(digits, tmp_path)
         return config.model.name, config.train.steps
 

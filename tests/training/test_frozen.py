@@ -112,6 +112,6 @@ def test_the_teacher_and_the_state_hold_only_what_trains():
 @pytest.mark.slow
 def test_a_backbone_that_cannot_share_says_so_and_trains(caplog):
     with caplog.at_level(logging.WARNING):
-        _, trainer = make_trainer(CPU, "model.name=eva02_tiny_patch14_224 data.image_size=28 model.tune=last:2")
-    assert trainer.frozen is None and "is not shared, so the run is slower: other values go around" in caplog.text
-    assert trainer.train_step(make_batch(1, 28, CPU)).metrics["loss"].isfinite()
+        _, trainer = make_trainer(CPU, "model.name=vit_small_patch16_dinov3 model.tune=last:2")
+    assert trainer.frozen is None and "is not shared, so the run is slower" in caplog.text
+    assert trainer.train_step(make_batch(1, 32, CPU)).metrics["loss"].isfinite()

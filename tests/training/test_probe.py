@@ -107,8 +107,9 @@ def test_features_are_computed_once_for_all_targets_and_seeds(digits, tmp_path, 
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("keys", ["", "swad.enabled=true", "wise.enabled=true model.tune=lora", "train.retrain=true"])
-def test_a_run_that_tuning_spoils_ends_as_its_probe(digits, tmp_path, probe, keys):
+@pytest.mark.parametrize("keys", ["", "swad.enabled=true", "wise.enabled=true model.tune=last:2", "train.retrain=true"])
+def test_a_run_that_tuning_spoils_ends_as_its_probe(digits, tmp_path, keys):
+    probe = "method=erm probe.enabled=true"
     result = train(digits, tmp_path / "spoilt", f"{probe} optim.lr=0.3 {keys}")
     tuned = [line["val_accuracy"] for line in metrics(tmp_path / "spoilt") if line["step"] and "val_accuracy" in line]
     assert result["selected_step"] == 0 and all(accuracy < result["val_accuracy"] for accuracy in tuned)

@@ -209,3 +209,19 @@ def save_by_the_clock(rank):
 def test_checkpoints_follow_the_clock_unless_a_number_of_steps_is_given(digits, tmp_path):
     Job(2, short_run(digits, tmp_path / "run"), tmp_path, save_by_the_clock).succeeds()
     assert [path.stem for path in checkpoints(tmp_path / "run")] == ["step-5", "step-6"]
+
+
+@pytest.mark.parametrize(
+    "more",
+    [
+        "dcaug.reward=label model.name=test_vit model.tune=lora:3 probe.enabled=true wise.enabled=true optim.lr=1e-4",
+        "miro.enabled=true sam.kind=sagm optim.layer_decay=0.7 wise.enabled=true train.head_warmup=3",
+    ],
+)
+def test_tuning_resumes_bit_for_bit(digits, tmp_path, uninterrupted, cache, more):
+    out = tmp_path / "run"
+    for step in (2, 9, 16):
+        job = Job(1, arguments(digits, out, more), tmp_path, partial(signal_at_step, step, signal.SIGTERM, "all"))
+        assert job.wait() != [0] and "Run the same command again to resume" in job.stderr()
+    assert "resuming" in Job(1, arguments(digits, out, more), tmp_path).succeeds().stderr()
+    assert_identical(out, uninterrupted(1, more))

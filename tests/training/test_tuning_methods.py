@@ -125,7 +125,7 @@ def test_miro(keys, taps, weights):
         (logits, features), (_, before) = tapped(network, x, taps), tapped(pretrained, x, taps)
         term = 0
         for z, z_0, own in zip(features, before, b, strict=True):
-            v = (F.softplus(own) + 1e-5).view([-1, 1, 1] if z.ndim == 4 else [-1])
+            v = (F.softplus(own) + 1e-5).view([-1, 1, 1] if "resnet" in keys else [-1])
             term += 0.3 * ((z - z_0.detach()) ** 2 / v + v.log()).mean() / 2
         loss = F.cross_entropy(logits, batch.labels) + term
         rates = [RATE] * len(trained) + [10 * RATE] * len(b)
