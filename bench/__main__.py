@@ -9,7 +9,7 @@ from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from bench import agreement, end_to_end, fused, host, indexing, inputs, machine, methods, peer, scaling
+from bench import agreement, end_to_end, fused, host, indexing, inputs, machine, methods, peer, scaling, sharing
 from bench.setting import SIZES, Setting
 from bench.table import Figure, Row, markdown
 from fastdg.common.atomic import write_atomically
@@ -21,7 +21,7 @@ from fastdg.runtime.device import choose_runtime
 Part = Callable[[Setting], Iterable[Row]]
 
 LAST_START = 35  # seconds before the time is up
-ON_REQUEST = {"scaling", "indexing", "methods"}  # each alone can take all the time allowed
+ON_REQUEST = {"scaling", "indexing", "methods", "sharing"}  # each alone can take all the time allowed
 
 
 def limits(setting: Setting) -> Iterator[Row]:
@@ -46,6 +46,7 @@ def parts(setting: Setting) -> dict[str, Part]:
         "scaling": scaling.measure,
         "indexing": indexing.measure,
         "methods": methods.measure,
+        "sharing": sharing.measure,
     }
 
 

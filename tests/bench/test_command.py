@@ -6,7 +6,7 @@ from dataclasses import replace
 import pytest
 import torch
 
-from bench import indexing, page, peer
+from bench import indexing, page, peer, sharing
 from bench.__main__ import main
 from bench.setting import SIZES, Setting
 from bench.table import Figure, Row, markdown
@@ -35,6 +35,14 @@ def test_a_tiny_run_reports_ratios_of_its_own_rates(tmp_path, device):
 def test_indexing_is_timed_on_as_many_images_as_it_says(tmp_path):
     setting = Setting(Runtime(torch.device("cpu"), "fp32", False), replace(SIZES["cpu"], files=1, rounds=1), tmp_path)
     assert next(indexing.measure(setting)).what == "indexing 2,070 images as `domainbed`"
+
+
+@pytest.mark.slow
+def test_the_shared_and_the_unshared_arm_end_with_the_same_weights(tmp_path):
+    sizes = replace(SIZES["cpu"], image_size=32, per_domain=1, rounds=1)
+    row = next(sharing.measure(Setting(Runtime(torch.device("cpu"), "fp32", False), sizes, tmp_path)))
+    assert [figure.name for figure in row.figures[1:3]] == ["over unshared", "over tuning all"]
+    assert row.figures[3].median < 5
 
 
 def test_the_table():

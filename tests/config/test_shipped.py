@@ -108,11 +108,13 @@ def test_other_papers_methods_have_domainbeds_defaults(name):
 
 
 def test_a_method_sets_its_keys_in_any_config():
-    assert set(shipped_names()) == {*DCAUG, "demo", "custom", "digits_sfa", "pacs_sfa", "vlcs_sfa"}
+    assert set(shipped_names()) == {*DCAUG, "demo", "auto", "custom", "digits_sfa", "pacs_sfa", "vlcs_sfa"}
     for number, method in enumerate(PRESETS):
         name = shipped_names()[number % len(shipped_names())]
         config = load_config(name, [f"method={method}"])
         assert config.sfa.enabled == ("sfa" in method)
         assert (config.dcaug.reward != "none") == ("dcaug" in method)
         assert config.teacher.final == method.startswith("teach") and config.swad.enabled == (method == "swad")
+        assert config.sam.kind == (method if method in ("sam", "sagm") else "none")
+        assert config.miro.enabled == (method == "miro")
         assert config.objective.name == (method if method in BASELINES else "erm")
