@@ -41,6 +41,7 @@ nav:
   - methods.md
   - Guides:
       - data.md
+      - tuning.md
       - models.md
       - extending.md
       - python.md

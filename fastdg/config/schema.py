@@ -268,7 +268,7 @@ class Config:
             "teacher": has_dcaug or self.teacher.final or bool(self.hooks.loss),
             "sfa": self.sfa.enabled,
             "swad": self.swad.enabled,
-            "lora": self.model.tuning.kind == "lora" or "model.tune" in self.unsized,
+            "lora": self.model.tuning.kind == "lora",
             "probe": self.probe.enabled,
             "sam": self.sam.kind != "none",
             "sam.alpha": self.sam.kind == "sagm",

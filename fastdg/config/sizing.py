@@ -10,9 +10,10 @@ from fastdg.config.schema import Config
 AUTO = "auto"
 PASSES = 40  # over the training images. DomainBed makes 30 to 80 on its four smaller benchmarks
 FEWEST_STEPS, MOST_STEPS = 300, 15_000  # the latter is DomainNet's
+EVALUATIONS = 20
 
 FROM_STEPS: dict[str, Callable[[int], float]] = {
-    "train.eval_every": lambda steps: math.ceil(steps / 20),
+    "train.eval_every": lambda steps: math.ceil(steps / EVALUATIONS),
     "teacher.decay": lambda steps: round(max(0.0, 1 - 10 / steps), 9),  # it remembers about a tenth of the run
     "sfa.warmup": lambda steps: steps // 10,
     "optim.warmup": lambda steps: steps // 10,

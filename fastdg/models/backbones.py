@@ -10,11 +10,12 @@ import torch
 import torchvision
 from safetensors import SafetensorError
 from safetensors.torch import load_file
-from timm.models import get_pretrained_cfg, is_model, list_models, list_pretrained, split_model_name_tag
+from timm.models import PretrainedCfg, get_pretrained_cfg, is_model, list_models, list_pretrained, split_model_name_tag
 from torch import Tensor, nn
 
 from fastdg.common.errors import UserError, first_line, suggest
 from fastdg.common.paths import user_path
+from fastdg.config.schema import ModelConfig
 
 log = logging.getLogger(__name__)
 
@@ -74,6 +75,16 @@ def create_backbone(name: str, pretrained: bool | str, image_size: int, key: str
             f"{key}=FILE.safetensors, or set {key}=false to start from random weights.{_other_weights(name)}"
         ) from None
     return backbone
+
+
+def has_pretrained_weights(model: ModelConfig) -> bool:
+    return isinstance(model.pretrained, str) or (model.pretrained and model.name != DIGITS)
+
+
+def published_as(model: ModelConfig) -> PretrainedCfg | None:
+    """timm's record of the weights that would be downloaded."""
+    _check_name(model.name)
+    return get_pretrained_cfg(model.name) if model.pretrained is True else None
 
 
 def domain_backbone_for(name: str) -> str:

@@ -12,7 +12,7 @@ from fastdg.report.published import published
 from fastdg.report.runs import NO_TARGET
 from fastdg.report.study import RunGroup, Study
 
-SHOWN_CHOICES = ("model.name", "model.tune", "train.steps")  # of those that `auto` makes
+SHOWN_CHOICES = ("model.name", "model.tune", "train.steps", "probe.images")  # of those that `auto` makes
 OUT_OF_DOMAIN, IN_DOMAIN = "out of domain", "in domain"
 
 
@@ -167,9 +167,11 @@ def _summary(parts: list[Table]) -> Table | None:
 
 
 def _chosen_by_auto(group: RunGroup) -> str:
-    values = {key: sorted({run.chosen[key] for run in group.runs if key in run.chosen}) for key in SHOWN_CHOICES}
-    ranges = {key: dict.fromkeys(map(str, [each[0], each[-1]])) for key, each in values.items() if each}
-    return ", ".join(f"{key}={' to '.join(ends)}" for key, ends in ranges.items())
+    said = []
+    for key in SHOWN_CHOICES:
+        if values := sorted({run.chosen[key] for run in group.runs if run.chosen.get(key) is not None}):
+            said.append(f"{key}={values[0]}" + (f" to {values[-1]}" if len(values) > 1 else ""))
+    return ", ".join(said)
 
 
 def _explanations(study: Study, rows: list[TableRow], targets: list[str]) -> list[str]:
@@ -189,6 +191,11 @@ def _explanations(study: Study, rows: list[TableRow], targets: list[str]) -> lis
             notes.append(f"{group.name}: {key} {how}. Times chosen: {times}.")
         if chosen := _chosen_by_auto(group):
             notes.append(f"{group.name}: auto chose {chosen}.")
+        runs = [run for target in targets for run in group.chosen(target).values()]
+        if probes := sum(run.result.get("selected_step") == 0 for run in runs):
+            notes.append(
+                f"{group.name}: in {probes} of {len(runs)} runs the model is the probe, with no tuning."
+            )
     if any(row.oracle for row in rows):
         notes.append("The oracle chooses those settings by the target's accuracy. It is a bound, and not a result.")
     if any(row.published for row in rows):

@@ -21,7 +21,15 @@ from fastdg.config.presets import Settings
 from fastdg.config.sizing import FROM_STEPS
 from fastdg.results.checkpoints import Checkpoint, Checkpoints
 from fastdg.results.differences import changed_keys
-from fastdg.results.formats import CHOSEN_HEADER, CONFIG_HEADER, FOLDER_FORMAT, RESULT_FORMAT, check_format, chosen_keys
+from fastdg.results.formats import (
+    BEFORE_RETRAINING,
+    CHOSEN_HEADER,
+    CONFIG_HEADER,
+    FOLDER_FORMAT,
+    RESULT_FORMAT,
+    check_format,
+    chosen_keys,
+)
 from fastdg.results.images import Images, is_of_first_release
 
 log = logging.getLogger(__name__)
@@ -66,7 +74,10 @@ class RunFolder:
     def earlier_choices(self, config: Config) -> Settings | None:
         """The values that the run in this folder gave to the keys that are `auto`, unless it is to start afresh."""
         saved = self.checkpoints.newest_values()
-        if not (saved or self.model.exists()) or not set(config.unsized) <= set(chosen_keys(self.path)):
+        if not (saved or self.model.exists()):
+            first_run = RunFolder(self.path / BEFORE_RETRAINING)
+            return first_run.earlier_choices(config) if config.train.retrain and first_run.path.is_dir() else None
+        if not set(config.unsized) <= set(chosen_keys(self.path)):
             return None
         keys = saved["config"] if saved else flatten(asdict(load_config(self.config)))
         return {key: keys[key] for key in config.unsized}

@@ -3,9 +3,9 @@
 import logging
 
 from fastdg.config import Config
-from fastdg.config.rates import RUINOUS, suited_rate
 from fastdg.config.sizing import FROM_STEPS
-from fastdg.models.backbones import DIGITS
+from fastdg.models.backbones import has_pretrained_weights
+from fastdg.models.rates import RUINOUS, suited_rate
 from fastdg.training.learner import has_teacher
 
 log = logging.getLogger(__name__)
@@ -42,7 +42,7 @@ def advise(config: Config) -> None:
 def _check_rate(config: Config) -> None:
     optim, model = config.optim, config.model
     rate, suited = optim.lr * optim.backbone_lr_scale, suited_rate(model)
-    is_at_risk = model.pretrained and model.tune != "head" and model.name != DIGITS and optim.name != "sgd"
+    is_at_risk = has_pretrained_weights(model) and model.tune != "head" and optim.name != "sgd"
     if is_at_risk and round(rate / suited, 6) >= RUINOUS:
         log.warning(
             "the backbone's learning rate is %.3g, which is likely to destroy what %s has learned. About %.3g suits "

@@ -2,7 +2,6 @@
 
 import logging
 import math
-from collections.abc import Callable
 from typing import Any
 
 from safetensors.torch import load as deserialize
@@ -22,24 +21,25 @@ def select_final_model(
     """`earlier` is the result of the run that selected the step, if this one trained again. Returns SWAD's span."""
     selection, model, span = trainer.selection, trainer.final_model, None
     initial = named_weights(model.with_state(trainer.start)) if trainer.start else None
-    measure: Callable[[], Evaluation] = validate
 
-    def take(step: int) -> None:
-        output.save_model(selection.take(step, measure()))
+    def select(step: int) -> None:
+        # After retraining, the only honest validation figures are from before those images were trained on.
+        validation = Evaluation(earlier["val_by_domain"], math.nan, earlier["val_by_class"]) if earlier else validate()
+        output.save_model(selection.take(step, validation))
 
-    if earlier:  # the only honest validation figures are from before those images were trained on
-        measure = lambda: Evaluation(earlier["val_by_domain"], math.nan, earlier["val_by_class"])  # noqa: E731
-        take(trainer.step)
+    if earlier:
+        selection.probe_accuracy = earlier.get("probe_val_accuracy")
+        select(trainer.step)
     if trainer.swad and trainer.step:
         stretch = trainer.swad.give_to_student()
         span = [stretch.first, stretch.last]
-        take(stretch.last)
+        select(stretch.last)
     if initial and trainer.config.wise.enabled:
         set_weights(model, blend(initial, deserialize(selection.file), trainer.config.wise.alpha))
-        take(selection.step)
+        select(selection.step)
     if initial and selection.is_below_probe:
         log.info("the probe is better on source validation than the averaged model, so it is kept instead")
         set_weights(model, initial)
-        span = None
-        take(0)
+        select(0)
+        return None
     return span

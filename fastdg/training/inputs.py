@@ -61,7 +61,7 @@ def find_inputs(config: Config, folder: RunFolder, ranks: Ranks) -> Inputs:
 
 def _sized(config: Config, index: Index) -> tuple[Config, Split]:
     split = split_index(index, config.data, config.seed)
-    if config.train.minutes:
+    if config.train.minutes and not config.chosen:
         log.info("train.minutes has no effect, since no key is auto")
     if unsized := config.unsized:
         config = sized_for(config, [len(rows) for rows in split.train.values()])

@@ -11,6 +11,7 @@ from fastdg.common.errors import Stopped, TrainingError, UserError, is_out_of_me
 from fastdg.common.paths import user_path
 from fastdg.config import Config
 from fastdg.config.checks import as_given, flatten
+from fastdg.config.sizing import with_keys
 from fastdg.data.loading.loader import choose_backend
 from fastdg.data.split import say_which
 from fastdg.results.dashboards import RunInfo
@@ -69,17 +70,16 @@ def _run(config: Config, process: Process) -> Result:
     inputs = find_inputs(config, folder, ranks)
     config = inputs.config
     if finished := ranks.from_first(lambda: folder.finished_result(config, inputs.images)):
-        log.info(
-            "%s already holds this run, finished. Raise train.steps to go on, or choose another `out`", folder.path
-        )
+        further = "Choose" if config.tied_to_length else "Raise train.steps to go on, or choose"
+        log.info("%s already holds this run, finished. %s another `out`", folder.path, further)
         return finished
     if config.data.split == "official":
         say_which(inputs.split)
     if not config.train.retrain:
         return _train(inputs, process, None)
 
-    once = replace(config.train, retrain=False, minutes=None)
-    choosing = replace(config, out=str(folder.path / BEFORE_RETRAINING), train=once)
+    choosing = with_keys(config, {"train.retrain": False})
+    choosing.out = str(folder.path / BEFORE_RETRAINING)
     earlier = _run(choosing, process)
     gc.collect()  # its models are in cycles, and the device needs the room
     log.info("training again from the start, for %d steps, on the validation images too", earlier["selected_step"])

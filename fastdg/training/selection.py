@@ -35,8 +35,6 @@ class Selection:
     def take(self, step: int, validation: Evaluation) -> bytes:
         """Selects the model as it is now, and returns its file."""
         self.step, self.validation = step, validation
-        if step == 0:
-            self.probe_accuracy = validation.accuracy
         if self._model.frozen_tensors:
             self.weights = {name: value.to("cpu", copy=True) for name, value in self._model.moving_state().items()}
         self.file = serialize_model(self._model, step, self._pixels, self._origin)

@@ -34,6 +34,8 @@ from fastdg.training.scoring import build_dcaug, build_scorers
 from fastdg.training.selection import Selection
 from fastdg.training.step import step
 
+BEFORE_PROBE = -1  # as the last step evaluated
+
 Validate = Callable[[], Evaluation]
 Replay = Callable[[Tensor, Plan], Totals]
 
@@ -73,7 +75,7 @@ class Trainer:
         self.graphs: dict[Phase, Replay] = {}  # `capture` fills it
 
         self.step = 0  # the last step trained
-        self.evaluated = -1 if config.probe.enabled else 0  # and the last one evaluated. A probe is step 0
+        self.evaluated = BEFORE_PROBE if config.probe.enabled else 0  # and the last one evaluated. A probe is step 0
         self.last_step = config.train.steps
         self.metrics = Metrics(Choices(config, list(split.train), list(hooks.operations)), runtime)
         began_as = origin(classifier.model, config, fingerprints or {}, runtime.precision)
@@ -86,7 +88,7 @@ class Trainer:
 
     @property
     def needs_probe(self) -> bool:
-        return (self.step, self.evaluated) == (0, -1)
+        return (self.step, self.evaluated) == (0, BEFORE_PROBE)
 
     @torch.no_grad()
     def start_from(self, weight: Tensor, bias: Tensor) -> None:
@@ -178,7 +180,9 @@ class Trainer:
             line = self.metrics.add_evaluation(self.step, scores)
             self.evaluated = self.step
             output.add_line(line)
-            if self.swad and self.step:
+            if self.step == 0:
+                self.selection.probe_accuracy = scores.accuracy
+            elif self.swad:
                 self.swad.observe(scores.loss)
             if self.selection.is_beaten_by(scores):
                 output.save_model(self.selection.take(self.step, scores))

@@ -9,9 +9,9 @@ import pytest
 from fastdg.cli import main
 from fastdg.config import load_config
 from fastdg.config.checks import flatten
-from fastdg.config.rates import suited_rate
 from fastdg.config.schema import ModelConfig
 from fastdg.data.index.building import build_index
+from fastdg.models.rates import suited_rate
 from fastdg.results.formats import stored_keys
 from fastdg.results.run_folder import RunFolder
 from fastdg.runtime.ranks import ALONE
@@ -78,6 +78,18 @@ def test_the_target_has_no_say(digits, tmp_path):
     assert chosen(root, tmp_path, f"{keys} data.target=null").data.holdout == 0.18  # 600 of 3,400
 
 
+@pytest.mark.parametrize(("keys", "every"), [("", 150), ("method=swad", 15), ("train.minutes=null", 15)])
+def test_evaluations_are_few_only_to_save_time(digits, tmp_path, monkeypatch, keys, every):
+    monkeypatch.setattr(auto, "measure_costs", lambda *_: Costs(0, 1e-3, 1e-3, 0))
+    assert chosen(digits, tmp_path, f"model.name=test_vit train.steps=300 {keys}").train.eval_every == every
+
+
+def test_the_rate_is_the_backbone_s_unless_only_the_head_trains(digits, tmp_path):
+    keys = "train.minutes=null model.name=test_resnet optim.backbone_lr_scale=0.1"
+    rates = [chosen(digits, tmp_path, f"{keys} model.tune={tune}").optim.lr for tune in ("all", "head")]
+    assert rates == pytest.approx([5e-4, 1e-3])
+
+
 def test_the_data_s_own_parts_are_used(digits, tmp_path):
     for domain in digits.iterdir():
         for part in ("train", "val"):
@@ -97,6 +109,7 @@ def test_the_data_s_own_parts_are_used(digits, tmp_path):
         ("deit_small_patch16_224.fb_in1k", "all", 3e-5),
         ("resnet50.tv_in1k", "all", 5e-5),
         ("resnet50.a1_in1k", "all", 2e-4),
+        ("resnet50", "all", 2e-4),  # which downloads the a1 weights
         ("resnet50.tv_in1k", "last:2", 1.5e-4),
     ],
 )
@@ -146,6 +159,21 @@ def test_a_run_says_what_it_chose_writes_it_down_and_keeps_it(small, tmp_path, c
 
 
 @pytest.mark.slow
+def test_a_run_that_is_stopped_before_it_retrains_keeps_its_choices(small, tmp_path, monkeypatch):
+    command = ["train", *small, "train.retrain=true", f"out={tmp_path}"]
+    monkeypatch.setattr(auto, "measure_costs", lambda *_: Costs(0, 1e-4, 0.5, 0))
+    assert main(command) == 0
+    first = json.loads((tmp_path / "result.json").read_text())
+    shutil.rmtree(tmp_path / "checkpoints", ignore_errors=True)
+    for file in tmp_path.glob("*.*"):
+        file.unlink()
+    monkeypatch.setattr(auto, "measure_costs", lambda *_: Costs(0, 1e-4, 0.1, 0))
+    assert main(command) == 0
+    again = json.loads((tmp_path / "result.json").read_text())
+    assert again["steps"] == first["steps"] > 0 and again["probe_val_accuracy"] is not None
+
+
+@pytest.mark.slow
 def test_all_processes_make_one_choice(small, tmp_path):
     job = Job(2, [*small, f"out={tmp_path}/run"], tmp_path).succeeds()
     assert job.stderr().count("auto chose") == 1 and (tmp_path / "run/result.json").exists()
@@ -162,4 +190,6 @@ def test_a_sweep_and_its_report_take_runs_of_unequal_length_as_one_row(small, di
     assert main(["report", str(tmp_path)]) == 0
     report = capsys.readouterr().out
     assert "over 2 seeds" in report and "auto chose model.tune=last:2, train.steps=" in report
+    probes = sum(json.loads(path.read_text())["selected_step"] == 0 for path in tmp_path.rglob("result.json"))
+    assert (f"in {probes} of 2 runs the model is the probe" in report) == bool(probes)
     assert "have not finished" not in report and "is chosen by source validation" not in report

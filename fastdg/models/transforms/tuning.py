@@ -55,7 +55,9 @@ def _add_adapters(model: Classifier, weights: list[str], config: LoRAConfig) -> 
 def _attention(weights: list[str]) -> set[str]:
     """As in the code of Touvron et al. (ECCV 2022), the position embedding trains too if the first block does."""
     attention = {name for name in weights if IN_ATTENTION.search(name)}
-    return attention and attention | {"pos_embed"}.intersection(weights)
+    if attention and "pos_embed" in weights:
+        attention.add("pos_embed")
+    return attention
 
 
 def _lower_part(model: Classifier, stages: Stages) -> list[str]:

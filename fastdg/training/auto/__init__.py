@@ -5,20 +5,18 @@ import math
 import time
 from dataclasses import asdict
 
-from timm.models import get_pretrained_cfg
-
 from fastdg.common.errors import is_out_of_memory
 from fastdg.config import Config
 from fastdg.config.checks import flatten
 from fastdg.config.presets import Settings
-from fastdg.config.rates import suited_rate
-from fastdg.config.sizing import steps_for, with_keys, with_steps
+from fastdg.config.sizing import EVALUATIONS, steps_for, with_keys, with_steps
 from fastdg.data.index import Index
 from fastdg.data.split import Split, split_index
-from fastdg.models.backbones import create_backbone
+from fastdg.models.backbones import create_backbone, has_pretrained_weights, published_as
+from fastdg.models.rates import suited_rate
 from fastdg.results.run_folder import RunFolder
 from fastdg.runtime.ranks import Ranks
-from fastdg.training.auto.budget import EVALUATIONS, Costs, Work, fit_into
+from fastdg.training.auto.budget import FEW_EVALUATIONS, Costs, Work, fit_into
 from fastdg.training.auto.for_data import batch_per_domain, split_keys
 from fastdg.training.auto.timing import measure_costs
 
@@ -82,11 +80,12 @@ def _with_model(config: Config, name: str) -> Config:
     config = _where_auto(config, {"model.name": name})
     if "model.tune" in config.unsized:
         model = config.model
-        stages = create_backbone(model.name, False, config.data.image_size).stages if model.pretrained else []
-        is_pretrained = stages and model.name != "digits_cnn"
-        tune = f"last:{math.ceil(TUNED_SHARE * len(stages))}" if is_pretrained else "all"
+        stages = create_backbone(model.name, False, config.data.image_size).stages
+        has_part_to_keep = stages and has_pretrained_weights(model)
+        tune = f"last:{math.ceil(TUNED_SHARE * len(stages))}" if has_part_to_keep else "all"
         config = with_keys(config, {"model.tune": tune})
-    return _where_auto(config, {"optim.lr": suited_rate(config.model) / (config.optim.backbone_lr_scale or 1)})
+    scale = 1 if config.model.tune == "head" else config.optim.backbone_lr_scale or 1
+    return _where_auto(config, {"optim.lr": suited_rate(config.model) / scale})
 
 
 def _wanted_work(config: Config, split: Split) -> Work:
@@ -98,13 +97,14 @@ def _wanted_work(config: Config, split: Split) -> Work:
         steps = 0 if is_probe_alone else steps_for(config, sizes)
     every = None if "train.eval_every" in config.unsized else config.train.eval_every
     probed = min(sum(sizes), config.probe.images or sum(sizes)) if config.probe.enabled else 0
-    return Work(steps, every, probed)
+    has_few = config.train.minutes is not None and not config.swad.enabled  # SWAD follows the validation loss
+    return Work(steps, every, probed, FEW_EVALUATIONS if has_few else EVALUATIONS)
 
 
 def _with_work(config: Config, work: Work, split: Split) -> Config:
     probes_all = work.probed in (0, sum(map(len, split.train.values())))
     keys: Settings = {"probe.images": None if probes_all else work.probed}
-    keys["train.eval_every"] = max(1, math.ceil(work.steps / EVALUATIONS))
+    keys["train.eval_every"] = max(1, math.ceil(work.steps / work.auto_evaluations))
     return with_steps(_where_auto(config, keys), work.steps)
 
 
@@ -116,7 +116,7 @@ def _say(config: Config, verb: str, seconds: float | None) -> None:
     keys = flatten(asdict(config))
     shown = [f"{key}={'null' if keys[key] is None else keys[key]}" for key in config.chosen if not config.ignores(key)]
     log.info("auto %s: %s", verb, " ".join(shown))
-    published = get_pretrained_cfg(config.model.name) if config.model.pretrained is True else None
+    published = published_as(config.model)
     if published and published.license:
         log.info("the licence of the weights of %s is %s", config.model.name, published.license)
     if seconds is None or config.train.minutes is None:

@@ -4,7 +4,7 @@ import math
 from collections.abc import Collection
 from typing import NamedTuple
 
-EVALUATIONS = 2  # of the tuned model, when train.eval_every is auto
+FEW_EVALUATIONS = 2  # of the tuned model, since each takes time from training
 PROBE_SHARE = 0.3  # of the time, if the backbone is tuned afterwards
 FEWEST_PROBED = 5  # images, for each class
 FEWEST_STEPS = 10
@@ -14,10 +14,11 @@ class Work(NamedTuple):
     steps: int
     eval_every: int | None  # None is auto
     probed: int  # images. 0 means no probe
+    auto_evaluations: int = FEW_EVALUATIONS  # how many there are if `eval_every` is auto
 
     @property
     def evaluations(self) -> int:
-        tuned = math.ceil(self.steps / self.eval_every) if self.eval_every else min(self.steps, EVALUATIONS)
+        tuned = math.ceil(self.steps / self.eval_every) if self.eval_every else min(self.steps, self.auto_evaluations)
         return tuned + bool(self.probed)
 
 

@@ -61,7 +61,7 @@ def _costs(config: Config, index: Index, split: Split, ranks: Ranks) -> Costs:
         trainer.train_step(batch)  # the first one allocates and tunes
         step = _seconds(lambda: trainer.train_step(batch), runtime) + decoding * len(batch.images)
 
-    # These are for one image of all the ranks' share.
+    # The seconds that one more image adds, up to the end of the frozen part and above it. The ranks share the images.
     images = batch.images[: trainer.inference_batch]
     at_once = len(images) * ranks.count
     features = frozen(images) if frozen else images
@@ -71,9 +71,13 @@ def _costs(config: Config, index: Index, split: Split, ranks: Ranks) -> Costs:
     held_out = sum(map(len, split.validation.values()))
     room = spare_memory(runtime.device) if config.data.cache_gb is None else config.data.cache_gb * 1e9
     cached = min(held_out, ranks.count * room / features[0].nbytes)
-    times = 2 if config.train.retrain else 1
-    costs = building + cached * lower, lower + rest, step, held_out * rest + (held_out - cached) * lower
-    return Costs(*(times * cost for cost in costs))
+    costs = Costs(
+        once=building + cached * lower,
+        probed_image=lower + rest,
+        step=step,
+        evaluation=held_out * rest + (held_out - cached) * lower,
+    )
+    return Costs(*(2 * cost for cost in costs)) if config.train.retrain else costs
 
 
 def _decoding(config: Config, index: Index, split: Split) -> float:

@@ -3,6 +3,7 @@
 import re
 
 from fastdg.config.schema import ModelConfig
+from fastdg.models.backbones import has_pretrained_weights, published_as
 
 # The first pattern that is found in a model's name holds. These rates are for training the whole backbone.
 FAMILIES = {
@@ -19,9 +20,11 @@ RUINOUS = 10  # times the suited rate
 
 def suited_rate(model: ModelConfig) -> float:
     kind = model.tuning.kind
-    if kind == "head" or not model.pretrained or model.name == "digits_cnn":
+    if kind == "head" or not has_pretrained_weights(model):
         return FROM_RANDOM
     if kind == "lora":
         return LORA
-    rate = next((rate for pattern, rate in FAMILIES.items() if re.search(pattern, model.name)), OTHERS)
+    published = published_as(model)
+    name = f"{model.name.partition('.')[0]}.{published.tag}" if published else model.name  # it may have no tag
+    rate = next((rate for pattern, rate in FAMILIES.items() if re.search(pattern, name)), OTHERS)
     return rate if kind == "all" else round(PART * rate, 12)
