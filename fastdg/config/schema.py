@@ -75,7 +75,7 @@ class LoRAConfig:
 @dataclass
 class ProbeConfig:
     enabled: bool = False
-    l2: float = positive(1e-4)
+    l2: float = positive(1e-3)
     images: int | None = at_least(2, default=None)
 
 
