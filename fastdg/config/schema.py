@@ -82,7 +82,6 @@ class ProbeConfig:
 @dataclass
 class TrainConfig:
     steps: int = between(0, 10**9, default=5000)
-    minutes: float | None = between(0.1, 10**6, default=None)
     head_warmup: int = at_least(0, default=0)
     retrain: bool = False
     variant: int = between(0, 2**31, default=0)
@@ -94,11 +93,12 @@ class TrainConfig:
     precision: str = one_of("auto", "fp32", "bf16", "fp16")
     compile: bool | str = auto_or_bool()
     cuda_graphs: bool | str = auto_or_bool()
-    share_frozen: bool = True
     reuse_scoring: bool | str = auto_or_bool()  # accepted, and without effect
     profile: bool = False
     tensorboard: bool = False
     wandb: bool = False
+    minutes: float | None = between(0.1, 10**6, default=None)
+    share_frozen: bool = True
 
 
 @dataclass
@@ -106,13 +106,13 @@ class OptimConfig:
     name: str = one_of("adam", "adamw", "sgd")
     lr: float = positive(5e-5)
     backbone_lr_scale: float = at_least(0, default=1.0)
-    layer_decay: float = bounded(1.0, "above 0 and at most 1", lambda value: 0 < value <= 1)
     weight_decay: float = at_least(0, default=0.0)
     momentum: float = below_one(0.9)
     beta1: float = below_one(0.9)
     beta2: float = below_one(0.999)
     schedule: str = one_of("constant", "cosine")
     warmup: int = at_least(0, default=0)
+    layer_decay: float = bounded(1.0, "above 0 and at most 1", lambda value: 0 < value <= 1)
 
 
 @dataclass
@@ -210,17 +210,17 @@ class Config:
     data: DataConfig = field(default_factory=DataConfig)
     augment: AugmentConfig = field(default_factory=AugmentConfig)
     model: ModelConfig = field(default_factory=ModelConfig)
-    lora: LoRAConfig = field(default_factory=LoRAConfig)
-    probe: ProbeConfig = field(default_factory=ProbeConfig)
+    lora: LoRAConfig = field(default_factory=LoRAConfig, kw_only=True)
+    probe: ProbeConfig = field(default_factory=ProbeConfig, kw_only=True)
     train: TrainConfig = field(default_factory=TrainConfig)
     optim: OptimConfig = field(default_factory=OptimConfig)
     dcaug: DCAugConfig = field(default_factory=DCAugConfig)
     teacher: TeacherConfig = field(default_factory=TeacherConfig)
     swad: SWADConfig = field(default_factory=SWADConfig)
     sfa: SFAConfig = field(default_factory=SFAConfig)
-    sam: SAMConfig = field(default_factory=SAMConfig)
-    miro: MIROConfig = field(default_factory=MIROConfig)
-    wise: WiSEConfig = field(default_factory=WiSEConfig)
+    sam: SAMConfig = field(default_factory=SAMConfig, kw_only=True)
+    miro: MIROConfig = field(default_factory=MIROConfig, kw_only=True)
+    wise: WiSEConfig = field(default_factory=WiSEConfig, kw_only=True)
     objective: ObjectiveConfig = field(default_factory=ObjectiveConfig)
     hooks: HooksConfig = field(default_factory=HooksConfig)
     coral: baselines.Alignment = field(default_factory=baselines.Alignment)

@@ -24,11 +24,12 @@ def probe(trainer: Trainer, index: Index, split: Split, pooled_features: PooledF
     rows = probed_rows(index, split, config.images)
     log.info("fitting a linear probe on %s images", f"{len(rows):,}")
     is_read, pooled = pooled_features(rows)
-    rows = rows[is_read.cpu().numpy()]
+    read = np.flatnonzero(is_read.cpu().numpy())
+    rows, pooled = rows[read], pooled[torch.from_numpy(read)]
     _, domain, sizes = np.unique(index.domain[rows], return_inverse=True, return_counts=True)
     weights = torch.from_numpy(1 / (len(sizes) * sizes[domain])).to(pooled)
     labels = torch.from_numpy(split.label[rows]).to(pooled.device)
-    trainer.start_from(*fit_probe(head.prepare(pooled[is_read]), labels, weights, len(split.classes), config.l2))
+    trainer.start_from(*fit_probe(head.prepare(pooled), labels, weights, len(split.classes), config.l2))
 
 
 def probed_rows(index: Index, split: Split, most: int | None) -> Ints:

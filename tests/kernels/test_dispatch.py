@@ -42,7 +42,7 @@ def test_a_backward_pass_with_other_noise_is_replaced_with_a_warning(device, use
 def test_the_kernel_gives_way_to_an_edited_tie_rule(device, use_kernels, monkeypatch, caplog):
     def choose(weak, wider, student, teacher, lam, own_reward=None):
         rewards = dcaug.reward(student, teacher, lam)
-        return dcaug._where(rewards[1] > rewards[0], wider, weak), rewards[1] > rewards[0], rewards
+        return dcaug.of_chosen_view(rewards[1] > rewards[0], wider, weak), rewards[1] > rewards[0], rewards
 
     monkeypatch.setattr(dcaug, "choose", choose)
     assert select_a_tie(device) == 0 and "check_select failed" in caplog.text
