@@ -161,7 +161,7 @@ def test_the_readmes_links():
             assert anchor in [re.sub(r"[^\w -]", "", each).lower().replace(" ", "-") for each in headings], link
 
 
-def test_the_tutorials_config(tmp_path):
-    (tmp_path / "small.yaml").write_text(*examples("tutorial.md", "yaml"))
-    config = load_config(tmp_path / "small.yaml", ["data.target=sketch"])
-    assert (config.method, config.data.split, config.teacher.decay) == ("teach_dcaug_sfa", "stratified", 0.95)
+def test_the_tutorials_commands():
+    commands = re.findall(r"^\$ fastdg train (\w+) (.*)", (CHECKOUT / "docs/tutorial.md").read_text(), re.MULTILINE)
+    configs = [load_config(name, keys.split()) for name, keys in commands]
+    assert [(config.data.target, config.train.minutes) for config in configs] == [("sketch", 10), (None, 3)]
