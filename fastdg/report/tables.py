@@ -193,9 +193,7 @@ def _explanations(study: Study, rows: list[TableRow], targets: list[str]) -> lis
             notes.append(f"{group.name}: auto chose {chosen}.")
         runs = [run for target in targets for run in group.chosen(target).values()]
         if probes := sum(run.result.get("selected_step") == 0 for run in runs):
-            notes.append(
-                f"{group.name}: in {probes} of {len(runs)} runs the model is the probe, with no tuning."
-            )
+            notes.append(f"{group.name}: in {probes} of {len(runs)} runs the model is the probe, with no tuning.")
     if any(row.oracle for row in rows):
         notes.append("The oracle chooses those settings by the target's accuracy. It is a bound, and not a result.")
     if any(row.published for row in rows):

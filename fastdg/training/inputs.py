@@ -145,7 +145,7 @@ class Loaders:
 
     def _stored(self, network: Callable[[Tensor], Tensor]) -> StoredFeatures:
         trainer, config = self._trainer, self._inputs.config
-        made_by = [config.model.name, trainer.pretrained, trainer.runtime.precision, trainer.runtime.device.type]
+        made_by = [config.model.name, trainer.pretrained, trainer.runtime.precision, trainer.runtime.device_name()]
         made_by += [repr([config.data.image_size, config.data.pixels, config.data.pixel_range]), self._images.name]
         made_by += [version(library) for library in ("torch", "timm")]
         width = trainer.final_model.head.in_features
