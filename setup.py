@@ -12,6 +12,6 @@ setup(
         "fastdg": ["py.typed"],
         "fastdg.data.loading": ["blank.png"],
         "fastdg.configs": ["*.yaml", "sweeps/*.yaml"],
-        "fastdg.report": ["page.css", "page.html"],
+        "fastdg.report": ["*.css", "*.html"],
     },
 )

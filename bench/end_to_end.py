@@ -16,6 +16,7 @@ from bench.machine import CORES, matrix_rate
 from bench.setting import Case, Setting, open_data
 from bench.table import Figure, Row
 from fastdg.common.errors import first_line
+from fastdg.config.schema import as_shape
 from fastdg.data.loading.batches import Batch
 from fastdg.runtime.device import Runtime
 from fastdg.training.trainer import Trainer
@@ -129,7 +130,7 @@ def _flops_per_image(setting: Setting, case: Case) -> float:
     with torch.backends.mkldnn.flags(enabled=False, allow_tf32=None):  # the counter does not know its fused calls
         trainer = Trainer(config, open_data(config)[1], Runtime(torch.device("cpu"), "fp32", compiled=False))
         count = trainer.shard.total
-        images = torch.randint(256, (count, 3, config.data.image_size, config.data.image_size), dtype=torch.uint8)
+        images = torch.randint(256, (count, 3, *as_shape(config.data.image_size)), dtype=torch.uint8)
         with FlopCounterMode(display=False) as counter:
             trainer.train_step(Batch(1, images, torch.arange(count), torch.arange(count), trainer.shard))
     return float(counter.get_total_flops() / count)

@@ -8,3 +8,5 @@ train: {steps: auto, eval_every: auto}
 optim: {name: adam, lr: 2e-3, backbone_lr_scale: 0.1, weight_decay: 1e-6}
 teacher: {decay: auto}
 sfa: {warmup: auto}
+rows:
+  - {when: {data.multilabel: true}, set: {sfa.adaptive: false, train.select_by: mean_average_precision}}

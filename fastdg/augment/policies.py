@@ -13,7 +13,7 @@ from torchvision.transforms import AutoAugment, AutoAugmentPolicy
 from fastdg.augment.operations import Function
 from fastdg.augment.spaces import STEPS, Range, search_space
 from fastdg.augment.stages import Stage, apply
-from fastdg.config.schema import AugmentConfig
+from fastdg.config.schema import AugmentConfig, Size
 
 Rng = np.random.Generator
 SubPolicy = Sequence[tuple[str, float, int | None]]  # twice (operation, probability, level)
@@ -32,7 +32,7 @@ def draw_weak(config: AugmentConfig, count: int, rng: Rng) -> list[Stage]:
 
 
 def draw_policy(
-    config: AugmentConfig, size: int, count: int, rng: Rng, own: Mapping[str, Function] | None = None
+    config: AugmentConfig, size: Size, count: int, rng: Rng, own: Mapping[str, Function] | None = None
 ) -> list[Stage]:
     """`own` are a user's operations, which join the pool."""
     own = own or {}

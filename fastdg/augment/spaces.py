@@ -3,6 +3,8 @@
 from collections.abc import Iterable
 from dataclasses import dataclass
 
+from fastdg.config.schema import Size, as_shape
+
 STEPS = 31
 
 
@@ -24,10 +26,11 @@ class Range:
         return -magnitude if self.signed and negate else magnitude
 
 
-def _space(shear: float, translate: float, rotate: float, enhance: float, posterize: Range) -> dict[str, Range]:
+def _space(shear: float, translate: list[float], rotate: float, enhance: float, posterize: Range) -> dict[str, Range]:
     return {
         **dict.fromkeys(("ShearX", "ShearY"), Range(0, shear, signed=True)),
-        **dict.fromkeys(("TranslateX", "TranslateY"), Range(0, translate, signed=True)),
+        "TranslateX": Range(0, translate[1], signed=True),
+        "TranslateY": Range(0, translate[0], signed=True),
         "Rotate": Range(0, rotate, signed=True),
         **dict.fromkeys(("Color", "Contrast", "Sharpness", "Brightness"), Range(0, enhance, signed=True)),
         "Posterize": posterize,
@@ -36,11 +39,12 @@ def _space(shear: float, translate: float, rotate: float, enhance: float, poster
     }
 
 
-def search_space(name: str, size: int, own: Iterable[str] = ()) -> dict[str, Range]:
-    """`size` is the image's side, which the translations follow. A user's `own` operations go from 0 to 1."""
+def search_space(name: str, size: Size, own: Iterable[str] = ()) -> dict[str, Range]:
+    """`size` is the image's, which the translations follow. A user's `own` operations go from 0 to 1."""
+    sides, identity = as_shape(size), {"Identity": Range()}
     spaces = {
-        "default": _space(0.3, 0.45 * size, 30, 0.9, Range(8, 4, whole=True)) | {"Identity": Range()},
-        "wide": _space(0.99, 32 * size / 224, 135, 0.99, Range(8, 2, whole=True)) | {"Identity": Range()},
-        "wider": _space(1, size, 135, 10, Range(0, 8)) | {"Brightness": Range(-1, 10)},
+        "default": _space(0.3, [0.45 * side for side in sides], 30, 0.9, Range(8, 4, whole=True)) | identity,
+        "wide": _space(0.99, [32 * side / 224 for side in sides], 135, 0.99, Range(8, 2, whole=True)) | identity,
+        "wider": _space(1, list(sides), 135, 10, Range(0, 8)) | {"Brightness": Range(-1, 10)},
     }
     return spaces[name] | dict.fromkeys(own, Range(0, 1))

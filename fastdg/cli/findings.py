@@ -11,7 +11,7 @@ MOST_DOMAINS, MOST_CLASSES = 16, 100  # that are shown
 
 
 def describe(found: dict[str, Any], targets: list[str]) -> str:
-    total = sum(sum(by_class.values()) for by_class in found["domains"].values())
+    total = sum(found["images"].values())
     lines = [f"{found['root']}: {total:,} images of {len(found['classes'])} classes, laid out as {found['layout']}"]
     domains = list(found["domains"])[:MOST_DOMAINS]
     for start in range(0, len(domains), MOST_COLUMNS):
@@ -19,7 +19,7 @@ def describe(found: dict[str, Any], targets: list[str]) -> str:
     if len(found["classes"]) > MOST_CLASSES:
         lines += ["", f"These are the first {MOST_CLASSES} classes. --json lists them all."]
     if len(found["domains"]) > MOST_DOMAINS:
-        sizes = sorted(sum(by_class.values()) for by_class in found["domains"].values())
+        sizes = sorted(found["images"].values())
         spread = f"They have from {sizes[0]:,} to {sizes[-1]:,} images, with a median of {sizes[len(sizes) // 2]:,}."
         lines += ["", f"These are the first {MOST_DOMAINS} of {len(sizes):,} domains, which --json lists. {spread}"]
         lines.append("data.min_domain_size=N pools the small ones.")
@@ -47,7 +47,7 @@ def _table(found: dict[str, Any], domains: list[str]) -> list[str]:
     counts, parts = found["domains"], found["parts"]
     classes = found["classes"][:MOST_CLASSES]
     rows = [["", *domains], *(row(name, [counts[domain].get(name) for domain in domains]) for name in classes)]
-    rows.append(row("total", [sum(counts[domain].values()) for domain in domains]))
+    rows.append(row("total", [found["images"][domain] for domain in domains]))
     for part in dict.fromkeys(part for by_part in parts.values() for part in by_part):
         rows.append(row(f"  in {part}", [parts.get(domain, {}).get(part) for domain in domains]))
     return aligned(rows)

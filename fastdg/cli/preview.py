@@ -25,6 +25,8 @@ def register(add_parser: Callable[..., argparse.ArgumentParser]) -> None:
 
 def run(arguments: argparse.Namespace) -> None:
     config = build(parse_arguments([f"augment.space={arguments.space}", f"data.image_size={arguments.size}"]))
+    if not isinstance(side := config.data.image_size, int):
+        raise UserError("a preview's pictures are square, so --size takes one number.")
     from fastdg.augment.preview import draw_preview
     from fastdg.data.images import Unreadable, open_square
     from fastdg.data.inspect.sheet import evenly_spaced, picture_format, save_picture
@@ -36,7 +38,7 @@ def run(arguments: argparse.Namespace) -> None:
     images = []
     for path in evenly_spaced(list(islice(image_paths(arguments.paths), MOST_LISTED)), MOST_SHOWN):
         with suppress(Unreadable):
-            images.append(open_square(path, config.data.image_size, plain=False))
+            images.append(open_square(path, side, plain=False))
     if not images:
         raise UserError("there is no image that can be read in those paths.")
     save_picture(draw_preview(images, config.augment.space), arguments.out)

@@ -32,7 +32,10 @@ class TrainingProgress:
             return
         step = f"step {line['step']}/{self.steps}"
         if "val_accuracy" in line:
-            print(f"{step}  source validation {line['val_accuracy']:.1%}", file=sys.stderr)
+            # With several labels, accuracy is strict and says little.
+            ranking = line.get("val_mean_average_precision")
+            more = "" if ranking is None else f", mean average precision {ranking:.1%}"
+            print(f"{step}  source validation {line['val_accuracy']:.1%}{more}", file=sys.stderr)
             return
         wider = f"  wider {line['wider_fraction']:.0%}" if "wider_fraction" in line else ""
         metrics = f"loss {line['loss']:.3f}{wider}  {line['images_per_second']:,.1f} images/s"

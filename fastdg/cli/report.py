@@ -32,6 +32,7 @@ def register(add_parser: Callable[..., argparse.ArgumentParser]) -> None:
 
 def run(arguments: argparse.Namespace) -> None:
     from fastdg.report import text
+    from fastdg.report.adapted import adapted_tables
     from fastdg.report.caveats import warnings_of
     from fastdg.report.runs import find_runs
     from fastdg.report.study import studies
@@ -43,8 +44,10 @@ def run(arguments: argparse.Namespace) -> None:
     if out and (out.is_dir() or out.suffix in NOT_REPORTS):
         raise UserError(f"--out {out} is not a name for a report. End it in {', '.join(FORMATS)}.")
     kind = arguments.format or FORMATS.get(out.suffix.lower() if out else "", "markdown")
-    found = studies(find_runs(arguments.folder), [key for key in arguments.by if key not in ("seed", "data.target")])
-    made = tables(found, arguments.oracle)
+    adapted = adapted_tables(arguments.folder)
+    runs = find_runs(arguments.folder, may_be_none=bool(adapted))
+    found = studies(runs, [key for key in arguments.by if key not in ("seed", "data.target")])
+    made = [*tables(found, arguments.oracle), *adapted]
     if missing := sum(not run.result for study in found for run in study.runs):
         log.warning("%d of the runs have not finished, and their cells are marked", missing)
     for study in found:

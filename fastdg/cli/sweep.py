@@ -9,10 +9,10 @@ from textwrap import fill
 
 from fastdg.common.errors import TrainingError, UserError, suggest
 from fastdg.common.paths import user_path
-from fastdg.sweep.jobs import Job, step_reached
+from fastdg.sweep.jobs import Job, PlannedRun, step_reached
 from fastdg.sweep.local import run_here, slots
 from fastdg.sweep.manifest import Entries, editing_manifest, place, read_manifest
-from fastdg.sweep.recipes import Recipe, load_recipe, parse_grid, sweep_names
+from fastdg.sweep.recipes import Grid, Recipe, load_recipe, parse_grid, sweep_names
 
 log = logging.getLogger(__name__)
 
@@ -40,14 +40,12 @@ def register(add_parser: Callable[..., argparse.ArgumentParser]) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    from fastdg.sweep.plan import finished_on_this_data, plan_runs
+    from fastdg.sweep.plan import plan_runs
 
     grid = parse_grid(arguments.settings)
-    if not any(grid.get("out", ())):
-        raise UserError("a sweep needs a folder. Add out=DIR.")
+    out = sweep_folder(grid, "a sweep")
     if arguments.per_gpu < 1:
         raise UserError(f"--per-gpu must be at least 1, not {arguments.per_gpu}.")
-    out = user_path(",".join(grid.pop("out")))
     options = _slurm_options(arguments.slurm or "")
     runs = plan_runs(_chosen_recipe(arguments.config, arguments.only, "data.root" in grid), grid, arguments.data)
     entries = read_manifest(out)
@@ -59,26 +57,47 @@ def run(arguments: argparse.Namespace) -> None:
                 if arguments.forget and not (out / name).exists():
                     del entries[name]
             place(runs, entries, out)
+    jobs, left = jobs_left(runs, out, show=arguments.dry_run)
+    if arguments.dry_run:
+        return
+    if arguments.slurm is not None:
+        _submit(left, out, entries, options)
+        _print_caveats(out)
+        return
+    run_or_fail(runs, left, arguments.per_gpu, at_the_end=lambda: _print_caveats(out))
+    print(f"all {len(jobs)} runs are done. For the table: fastdg report {out}")
+
+
+def sweep_folder(grid: Grid, what: str) -> Path:
+    """Takes `out` from the grid."""
+    if not any(grid.get("out", ())):
+        raise UserError(f"{what} needs a folder. Add out=DIR.")
+    return user_path(",".join(grid.pop("out")))
+
+
+def jobs_left(runs: list[PlannedRun], out: Path, show: bool) -> tuple[list[Job], list[Job]]:
+    """Every run's job, and those that are not done."""
+    from fastdg.sweep.plan import finished_on_this_data
+
     jobs = [Job(run.folder, out.absolute() / run.folder, [run.config, *run.arguments], run.steps) for run in runs]
     done = finished_on_this_data(runs, jobs)
-    left = [job for job in jobs if job.name not in done]
-    log.info("%d runs, of which %d are done", len(jobs), len(jobs) - len(left))
-
-    if arguments.dry_run:
+    log.info("%d runs, of which %d are done", len(jobs), len(done))
+    if show:
         for job in jobs:
             unfinished = "begun" if step_reached(job.folder) else "to do"
             print(f"{'done' if job.name in done else unfinished:<7}{job.name}")
-    elif arguments.slurm is not None:
-        _submit(left, out, entries, options)
-        _print_caveats(out)
-    else:
-        on_cpu = not left or all(run.keys["train.device"] == "cpu" for run in runs)
-        failed = run_here(left, slots(0 if on_cpu else _gpus(), arguments.per_gpu))
-        _print_caveats(out)
-        if failed:
-            lines = "".join(f"\n  {name}: {why}" for name, why in failed.items())
-            raise TrainingError(f"{len(failed)} of {len(jobs)} runs failed. The same command tries them again.{lines}")
-        print(f"all {len(jobs)} runs are done. For the table: fastdg report {out}")
+    return jobs, [job for job in jobs if job.name not in done]
+
+
+def run_or_fail(
+    runs: list[PlannedRun], left: list[Job], per_gpu: int, at_the_end: Callable[[], None] = lambda: None
+) -> None:
+    on_cpu = not left or all(run.keys["train.device"] == "cpu" for run in runs)
+    failed = run_here(left, slots(0 if on_cpu else _gpus(), per_gpu))
+    at_the_end()
+    if failed:
+        lines = "".join(f"\n  {name}: {why}" for name, why in failed.items())
+        raise TrainingError(f"{len(failed)} of {len(runs)} runs failed. The same command tries them again.{lines}")
 
 
 def _print_caveats(out: Path) -> None:

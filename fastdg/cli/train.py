@@ -12,6 +12,9 @@ from fastdg.config import load_config
 from fastdg.config.loading import shipped_names
 from fastdg.config.presets import PRESETS
 
+NO_FORECAST = "Source validation is no forecast: a new domain may do far worse. `fastdg forecast` shows what to expect."
+SHORT_NAMES = {"balanced_accuracy": "balanced accuracy", "macro_f1": "macro F1", "mean_average_precision": "mAP"}
+
 
 def register(add_parser: Callable[..., argparse.ArgumentParser]) -> None:
     lists = {"shipped configs": shipped_names(), "methods": list(PRESETS)}
@@ -43,7 +46,7 @@ def run(arguments: argparse.Namespace) -> None:
             print(summary(result, str(config.out)), flush=True)
 
 
-def summary(result: dict[str, Any], folder: str) -> str:
+def summary(result: dict[str, Any], folder: str, is_forecast: bool = False) -> str:
     from fastdg.results.caveats import of_result
 
     targets = _by_domain(result["target_by_domain"]) if isinstance(result["target"], list) else result["target"]
@@ -60,18 +63,29 @@ def summary(result: dict[str, Any], folder: str) -> str:
     probe = result.get("probe_val_accuracy")
     skipped = result.get("skipped_files")
     validation = f"{result['val_accuracy']:.1%} ({_by_domain(result['val_by_domain'])})"
+    start = "0, the probe" if probe is not None else "0, the model that it began from"
+    step = f"the mean of {span[0]} to {span[1]}" if span else str(result["selected_step"] or start)
+    selected_by = result.get("selected_by", "accuracy")
+    shown = "mean_average_precision" if result.get("multilabel") and selected_by not in SHORT_NAMES else selected_by
     rows = {
         "method": f"{method}, seed {result['seed']}" + (", on synthetic data" if result["synthetic_data"] else ""),
-        "selected step": f"the mean of {span[0]} to {span[1]}" if span else result["selected_step"] or "0, the probe",
+        "selected step": step if selected_by == "accuracy" or span else f"{step}, by {selected_by}",
         "source validation": f"{validation}, before retraining" if result.get("retrained") else validation,
         "the probe's": None if probe is None or not result["selected_step"] else f"{probe:.1%}",
         "target accuracy": target,
+        SHORT_NAMES.get(shown, ""): _pooled(result, shown),
         "speed": f"{result['images_per_second']:,.1f} images/s ({how})" if result["images_per_second"] else how,
         "skipped files": f"{skipped:,}, named in skipped.jsonl" if skipped else None,
         "saved in": folder,
+        "note": None if is_forecast else NO_FORECAST,
     }
     caveats = [("caveat", caveat.text) for caveat in of_result(result)]
     return "\n".join(f"{name:<19}{value}" for name, value in (*rows.items(), *caveats) if value)
+
+
+def _pooled(result: dict[str, Any], figure: str) -> str:
+    sets = {"source validation": f"val_{figure}", "the target": f"target_{figure}"} if figure in SHORT_NAMES else {}
+    return ", ".join(f"{result[field]:.1%} on {name}" for name, field in sets.items() if field in result)
 
 
 def _by_domain(accuracies: dict[str, float]) -> str:

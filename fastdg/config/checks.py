@@ -15,7 +15,7 @@ from omegaconf.errors import OmegaConfBaseException
 from fastdg.common.errors import UserError, suggest
 from fastdg.config.names import NULL, checked_names
 from fastdg.config.presets import BASELINES, Settings
-from fastdg.config.schema import Config, DataConfig
+from fastdg.config.schema import Config, DataConfig, Size
 from fastdg.config.sizing import AUTO, AUTO_KEYS, is_left_to_the_run, with_steps
 from fastdg.config.tuning import parse_tuning
 
@@ -33,7 +33,7 @@ def _leaves(schema: Any, prefix: str = "") -> Iterator[tuple[str, Field[Any]]]:
 KEYS = dict(_leaves(Config))
 NAME_KEYS = {key for key, item in KEYS.items() if {list[str], dict[str, str]} & set(get_args(item.type))}
 TEXT_KEYS = NAME_KEYS | {key for key, item in KEYS.items() if item.type in (str, str | None)}
-RANGE_KEY = "data.pixel_range"
+RANGE_KEY, SIZE_KEY = "data.pixel_range", "data.image_size"
 COLUMN_ROLES = ("path", "label", "domain", "split", "group")
 PART_NAMES = ("train", "val", "test", NULL)
 MOST_PIXELS = 2**31  # in one domain's share of a batch
@@ -59,7 +59,7 @@ def types_of(key: str) -> tuple[Any, ...]:
 
 @cache
 def _holder_for(key: str) -> type:
-    return make_dataclass("Holder", [("value", KEYS[key].type)])
+    return make_dataclass("Holder", [("value", int if key == SIZE_KEY else KEYS[key].type)])
 
 
 def checked(key: str, value: object) -> Any:
@@ -71,7 +71,9 @@ def checked(key: str, value: object) -> Any:
         return AUTO
     if key == RANGE_KEY:
         return None if value is None else _checked_range(value)
-    typed = _typed(key, value, types)
+    if key == SIZE_KEY and isinstance(value, list):
+        return _checked_rectangle(value)
+    typed = _typed(key, value, (int,) if key == SIZE_KEY else types)
     limits = KEYS[key].metadata
     if "choices" in limits and typed not in limits["choices"]:
         choices = (str(choice).lower() for choice in limits["choices"])
@@ -99,6 +101,13 @@ def _typed(key: str, value: object, types: tuple[Any, ...]) -> Any:
         if key in AUTO_KEYS:
             allowed.append(AUTO)
         raise UserError(f"{key} must be {' or '.join(allowed)}, not {value!r}.") from None
+
+
+def _checked_rectangle(sides: list[Any]) -> Size:
+    if len(sides) != 2 or any(isinstance(side, list) for side in sides):
+        raise UserError(f"{SIZE_KEY} must be a square's side, or [height,width], not {sides!r}.")
+    height, width = (int(checked(SIZE_KEY, side)) for side in sides)
+    return height if height == width else [height, width]
 
 
 def _checked_range(value: Any) -> list[float]:
@@ -130,6 +139,7 @@ def check_combination(config: Config) -> None:
     augment, sfa = config.augment, config.sfa
     _check_data(config.data)
     _check_tuning(config)
+    _check_labels(config)
     if config.dcaug.reward != "none" and augment.policy == "none":
         raise UserError(
             f"dcaug.reward={config.dcaug.reward} chooses between two views, but augment.policy=none makes only one. "
@@ -158,18 +168,38 @@ def check_combination(config: Config) -> None:
         raise UserError("SFA has no noise term left. Set sfa.alpha, sfa.beta or sfa.adaptive, or sfa.enabled=false.")
 
 
+def _check_labels(config: Config) -> None:
+    select_by = config.train.select_by
+    if not config.data.multilabel:
+        if select_by == "mean_average_precision":
+            raise UserError(f"train.select_by={select_by} is for data.multilabel=true. Try balanced_accuracy.")
+        return
+    needs_one_class = {
+        "SFA's ξ": config.sfa.enabled and config.sfa.adaptive,
+        "RSC": config.objective.name == "rsc",
+        "SagNet": config.objective.name == "sagnet",
+        "train.select_by=balanced_accuracy": select_by == "balanced_accuracy",
+    }
+    cures = {"SFA's ξ": "Set sfa.adaptive=false", "RSC": "Choose another method", "SagNet": "Choose another method"}
+    if name := next((name for name, is_used in needs_one_class.items() if is_used), None):
+        cure = cures.get(name, "Select by mean_average_precision or macro_f1")
+        raise UserError(f"{name} needs one class for each image, and data.multilabel=true allows any number. {cure}.")
+
+
 def _check_tuning(config: Config) -> None:
+    if config.model.init and isinstance(config.model.pretrained, str):
+        raise UserError("model.init and model.pretrained each name the weights to start from. Keep one.")
     if not (config.train.steps or config.probe.enabled):
         raise UserError("train.steps=0 trains nothing. Raise it, or set probe.enabled=true for a linear probe alone.")
     if config.model.tune == "head" and config.miro.enabled:
         raise UserError(
             "MIRO acts on the backbone, and model.tune=head freezes all of it. Tune more, or leave MIRO out."
         )
-    if "model.name" in config.unsized and config.model.pretrained is not True:
+    if "model.name" in config.unsized and config.model.pretrained is not True and not config.model.init:
         raise UserError(f"model.pretrained={config.model.pretrained} needs a model.name, which is auto here. Name one.")
     if "optim.lr" in config.unsized and config.optim.name == "sgd":
         raise UserError("optim.lr=auto knows only Adam's rates. Give optim.name=sgd a rate of its own.")
-    if config.wise.enabled and not (config.probe.enabled or config.train.head_warmup):
+    if config.wise.enabled and not (config.probe.enabled or config.train.head_warmup or config.model.init):
         raise UserError(
             "WiSE-FT blends the trained model with the one that it began as, whose head would be random. "
             "Set probe.enabled=true, or train.head_warmup."
@@ -184,11 +214,13 @@ def _check_data(data: DataConfig) -> None:
     for name, part in (data.parts or {}).items():
         if part not in PART_NAMES:
             raise UserError(f"data.parts.{name}={part} names no part. {suggest(part, PART_NAMES)}")
-    if data.batch_per_domain > (most := MOST_PIXELS // data.image_size**2):
+    if data.batch_per_domain > (most := MOST_PIXELS // data.pixels_per_image):
         raise UserError(
             f"data.batch_per_domain={data.batch_per_domain} is too large. "
             f"At data.image_size={data.image_size}, the limit is {most:,}."
         )
+    if data.separator and not data.multilabel:
+        raise UserError("data.separator parts the classes of one image, so it needs data.multilabel=true.")
     if data.pixel_range and data.pixels == "plain":
         raise UserError("data.pixels=plain clips deep images, so it has no data.pixel_range. Set data.pixels=viewer.")
     if data.small_domains == "drop" and not data.min_domain_size:

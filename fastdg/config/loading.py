@@ -23,6 +23,7 @@ from fastdg.config.checks import (
     KEYS,
     NAME_KEYS,
     RANGE_KEY,
+    SIZE_KEY,
     TEXT_KEYS,
     build,
     check_combination,
@@ -122,7 +123,7 @@ def _parse_argument(argument: str) -> tuple[str, object]:
     for mapping in NAME_KEYS:
         if key.startswith(f"{mapping}."):
             return mapping, checked(mapping, {key.removeprefix(f"{mapping}."): text})
-    if key in LIST_KEYS and text.lower() != "null":
+    if (key in LIST_KEYS and text.lower() != "null") or (key == SIZE_KEY and text.startswith("[")):
         return key, checked(key, parse_names(key, text))
     # Not parsed as YAML: a domain may be called 007 or no.
     words: Settings = {"null": None, "true": True, "false": False} if bool in types_of(key) else {"null": None}

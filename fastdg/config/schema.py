@@ -1,11 +1,18 @@
 """Every key, with its type, default and allowed values. docs/config.md says what each one means."""
 
+import math
 from dataclasses import dataclass, field
 
 from fastdg.config import baselines
 from fastdg.config.fields import at_least, auto_or_bool, below_one, between, bounded, one_of, positive
 from fastdg.config.presets import BASELINES, PRESETS
 from fastdg.config.tuning import Tuning, parse_tuning
+
+Size = int | list[int]  # a square's side, or [height, width]
+
+
+def as_shape(size: Size) -> tuple[int, int]:
+    return (size, size) if isinstance(size, int) else (size[0], size[1])
 
 
 @dataclass
@@ -27,12 +34,20 @@ class DataConfig:
     strict: bool = False
     bad_limit: float = between(0, 1, default=0.2)
     split: str = one_of("domainbed", "official", "stratified")
-    image_size: int = between(8, 4096, default=224)
+    image_size: Size = between(8, 4096, default=224)  # noqa: RUF009 (the default is a number)
     batch_per_domain: int = between(1, 2**16, default=32)
     holdout: float = bounded(0.2, "above 0 and below 1", lambda value: 0 < value < 1)
     backend: str = one_of("auto", "dali", "torch")
     threads: int | None = between(1, 1024, default=None)
     cache_gb: float | None = at_least(0, default=None)
+    fit: str = one_of("squash", "pad", "crop")
+    balance: str = one_of("none", "classes")
+    multilabel: bool = False
+    separator: str | None = None
+
+    @property
+    def pixels_per_image(self) -> int:
+        return math.prod(as_shape(self.image_size))
 
     @property
     def targets(self) -> list[str]:
@@ -60,6 +75,7 @@ class ModelConfig:
     freeze_bn: bool = True
     feature_scale: float | None = positive(None)
     tune: str = "all"
+    init: str | None = None
 
     @property
     def tuning(self) -> Tuning:
@@ -99,6 +115,10 @@ class TrainConfig:
     wandb: bool = False
     minutes: float | None = between(0.1, 10**6, default=None)
     share_frozen: bool = True
+    select_by: str = one_of(
+        "accuracy", "balanced_accuracy", "macro_f1", "worst_domain", "loss", "mean_average_precision"
+    )
+    full_weight_at: int = at_least(1, default=1)
 
 
 @dataclass

@@ -62,6 +62,8 @@ def _of_labels(index: Index, rows: Ints) -> Iterator[Caveat]:
     if index.unread and not recognise(list(index.counts())):  # a benchmark's folders are known to be its classes
         text = f"The classes are the folders' names, though {listed(index.unread)} may hold the true labels."
         yield Caveat(UNREAD_LABELS, text)
+    if index.multilabel:  # many combinations, or one common one, are usual then
+        return
     sizes, doubt = (
         np.bincount(index.label[rows], minlength=1),
         f"Are these really the classes: {listed(index.classes)}?",
@@ -98,7 +100,7 @@ def _of_the_split(index: Index, split: Split, train: Ints, validation: Ints) -> 
     if count := len(_in_the_same_groups(index, validation, train)):
         yield Caveat("group_in_validation", f"{count:,} {of_all} are of a group that is trained on. {KEEP_TOGETHER}.")
     for side, rows in (("validation", validation), ("training", train)):
-        sizes = np.bincount(split.label[rows], minlength=len(split.classes))
+        sizes = split.class_sizes(rows)
         if lacking := [name for name, size in zip(split.classes, sizes, strict=True) if not size]:
             yield Caveat(f"class_without_{side}", f"These classes have no {side} image: {listed(lacking)}.")
 

@@ -93,7 +93,7 @@ def open_rgb(path: str | Path, plain: bool, pixel_range: PixelRange = None) -> I
 
 
 def open_square(path: str | Path, size: int, plain: bool, pixel_range: PixelRange = None) -> Image.Image:
-    """The whole image, squeezed to a square as in evaluation. Raises `Unreadable`."""
+    """The whole image, squeezed to a square. Raises `Unreadable`."""
     return open_rgb(path, plain, pixel_range).resize((size, size), Image.Resampling.BILINEAR)
 
 

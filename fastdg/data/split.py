@@ -2,9 +2,12 @@
 
 import hashlib
 import logging
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from fastdg.common.errors import UserError, listed
 from fastdg.config.schema import DataConfig
@@ -22,17 +25,30 @@ class Split:
     """Rows of the index. Nothing but `target` and its labels depends on what a target domain holds."""
 
     classes: list[str]
-    label: Ints  # [N], numbered by `classes`
+    label: Ints  # [N], numbered by `classes`, or with several labels by the rows of `members`
     train: dict[str, Ints]  # by source domain
     validation: dict[str, Ints]
     target: dict[str, Ints]  # empty when no domain is left out
     official: list[str]  # the domains that are split by their own parts
+    members: NDArray[np.bool_] | None = None  # with several labels, the classes in each combination
 
     @staticmethod
-    def of_every_image(index: Index, classes: list[str], label: Ints) -> "Split":
-        """Every domain is a target, and is measured whole."""
+    def of_every_image(index: Index, classes: list[str], numbers: Mapping[str, int]) -> "Split":
+        """Every domain is a target, and is measured whole. `numbers` has each known name's place in `classes`."""
         rows = {name: np.flatnonzero(index.domain == index.domains.index(name)) for name in index.counts()}
-        return Split(classes, label, {}, {}, dict(rows), [])
+        label, members = _numbered(index, numbers, len(classes))
+        return Split(classes, label, {}, {}, dict(rows), [], members)
+
+    def labels_of(self, rows: Ints) -> NDArray[Any]:
+        """The classes [B], or with several labels [B, C], which is 1 for each class that an image has."""
+        return self.label[rows] if self.members is None else self.members[self.label[rows]].astype(np.float32)
+
+    def class_sizes(self, rows: Ints) -> Ints:
+        """How many of these source images each class has."""
+        if self.members is None:
+            return np.bincount(self.label[rows], minlength=len(self.classes))
+        sizes: Ints = np.bincount(self.label[rows], minlength=len(self.members)) @ self.members
+        return sizes
 
     def for_retraining(self) -> "Split":
         both = {name: np.concatenate([rows, self.validation[name]]) for name, rows in self.train.items()}
@@ -83,18 +99,31 @@ def split_index(index: Index, config: DataConfig, seed: int) -> Split:
             raise _too_small(name, len(rows), config)
 
     # The sources alone decide the classes: one that only the target has would change the model's shape.
-    known = np.unique(index.label[np.concatenate([*train.values(), *validation.values()])])
-    if len(known) < 2:
+    in_sources = np.concatenate([*train.values(), *validation.values()])
+    if len(known := np.unique(index.label[in_sources])) < 2:
         raise UserError(
             f"the source domains have one class, '{index.classes[known[0]]}', and a classifier needs two. "
             f"Is {index.root} the folder that holds the domains or the classes?"
         )
-    renumbered = np.full(len(index.classes), UNSEEN, np.int64)
-    renumbered[known] = np.arange(len(known))
-    if unseen := [index.classes[number] for number in np.flatnonzero(renumbered == UNSEEN)]:
-        log.warning("only the target has the classes %s: their images count as errors", listed(unseen))
-    classes = [index.classes[number] for number in known]
-    return Split(classes, renumbered[index.label], train, validation, test, official)
+    classes = index.classes_of(in_sources)
+    numbers = {name: number for number, name in enumerate(classes)}
+    if unseen := [name for name in index.classes_of() if name not in numbers]:
+        log.warning("only the target has the classes %s: %s", listed(unseen), fate_of_unseen(index))
+    label, members = _numbered(index, numbers, len(classes))
+    return Split(classes, label, train, validation, test, official, members)
+
+
+def fate_of_unseen(index: Index) -> str:
+    return "the figures leave those classes out" if index.multilabel else "their images count as errors"
+
+
+def _numbered(index: Index, numbers: Mapping[str, int], classes: int) -> tuple[Ints, NDArray[np.bool_] | None]:
+    if not index.multilabel:
+        return np.array([numbers.get(name, UNSEEN) for name in index.classes], np.int64)[index.label], None
+    members = np.zeros((len(index.classes), classes), bool)
+    for row, label in zip(members, index.classes, strict=True):
+        row[[numbers[name] for name in index.classes_in(label) if name in numbers]] = True
+    return index.label, members
 
 
 def _too_small(domain: str, count: int, config: DataConfig) -> UserError:

@@ -8,12 +8,18 @@ from numpy.typing import NDArray
 from fastdg.data.index import NO_GROUP, Index, Ints
 
 
+def strata_of(index: Index, rows: Ints) -> Ints:
+    """A number for each class of each domain."""
+    classes = index.rarest_class(rows)
+    return index.domain[rows] * np.int64(classes.max(initial=0) + 1) + classes
+
+
 def hold_out_stratified(index: Index, rows: Ints, fraction: float, seed: int) -> NDArray[np.bool_]:
     """Which of `rows` to hold out. They are the rows of all the sources, since a patient may be in two of them.
 
     A stratum is one class of one domain. A unit is a set of images that must stay together.
     """
-    _, stratum = np.unique(index.domain[rows] * np.int64(len(index.classes)) + index.label[rows], return_inverse=True)
+    _, stratum = np.unique(strata_of(index, rows), return_inverse=True)
     unit = _units(index.headers["content"][rows], index.group[rows])
     strata_by_unit = stratum[unit.argsort(kind="stable")].tolist()
     unit_sizes = np.bincount(unit)

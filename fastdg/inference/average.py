@@ -10,7 +10,7 @@ from fastdg.common.errors import UserError, listed
 from fastdg.config.checks import build
 from fastdg.config.presets import Settings
 from fastdg.data.split import split_index
-from fastdg.inference.evaluate import HOW_TO_READ, HOW_TO_RUN, evaluator, own_index, portable_settings
+from fastdg.inference.labelled import HOW_TO_READ, HOW_TO_RUN, evaluator, own_index, portable_settings
 from fastdg.inference.predict import serve
 from fastdg.models.classifier import Classifier
 from fastdg.models.inference import for_inference
@@ -69,6 +69,10 @@ def _facts(run: Path) -> dict[str, object]:
     origin = stored_origin(run)
     folder = RunFolder(run)
     model = load(run)
+    if "adapted" in origin:
+        raise UserError(
+            f"{run} has been adapted, and an average of such models would hide that. Name the original runs."
+        )
     if "initial_weights" not in origin:
         raise UserError(f"{run} does not record its initial weights, so it cannot be averaged. Train it again.")
     if folder.config.exists() and not folder.result.exists():
@@ -76,6 +80,8 @@ def _facts(run: Path) -> dict[str, object]:
     return {
         "model.name": model.config.name,
         "model.feature_scale": model.config.feature_scale,
+        "data.fit": model.fit,
+        "data.multilabel": model.multilabel,
         **{key: origin["keys"].get(key) for key in SAME_KEYS},
         "initial weights' fingerprint": origin["initial_weights"],
     }
@@ -100,7 +106,8 @@ def _restricted(runs: list[Path], given: Settings) -> list[Path]:
         raise UserError("--greedy needs the runs' own images. Say where they are with data.root=ROOT.")
     split = split_index(index, config.data, config.seed)
     model, runtime = serve(runs[0], config.train)
-    with evaluator(config, index, split, runtime) as (measure, _):
+    model.thresholds = None  # they are the first run's own
+    with evaluator(config, index, split, runtime, model) as (measure, _):
         network = for_inference(model, runtime, measure.batch_size)
 
         def accuracy(members: list[Path]) -> float:

@@ -1,26 +1,26 @@
 """Loads a saved model for use, and labels any number of files with it, a batch at a time."""
 
-import logging
-from collections import deque
 from collections.abc import Iterable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import replace
-from itertools import islice
 from pathlib import Path
+from typing import NamedTuple
 
-import numpy as np
 import torch
-from torch import Tensor
 
 from fastdg.config.schema import TrainConfig
-from fastdg.data.images import Unreadable, open_square
+from fastdg.inference.decision import Decider
+from fastdg.inference.reading import image_batches
 from fastdg.models.classifier import Classifier
 from fastdg.models.transforms.folding import fold_frozen_bn
 from fastdg.results.model_file import load, stored_precision
 from fastdg.runtime.device import Runtime, choose_runtime
-from fastdg.runtime.transfer import upload
 
-log = logging.getLogger(__name__)
+
+class Prediction(NamedTuple):
+    path: str
+    ranked: list[tuple[str, float]]  # the top classes with their confidences, or with several labels those present
+    is_rejected: bool
+    novelty: float | None
 
 
 def serve(run: Path, config: TrainConfig) -> tuple[Classifier, Runtime]:
@@ -32,33 +32,17 @@ def serve(run: Path, config: TrainConfig) -> tuple[Classifier, Runtime]:
     return model, runtime
 
 
-def predict(
-    model: Classifier, runtime: Runtime, paths: Iterable[str], batch_size: int
-) -> Iterator[tuple[str, str, float]]:
-    """Each readable file's path, label and confidence, in order."""
-    images = _decoded(model, paths, ahead=2 * batch_size)
-    while batch := list(islice(images, batch_size)):
+def predict(decider: Decider, runtime: Runtime, paths: Iterable[str], batch_size: int) -> Iterator[Prediction]:
+    """For each readable file, in order."""
+    classes = decider.model.classes
+    for read, images in image_batches(decider.model, paths, batch_size):
         with torch.no_grad(), runtime.autocast():
-            logits = model(upload(torch.stack([image for _, image in batch]), runtime.device))
-        confidences, labels = logits.softmax(dim=1).max(dim=1)
-        for (path, _), label, confidence in zip(batch, labels.tolist(), confidences.tolist(), strict=True):
-            yield path, model.classes[label], confidence
-
-
-def _decoded(model: Classifier, paths: Iterable[str], ahead: int) -> Iterator[tuple[str, Tensor]]:
-    def decode(path: str) -> Tensor:
-        image = open_square(path, model.image_size, model.pixels == "plain", model.pixel_range)
-        return torch.from_numpy(np.array(image)).permute(2, 0, 1)
-
-    remaining = iter(paths)
-    pending: deque[tuple[str, Future[Tensor]]] = deque()
-    with ThreadPoolExecutor() as pool:
-        while True:
-            pending.extend((path, pool.submit(decode, path)) for path in islice(remaining, ahead - len(pending)))
-            if not pending:
-                return
-            path, decoding = pending.popleft()
-            try:
-                yield path, decoding.result()
-            except Unreadable as error:
-                log.warning("skipped %s: %s", path, error)
+            outputs = {name: values.tolist() for name, values in decider(images).items() if name != "logits"}
+        for row, path in enumerate(read):
+            own = {name: values[row] for name, values in outputs.items()}
+            if "present" in own:
+                answers = zip(classes, own["confidences"], own["present"], strict=True)
+                ranked = sorted(((name, p) for name, p, is_present in answers if is_present), key=lambda pair: -pair[1])
+            else:
+                ranked = [(classes[label], p) for label, p in zip(own["labels"], own["confidences"], strict=True)]
+            yield Prediction(path, ranked, own.get("rejected", False), own.get("novelty"))

@@ -5,11 +5,11 @@ from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from fastdg.kernels.dispatch import use_triton
 from fastdg.kernels.select import check_select, fused_select
+from fastdg.methods.loss import classification_loss
 from fastdg.runtime.ranks import Shard
 
 Task = Literal["label", "domain"]
@@ -20,7 +20,8 @@ class Scores(NamedTuple):
 
     Attributes:
         logits: `[2, B, C]`, with the weak view first.
-        labels: `[B]`. They are the classes, or the domains for a model that predicts the domain.
+        labels: `[B]`. They are the classes, or the domains for a model that predicts the domain. With
+            `data.multilabel`, the classes are `[B, C]`, and 1 for each class that an image has.
     """
 
     logits: Tensor
@@ -28,7 +29,8 @@ class Scores(NamedTuple):
 
     def cross_entropy(self) -> Tensor:
         """The loss of each view of each image, `[2, B]`."""
-        return F.cross_entropy(self.logits.float().flatten(0, 1), self.labels.repeat(2), reduction="none").view(2, -1)
+        logits, labels = self.logits.float().flatten(0, 1), torch.cat([self.labels, self.labels])
+        return classification_loss(logits, labels, multilabel=labels.ndim == 2, reduction="none").view(2, -1)
 
 
 def reward(student: Scores, teacher: Scores, lam: float) -> Tensor:
@@ -76,7 +78,8 @@ def select_views(
         wider: The wider views, with the same shape and type.
         student_logits: The student's logits for both views, `[2, B, C]`, with the weak view first.
         teacher_logits: The teacher's logits, in the same form.
-        labels: The classes, `[B]`.
+        labels: The classes, `[B]`. For images with several labels it is `[B, C]`, with 1 for each class that is
+            present, and the loss is then the binary cross-entropy.
         lam: λ, from 0 to 1. A higher value trusts the teacher more, and rejects more extreme views.
         teacher_labels: The teacher's own labels, if the two models predict different things.
         per_sample: If false, the first image's choice holds for the whole batch.
@@ -86,10 +89,10 @@ def select_views(
     Returns:
         The images to train on, and `chose_wider`, a boolean for each of them.
     """
-    student = Scores(student_logits, labels.long())
-    teacher = Scores(teacher_logits, (labels if teacher_labels is None else teacher_labels).long())
+    student = _scores(student_logits, labels)
+    teacher = _scores(teacher_logits, labels if teacher_labels is None else teacher_labels)
     _check_arguments(weak, wider, student, teacher, lam)
-    if own_reward is None and uses_kernel(weak.device):
+    if own_reward is None and student.labels.ndim == teacher.labels.ndim == 1 and uses_kernel(weak.device):
         images, chose_wider, _ = fused_select(weak, wider, student, teacher, lam)
     else:
         images, chose_wider, _ = choose(weak, wider, student, teacher, lam, own_reward)
@@ -165,6 +168,10 @@ def of_chosen_view(chose_wider: Tensor, wider: Tensor, weak: Tensor) -> Tensor:
     return torch.where(chose_wider.view(-1, *[1] * (weak.ndim - 1)), wider, weak)
 
 
+def _scores(logits: Tensor, labels: Tensor) -> Scores:
+    return Scores(logits, labels.float() if labels.ndim == 2 else labels.long())
+
+
 def _check_arguments(weak: Tensor, wider: Tensor, student: Scores, teacher: Scores, lam: float) -> None:
     if (weak.shape, weak.dtype) != (wider.shape, wider.dtype):
         raise ValueError(
@@ -173,7 +180,11 @@ def _check_arguments(weak: Tensor, wider: Tensor, student: Scores, teacher: Scor
     if not 0 <= lam <= 1:
         raise ValueError(f"lam must be from 0 to 1, not {lam}")
     for logits, labels in (student, teacher):
-        if logits.ndim != 3 or logits.shape[:2] != (2, len(weak)) or labels.shape != (len(weak),):
+        if (
+            logits.ndim != 3
+            or logits.shape[:2] != (2, len(weak))
+            or labels.shape not in (logits.shape[1:2], logits.shape[1:])
+        ):
             raise ValueError(
                 f"{len(weak)} images need logits [2, {len(weak)}, C] and labels [{len(weak)}], "
                 f"not {list(logits.shape)} and {list(labels.shape)}"

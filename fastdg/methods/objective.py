@@ -5,11 +5,11 @@ from typing import Any
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from numpy.typing import ArrayLike
 from torch import Tensor, nn
 
 from fastdg.common.errors import UserError
+from fastdg.methods.loss import classification_loss
 from fastdg.runtime.ranks import Shard
 from fastdg.runtime.transfer import upload
 
@@ -49,12 +49,14 @@ class Samples:
 
     Attributes:
         step: The step's number, counted from 1.
-        labels: The classes, `[B]`, or the probabilities `[B, C]` that `mix` gave.
+        labels: The classes, `[B]`, or the probabilities `[B, C]` that `mix` gave. With `data.multilabel` it is
+            `[B, C]`, and 1 for each class that an image has.
         domains: Each row's source domain, `[B]`.
         per_domain: The number of rows of each domain.
         rng: A NumPy generator that gives the same draws in every process, and after a resume.
         shard: This process's part of the batch. `shard.rows` is a slice of the rows, and `shard.gather(own)` joins
             every process's rows of a tensor.
+        multilabel: The value of `data.multilabel`.
     """
 
     step: int
@@ -63,6 +65,7 @@ class Samples:
     per_domain: int
     rng: np.random.Generator
     shard: Shard
+    multilabel: bool = False
 
     @property
     def share(self) -> Shard:
@@ -77,6 +80,8 @@ class Samples:
 
     def at_label(self, values: Tensor) -> Tensor:
         """Picks the true class's column from `[B, C]`, which gives `[B, 1]`."""
+        if self.multilabel:
+            raise UserError("at_label needs one class for each image, and data.multilabel=true allows any number.")
         return values.gather(1, self.labels[:, None])
 
     def tensor(self, drawn: ArrayLike) -> Tensor:
@@ -116,7 +121,7 @@ class Objective(nn.Module):
     @staticmethod
     def risk(features: Tensor, head: nn.Linear, batch: Samples) -> Tensor:
         """The mean cross-entropy, which is ERM's whole loss and the first term of most others."""
-        return F.cross_entropy(head(features), batch.labels)
+        return classification_loss(head(features), batch.labels, batch.multilabel)
 
     def mix(self, images: Tensor, batch: Samples) -> tuple[Tensor, Tensor]:
         """Changes the images before the backbone sees them.

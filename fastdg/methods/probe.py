@@ -2,18 +2,25 @@
 
 minimise    Σ weight_i · CE(W f_i + b, y_i)  +  ½ · l2 · s² · ‖W‖²
 
-s² is the features' total variance, so one l2 suits every backbone, however large its features are.
+s² is the features' total variance, so one l2 suits every backbone, however large its features are. A run that starts
+from a trained head has ‖W − W₀‖² instead, so that a few new images correct that head and do not replace it.
 """
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
+
+from fastdg.methods.loss import classification_loss
 
 MOST_ITERATIONS = 500
 
 
-def fit_probe(features: Tensor, labels: Tensor, weights: Tensor, classes: int, l2: float) -> tuple[Tensor, Tensor]:
+def fit_probe(
+    features: Tensor, labels: Tensor, weights: Tensor, classes: int, l2: float, start: nn.Linear | None = None
+) -> tuple[Tensor, Tensor]:
     """W and b, by L-BFGS. `weights` has one for each row, and they add up to 1."""
+    w0, b0 = (start.weight.detach(), start.bias.detach()) if start else (0, 0)
+    offset = start(features).detach() if start else 0
     mean = weights @ features
     s = (weights @ (features - mean).square().sum(dim=1)).sqrt().clamp(min=1e-12)
     standard = (features - mean) / s
@@ -25,11 +32,12 @@ def fit_probe(features: Tensor, labels: Tensor, weights: Tensor, classes: int, l
 
     def loss() -> Tensor:
         optimizer.zero_grad()
-        risk = weights @ F.cross_entropy(F.linear(standard, w, b), labels, reduction="none")
+        logits = offset + F.linear(standard, w, b)
+        risk = weights @ classification_loss(logits, labels, multilabel=labels.ndim == 2, reduction="none")
         total = risk + l2 / 2 * w.square().sum()
         total.backward()
         return total
 
     optimizer.step(loss)
     weight = w.detach() / s
-    return weight, b.detach() - weight @ mean
+    return w0 + weight, b0 + b.detach() - weight @ mean

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 
 from fastdg.common.errors import UserError, first_line, suggest
 from fastdg.common.paths import user_path
-from fastdg.config.schema import ModelConfig
+from fastdg.config.schema import ModelConfig, Size, as_shape
 
 log = logging.getLogger(__name__)
 
@@ -46,7 +46,7 @@ class DigitsCNN(nn.Module):
         return torch.flatten(self.blocks(images), 1)
 
 
-def create_backbone(name: str, pretrained: bool | str, image_size: int, key: str = "model.pretrained") -> Backbone:
+def create_backbone(name: str, pretrained: bool | str, image_size: Size, key: str = "model.pretrained") -> Backbone:
     """`pretrained` may be a safetensors file. `key` is the setting that it came from, for messages."""
     _check_name(name)
     weights = _read_weights(user_path(pretrained), key) if isinstance(pretrained, str) else None
@@ -78,7 +78,7 @@ def create_backbone(name: str, pretrained: bool | str, image_size: int, key: str
 
 
 def has_pretrained_weights(model: ModelConfig) -> bool:
-    return isinstance(model.pretrained, str) or (model.pretrained and model.name != DIGITS)
+    return bool(model.init) or isinstance(model.pretrained, str) or (model.pretrained and model.name != DIGITS)
 
 
 def published_as(model: ModelConfig) -> PretrainedCfg | None:
@@ -137,10 +137,10 @@ def _alexnet(download: bool) -> Backbone:
     return Backbone(network, "classifier.6", ["features.2", "features.5", "features.8"], stages)
 
 
-def _timm(name: str, download: bool, weights: dict[str, Tensor] | None, image_size: int) -> Backbone:
+def _timm(name: str, download: bool, weights: dict[str, Tensor] | None, image_size: Size) -> Backbone:
     options: dict[str, Any] = {}
     if (published := get_pretrained_cfg(name)) and published.fixed_input_size:
-        options["img_size"] = image_size
+        options["img_size"] = image_size if isinstance(image_size, int) else as_shape(image_size)
     if weights is not None:  # through timm, which resizes position embeddings
         overlay = {"state_dict": dict(weights), "custom_load": False, "source": ""}
         # timm drops the file's head only if it expects one, and DINOv2 is published without.

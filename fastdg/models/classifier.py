@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
 from fastdg.common.errors import UserError, first_line
-from fastdg.config.schema import Config, ModelConfig
+from fastdg.config.schema import Config, ModelConfig, Size, as_shape
 from fastdg.models.backbones import create_backbone, domain_backbone_for
 from fastdg.runtime.checks import trial_images
 
@@ -59,12 +59,18 @@ class Head(nn.Linear):
 
 class Classifier(nn.Module):
     pixels = "viewer"  # of a loaded model: the data.pixels that it was trained with
-    pixel_range: list[float] | None = None  # and its data.pixel_range
+    pixel_range: list[float] | None = None  # and its data.pixel_range,
+    fit = "squash"  # its data.fit
+    multilabel = False  # and its data.multilabel
+    temperature: float | None = None  # of a loaded model that is calibrated: what its logits are divided by
+    thresholds: list[float] | None = None  # and with several labels, the logit from which each class is present
     frozen_tensors: frozenset[str] = frozenset()  # the names of those that `model.tune` keeps as they are
     frozen_modules: frozenset[str] = frozenset()  # and of the modules that it keeps in eval mode
     frozen_through: str | None = None  # the last stage of the frozen lower part, or POOLED if that is the backbone
 
-    def __init__(self, config: ModelConfig, classes: list[str], image_size: int, key: str = "model.pretrained") -> None:
+    def __init__(
+        self, config: ModelConfig, classes: list[str], image_size: Size, key: str = "model.pretrained"
+    ) -> None:
         super().__init__()
         backbone = create_backbone(config.name, config.pretrained, image_size, key)
         self.config, self.classes, self.image_size = config, classes, image_size
@@ -102,7 +108,7 @@ class Classifier(nn.Module):
 
     def dummy_input(self) -> Tensor:
         """An input for finding shapes and connections."""
-        return self.normalize.mean.new_zeros(1, 3, self.image_size, self.image_size)
+        return self.normalize.mean.new_zeros(1, 3, *as_shape(self.image_size))
 
     def trial_input(self, count: int) -> Tensor:
         """An input for comparing two ways to run the model."""
@@ -141,4 +147,5 @@ def domain_model_config(config: Config) -> ModelConfig:
         pretrained=bool(config.model.pretrained) if pretrained == "auto" else pretrained,
         feature_scale=None,
         tune="all",
+        init=None,
     )

@@ -1,6 +1,7 @@
 """A classifier without gradients, as fast as the device runs it. It scores DCAug's views and evaluates."""
 
 import logging
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -8,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from fastdg.common.errors import first_line, is_out_of_memory
+from fastdg.config.schema import as_shape
 from fastdg.kernels.convolution import Convolution, can_fuse, prepare_convolution
 from fastdg.models.classifier import Classifier
 from fastdg.models.transforms.fusing import fuse
@@ -52,7 +54,7 @@ class Fused(Plain):
         super().__init__(model, runtime)
         network, self.fusions = fuse(model)
         self._network = network.forward
-        self.chunk = max(1, PIXELS_AT_ONCE // model.image_size**2)
+        self.chunk = max(1, PIXELS_AT_ONCE // math.prod(as_shape(model.image_size)))
         # A compiler cannot follow oneDNN's weights, and on a CPU it would have little left to fuse.
         self.takes_chunks = runtime.device.type == "cpu"
         self._run = self._in_chunks if self.takes_chunks else runtime.compile(self._at_once)

@@ -1,18 +1,15 @@
 """The report's figures, and the report as one HTML file that loads nothing from anywhere. page.html is its template."""
 
-import base64
 import re
 from collections.abc import Iterator
 from pathlib import Path
-
-from jinja2 import Environment, FileSystemLoader, StrictUndefined
-from matplotlib.figure import Figure
 
 from fastdg import __version__
 from fastdg.common.atomic import write_atomically
 from fastdg.common.errors import UserError, suggest
 from fastdg.report import curves
 from fastdg.report.drawing import Chart, rendered, styled
+from fastdg.report.html import template
 from fastdg.report.study import NO_SETTING, Study
 from fastdg.report.tables import Table
 from fastdg.report.text import cells
@@ -54,17 +51,9 @@ def save_charts(charts: Charts, folder: Path) -> None:
 
 
 def render(title: str, studies: list[Study], tables: list[Table], charts: Charts) -> str:
-    environment = Environment(
-        loader=FileSystemLoader(Path(__file__).parent),
-        autoescape=True,
-        undefined=StrictUndefined,
-        trim_blocks=True,
-        keep_trailing_newline=True,
-    )
-    environment.filters.update(cells=cells, cell_styles=_cell_styles, data_url=_data_url, settings=_settings)
     runs = [run for study in studies for run in study.runs]
     devices = sorted({run.result["device_name"] for run in runs if run.result})
-    return environment.get_template("page.html").render(
+    return template("page.html", cells=cells, cell_styles=_cell_styles, settings=_settings).render(
         title=title, version=__version__, runs=runs, devices=devices, studies=studies, tables=tables, charts=charts
     )
 
@@ -80,10 +69,6 @@ def _cell_styles(table: Table) -> dict[tuple[int, int], str]:
             elif score.wanted and not score.complete:
                 styles[row, column] = "missing"
     return styles
-
-
-def _data_url(figure: Figure) -> str:
-    return "data:image/svg+xml;base64," + base64.b64encode(rendered(figure, "svg")).decode()
 
 
 def _settings(study: Study) -> list[list[str]]:

@@ -22,6 +22,7 @@ from fastdg.report.drawing import Unavailable
 from fastdg.report.runs import Run
 from fastdg.results.checkpoints import tensors_under
 from fastdg.results.images import as_the_run_had_it
+from fastdg.results.initial import with_initial_backbone
 from fastdg.results.model_file import load, pretrained_digest, training_settings
 from fastdg.results.run_folder import RunFolder
 from fastdg.runtime.device import Runtime
@@ -36,6 +37,8 @@ class Probe:
     def __init__(self, run: Run) -> None:
         self.run, self.config, self.folder = run, run.config, RunFolder(run.folder)
         self.device = torch.device("cuda", 0) if torch.cuda.is_available() else torch.device("cpu")
+        if self.config.data.multilabel:
+            raise Unavailable("this figure needs one class for each image.")
         use_true_fp32()
         keys, trained_on = training_settings(run.folder)
         index = build_index(data_root(str(keys["data.root"])), self.config.data)
@@ -70,7 +73,7 @@ class Probe:
                 settings, classes = domain_model_config(config), list(self.split.train)
             # A checkpoint holds no frozen weights, so those come from where the run had them.
             torch.manual_seed(torch_seed(config.seed, step=0))
-            pretrained = settings.tune != "all" and settings.pretrained
+            pretrained = settings.tune != "all" and with_initial_backbone(settings).pretrained
             model = Classifier(replace(settings, pretrained=pretrained), classes, config.data.image_size)
             tune(model, config.lora)
             if model.frozen_tensors and pretrained_digest(model) != checkpoint.values["pretrained"]:

@@ -47,7 +47,7 @@ class Run:
             return []
 
 
-def find_runs(root: Path) -> list[Run]:
+def find_runs(root: Path, may_be_none: bool = False) -> list[Run]:
     if not root.is_dir():
         raise UserError(f"{root} is not a folder. Name a run's folder, or one that holds runs.")
     defaults: dict[str, Any] = flatten(asdict(Config()))
@@ -74,7 +74,7 @@ def find_runs(root: Path) -> list[Run]:
         result = _result_of(folder, own["train.steps"]) if folder in keys else {}
         chosen = {key: own[key] for key in chosen_keys(folder)}
         runs.append(Run(folder, own | dict.fromkeys(chosen, AUTO), result, entry["rows"], chosen))
-    if not runs:
+    if not (runs or may_be_none):
         raise UserError(f"there is no run in {root}. Name the `out` of `fastdg train` or `fastdg sweep`.")
     return runs
 

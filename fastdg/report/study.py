@@ -16,6 +16,7 @@ ROW_KEYS = ["model.name", "model.pretrained", "model.tune", "probe.enabled", "tr
 ROW_KEYS += ["data.image_size", "data.sources", "data.split", "data.holdout"]
 ROW_KEYS += ["data.pixels", "data.pixel_range", "data.rename", "data.columns", "data.parts", "data.legend"]
 ROW_KEYS += ["data.group_pattern", "data.min_domain_size", "data.small_domains"]
+ROW_KEYS += ["data.fit", "data.multilabel", "data.separator", "model.init", "train.select_by", "train.full_weight_at"]
 NO_SETTING = (MAY_CHANGE - {"train.steps"}) | {"seed", "data.target", "train.log_every"}
 
 
@@ -39,7 +40,7 @@ class RunGroup:
         by_target = _grouped(self.runs, lambda run: run.target).values()
         return [key for key in _setting_keys(self.runs[0]) if any(_varies(key, runs) for runs in by_target)]
 
-    def chosen(self, target: str, by: str = "val_accuracy") -> dict[int, Run]:
+    def chosen(self, target: str, by: str = "val_score") -> dict[int, Run]:
         """Each seed's best run. A seed with an unfinished run is left out, because that run might have won."""
         runs = [run for run in self.runs if run.target == target]
         wanted = set(map(_setting, runs))
@@ -50,7 +51,9 @@ class RunGroup:
                 if run.keys["seed"] == seed and run.result:
                     finished[_setting(run)] = run
             if finished and set(finished) == wanted:
-                chosen[seed] = max((finished[setting] for setting in sorted(finished)), key=lambda run: run.result[by])
+                in_order = (finished[setting] for setting in sorted(finished))
+                # An older run has no score, and selected by accuracy.
+                chosen[seed] = max(in_order, key=lambda run: run.result.get(by, run.result["val_accuracy"]))
         return chosen
 
 

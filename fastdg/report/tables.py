@@ -11,9 +11,11 @@ from fastdg.report.caveats import in_words, of_chosen_runs, of_comparison
 from fastdg.report.published import published
 from fastdg.report.runs import NO_TARGET
 from fastdg.report.study import RunGroup, Study
+from fastdg.results.formats import POOLED_FIGURES
 
 SHOWN_CHOICES = ("model.name", "model.tune", "train.steps", "probe.images")  # of those that `auto` makes
 OUT_OF_DOMAIN, IN_DOMAIN = "out of domain", "in domain"
+POOLED_MEASURES = {f"{OUT_OF_DOMAIN}, {words}": name for name, words in POOLED_FIGURES.items()}
 
 
 @dataclass(frozen=True)
@@ -109,7 +111,7 @@ class Table:
 
 
 def tables(studies: list[Study], oracle: bool) -> list[Table]:
-    measures = OUT_OF_DOMAIN, IN_DOMAIN
+    measures = OUT_OF_DOMAIN, IN_DOMAIN, *POOLED_MEASURES
     made = [table for study in studies for measure in measures if (table := _table(study, measure, oracle))]
     summaries = [_summary([table for table in made if table.measure == measure]) for measure in measures]
     return [*filter(None, summaries), *made]
@@ -117,14 +119,19 @@ def tables(studies: list[Study], oracle: bool) -> list[Table]:
 
 def _table(study: Study, measure: str, oracle: bool) -> Table | None:
     in_domain = measure == IN_DOMAIN
-    field = "val_accuracy" if in_domain else "target_accuracy"
+    figure = POOLED_MEASURES.get(measure, "accuracy")
+    field = f"val_{figure}" if in_domain else f"target_{figure}"
+    results = [run.result for run in study.runs if run.result and run.result["target"]]
+    is_wanted = any(result.get("selected_by") == figure for result in results)
+    if measure in POOLED_MEASURES and not (is_wanted and all(field in result for result in results)):
+        return None
     # A run on all the domains is not part of the leave-one-out average.
     held_out = [target for target in study.targets if target != NO_TARGET]
     if not (held_out or in_domain):
         return None
     targets = held_out or [NO_TARGET]
 
-    def scores(group: RunGroup, by: str = "val_accuracy") -> list[SeedScores]:
+    def scores(group: RunGroup, by: str = "val_score") -> list[SeedScores]:
         trained_on = group.runs[0].keys["data.sources"] or ()  # such a domain is never this group's target
         found = []
         for target in targets:
@@ -142,10 +149,11 @@ def _table(study: Study, measure: str, oracle: bool) -> Table | None:
     rows = []
     for group in study.groups:
         erm = study.baseline(group)
-        best = average(scores(group, by="target_accuracy")) if oracle and not in_domain else None
-        in_paper, by_column = published(study, group, in_domain), [caveats(group, target) for target in targets]
+        best = average(scores(group, by=field)) if oracle and not in_domain else None
+        in_paper = None if measure in POOLED_MEASURES else published(study, group, in_domain)
+        by_column = [caveats(group, target) for target in targets]
         rows.append(TableRow(group.name, scores(group), scores(erm) if erm else None, best, in_paper, by_column))
-    is_first = not (in_domain and held_out)
+    is_first = measure == (OUT_OF_DOMAIN if held_out else IN_DOMAIN)
     explanations = _explanations(study, rows, targets) if is_first else []
     return Table(study.name, measure, targets, rows, explanations, everywhere + in_words(of_runs))
 
@@ -192,8 +200,9 @@ def _explanations(study: Study, rows: list[TableRow], targets: list[str]) -> lis
         if chosen := _chosen_by_auto(group):
             notes.append(f"{group.name}: auto chose {chosen}.")
         runs = [run for target in targets for run in group.chosen(target).values()]
-        if probes := sum(run.result.get("selected_step") == 0 for run in runs):
-            notes.append(f"{group.name}: in {probes} of {len(runs)} runs the model is the probe, with no tuning.")
+        if untuned := sum(run.result.get("selected_step") == 0 for run in runs):
+            start = "the probe" if runs[0].keys["probe.enabled"] else "that of model.init"
+            notes.append(f"{group.name}: in {untuned} of {len(runs)} runs the model is {start}, with no tuning.")
     if any(row.oracle for row in rows):
         notes.append("The oracle chooses those settings by the target's accuracy. It is a bound, and not a result.")
     if any(row.published for row in rows):

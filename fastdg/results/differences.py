@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from fastdg.config.checks import KEYS
+from fastdg.config.sizing import AUTO, AUTO_KEYS
 
 # These say where and how fast a run computes, not what. A resumed job may need others, on another node.
 MAY_CHANGE = frozenset(
@@ -15,7 +16,9 @@ MAY_CHANGE = frozenset(
 
 
 def changed_keys(old: Mapping[str, Any], new: Mapping[str, Any]) -> str:
-    """A key that the old run's release did not have had its default's effect."""
-    old = {key: item.default for key, item in KEYS.items()} | dict(old)
+    """A key that the old run's release did not have had its default's effect, which `auto` then keeps."""
+    old = {
+        key: AUTO if new.get(key) == AUTO and key in AUTO_KEYS else item.default for key, item in KEYS.items()
+    } | dict(old)
     changed = [key for key in new if key not in MAY_CHANGE and old[key] != new[key]]
     return "; ".join(f"{key}={old[key]} there, {new[key]} here" for key in changed)

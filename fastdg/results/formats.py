@@ -14,10 +14,15 @@ from fastdg.config.loading import RUN_HEADER
 from fastdg.config.sizing import AUTO_KEYS
 
 RESULT_FORMAT = 1
+ADAPTATION_FORMAT = 1
 FOLDER_FORMAT = 1  # of config.yaml, metrics.jsonl and skipped.jsonl
 CONFIG_HEADER = f"{RUN_HEADER}\n".encode()  # it marks the folder as ours
 CHOSEN_HEADER = "# auto chose:"  # a line of config.yaml, which goes on with those keys
 BEFORE_RETRAINING = "before-retraining"  # inside a run with train.retrain=true: the run that selected its step
+ADAPTATION = "adaptation.json"  # in the folder that `fastdg adapt` writes
+# result.json has these for `val_` and `target_`, as far as they apply.
+POOLED_FIGURES = {"balanced_accuracy": "balanced accuracy", "macro_f1": "macro F1"}
+POOLED_FIGURES["mean_average_precision"] = "mean average precision"
 
 
 def check_format(path: Path, found: int, newest_known: int) -> None:

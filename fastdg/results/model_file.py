@@ -3,6 +3,7 @@
 import hashlib
 import json
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -19,7 +20,9 @@ from fastdg.config import Config, load_config
 from fastdg.config.checks import KEYS, flatten
 from fastdg.config.presets import Settings
 from fastdg.config.schema import ModelConfig
+from fastdg.data.frame import Frame
 from fastdg.data.synthetic import ROOT_NAME
+from fastdg.evaluation.calibration import Calibration
 from fastdg.models.classifier import Classifier, Normalize
 from fastdg.models.transforms.lora import clear_adapters, merged_state
 from fastdg.results.formats import check_format
@@ -27,17 +30,18 @@ from fastdg.results.images import Stored
 from fastdg.results.run_folder import MODEL_FILE, RunFolder
 from fastdg.runtime.precision import DTYPES
 
-FORMAT = 1
+FORMAT = 2
+PLAIN_FORMAT = 1  # of a model with one label and a squashed square, which an earlier fastdg uses rightly
 
 
-def origin(untrained: Classifier, config: Config, fingerprints: Mapping[str, str], precision: str) -> dict[str, Any]:
+def origin(untrained: Classifier, config: Config, seen: Mapping[str, Any], precision: str) -> dict[str, Any]:
     """The metadata's `training`: what a model started from, and what it saw."""
     keys = {key: value for key, value in flatten(asdict(config)).items() if key.startswith("data.") or key == "seed"}
     if config.data.root not in (None, ROOT_NAME):
         keys["data.root"] = str(user_path(str(config.data.root)).absolute())
     return {
         "keys": keys,
-        **fingerprints,
+        **seen,
         "initial_weights": _digest(untrained.parameters()),
         "retrained": config.train.retrain,
         "precision": precision,
@@ -56,21 +60,35 @@ def _digest(tensors: Iterable[Tensor]) -> str:
     return digest.hexdigest()[:16]
 
 
-def serialize_model(model: Classifier, step: int, pixels: str, training: dict[str, Any]) -> bytes:
+def serialize_model(
+    model: Classifier, step: int, pixels: str, training: dict[str, Any], calibration: Calibration | None = None
+) -> bytes:
     mean, std = ([round(v, 7) for v in t.flatten().tolist()] for t in (model.normalize.mean, model.normalize.std))
     preprocessing = {"pixels": pixels, "image_size": model.image_size, "resize": "bilinear", "mean": mean, "std": std}
     if pixel_range := training.get("keys", {}).get("data.pixel_range"):
         preprocessing["pixel_range"] = pixel_range
+    preprocessing["fit"] = model.fit
     described = {
-        "fastdg_format": FORMAT,
+        "fastdg_format": format_for(model),
         "step": step,
         "classes": model.classes,
         "feature_scale": model.config.feature_scale,
         "training": training,
         "preprocessing": preprocessing,
+        "multilabel": model.multilabel,
     }
+    if calibration:
+        described["calibration"] = asdict(calibration)
     metadata = {"format": "pt", "model": model.config.name} | {k: json.dumps(v) for k, v in described.items()}
     return save(named_weights(model), metadata)
+
+
+def format_for(model: Classifier) -> int:
+    return PLAIN_FORMAT if frame_of(model).is_squashed_square and not model.multilabel else FORMAT
+
+
+def frame_of(model: Classifier) -> Frame:
+    return Frame.of(model.image_size, model.fit)
 
 
 def named_weights(model: Classifier) -> dict[str, Tensor]:
@@ -97,9 +115,11 @@ def load(run: str | Path, device: str | torch.device = "cpu") -> Classifier:
         device: Where to put the model.
 
     Returns:
-        An `nn.Module` in eval mode. It takes RGB images `[N, 3, S, S]`, as floats from 0 to 1 or as uint8, normalises
-            them and gives logits. Its `image_size` is S, `classes` names the logits, and `pixels` and `pixel_range`
-            are the `data.` keys of those names that it was trained with.
+        An `nn.Module` in eval mode. It takes RGB images `[N, 3, H, W]`, as floats from 0 to 1 or as uint8, normalises
+            them and gives logits. `classes` names the logits. `image_size`, `fit`, `pixels`, `pixel_range` and
+            `multilabel` are the `data.` keys of those names that it was trained with. Divide the logits by its
+            `temperature` for a calibrated confidence. With several labels, `thresholds` has the logit from which each
+            class is present. Those two are `None` if the model has not been calibrated.
     """
     path = model_path(run)
     metadata = _metadata(path)
@@ -109,6 +129,9 @@ def load(run: str | Path, device: str | torch.device = "cpu") -> Classifier:
     model.normalize = Normalize(preprocessing["mean"], preprocessing["std"])
     model.pixels = preprocessing.get("pixels", "plain")
     model.pixel_range = preprocessing.get("pixel_range")
+    model.fit, model.multilabel = preprocessing.get("fit", "squash"), json.loads(metadata.get("multilabel", "false"))
+    if calibration := stored_calibration(path):
+        model.temperature, model.thresholds = calibration.temperature, calibration.thresholds
     restore_weights(model, path.read_bytes())
     return model.to(device).eval()
 
@@ -129,6 +152,25 @@ def training_settings(run: str | Path) -> tuple[Settings, Stored]:
 
 def stored_origin(run: str | Path) -> dict[str, Any]:
     return dict(json.loads(_metadata(model_path(run)).get("training", "{}")))
+
+
+def stored_calibration(run: str | Path) -> Calibration | None:
+    stored = _metadata(model_path(run)).get("calibration")
+    return Calibration.of_json(json.loads(stored)) if stored else None
+
+
+def stored_step(run: str | Path) -> int:
+    return int(_metadata(model_path(run))["step"])
+
+
+def stored_name(run: str | Path) -> str:
+    return _metadata(model_path(run))["model"]
+
+
+def is_fastdg_model(path: str | Path) -> bool:
+    with suppress(UserError):
+        return bool(_metadata(user_path(path)))
+    return False
 
 
 def stored_precision(run: str | Path) -> str:

@@ -16,7 +16,7 @@ from fastdg.common.atomic import write_atomically, writing
 from fastdg.common.errors import UserError, listed
 from fastdg.common.text import parse_json
 from fastdg.config import Config, load_config, to_yaml
-from fastdg.config.checks import flatten
+from fastdg.config.checks import KEYS, flatten
 from fastdg.config.presets import Settings
 from fastdg.config.sizing import FROM_STEPS
 from fastdg.results.checkpoints import Checkpoint, Checkpoints
@@ -29,6 +29,7 @@ from fastdg.results.formats import (
     RESULT_FORMAT,
     check_format,
     chosen_keys,
+    stored_keys,
 )
 from fastdg.results.images import Images, is_of_first_release
 
@@ -77,10 +78,10 @@ class RunFolder:
         if not (saved or self.model.exists()):
             first_run = RunFolder(self.path / BEFORE_RETRAINING)
             return first_run.earlier_choices(config) if config.train.retrain and first_run.path.is_dir() else None
-        if not set(config.unsized) <= set(chosen_keys(self.path)):
+        keys = saved["config"] if saved else stored_keys(self.path) or {}
+        if not keys or not set(config.unsized) & set(keys) <= set(chosen_keys(self.path)):
             return None
-        keys = saved["config"] if saved else flatten(asdict(load_config(self.config)))
-        return {key: keys[key] for key in config.unsized}
+        return {key: keys.get(key, KEYS[key].default) for key in config.unsized}  # its release may not have had a key
 
     def earlier_reading(self) -> str:
         """What the first release took this run's data to be, if it began the run. It misread some layouts."""

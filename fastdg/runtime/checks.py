@@ -3,6 +3,8 @@
 import torch
 from torch import Tensor
 
+from fastdg.config.schema import Size, as_shape
+
 
 def agree(ours: Tensor, reference: Tensor, tolerance: float) -> bool:
     """Whether the difference is within that fraction of the reference's norm. What is not finite must match exactly."""
@@ -21,9 +23,9 @@ def spoil_free_memory(device: torch.device) -> None:
         torch.full((min(free, torch.cuda.mem_get_info(device)[0] // 2),), 255, dtype=torch.uint8, device=device)
 
 
-def trial_images(count: int, size: int, seed: int = 0) -> Tensor:
+def trial_images(count: int, size: Size, seed: int = 0) -> Tensor:
     """Blotches of colour with some grain, on the host. Pure noise would give every image the same features."""
-    generator = torch.Generator().manual_seed(seed)
-    blotches = torch.nn.functional.interpolate(torch.rand(count, 3, 5, 5, generator=generator), size, mode="bilinear")
-    grain = torch.randint(32, (3, size, size), generator=generator, dtype=torch.uint8)
+    generator, shape = torch.Generator().manual_seed(seed), as_shape(size)
+    blotches = torch.nn.functional.interpolate(torch.rand(count, 3, 5, 5, generator=generator), shape, mode="bilinear")
+    grain = torch.randint(32, (3, *shape), generator=generator, dtype=torch.uint8)
     return (224 * blotches).to(torch.uint8) + grain

@@ -82,7 +82,12 @@ def _product(source: str, grid: Grid, known: dict[str, list[str]]) -> Iterator[d
             raise UserError(f"{data.root} has no domain to hold out. Add data.target=null to sweep without a target.")
         for name in targets:
             plain = "," not in name and name[0] not in "[{" and name.lower() != "null"
-            yield settings | {"data.target": name if plain else "['{}']".format(name.replace("'", "''"))}
+            yield settings | {"data.target": name if plain else as_list([name])}
+
+
+def as_list(names: list[str]) -> str:
+    """As the command line takes it, whatever the names hold."""
+    return "[{}]".format(",".join("'{}'".format(name.replace("'", "''")) for name in names))
 
 
 def finished_on_this_data(runs: list[PlannedRun], jobs: list[Job]) -> set[str]:

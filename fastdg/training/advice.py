@@ -6,6 +6,7 @@ from fastdg.config import Config
 from fastdg.config.sizing import FROM_STEPS
 from fastdg.models.backbones import has_pretrained_weights
 from fastdg.models.rates import RUINOUS, suited_rate
+from fastdg.results.model_file import is_fastdg_model
 from fastdg.training.learner import has_teacher
 
 log = logging.getLogger(__name__)
@@ -15,8 +16,14 @@ MOST_UNTRAINED = 0.05  # of the teacher's final weights, the share that may stil
 
 def advise(config: Config) -> None:
     steps, decay, sfa = config.train.steps, config.teacher.decay, config.sfa
+    if isinstance(file := config.model.pretrained, str) and is_fastdg_model(file):
+        log.warning(
+            "model.pretrained takes only the backbone, and drops the trained head. model.init=%s keeps it", file
+        )
     if not steps:
         return
+    if config.swad.enabled and config.train.select_by != "accuracy" and "train.select_by" not in config.chosen:
+        log.warning("SWAD follows the validation loss, so train.select_by does not choose its steps")
     _check_rate(config)
     untrained = decay ** (steps - 1)
     if (has_teacher(config, "label") or has_teacher(config, "domain")) and untrained > MOST_UNTRAINED and decay:
@@ -35,7 +42,7 @@ def advise(config: Config) -> None:
         log.warning("sfa.warmup=%d covers all %d steps, so SFA never starts. Lower sfa.warmup", sfa.warmup, steps)
     elif sfa.enabled and sfa.adaptive and sfa.warmup + sfa.update_every > steps:
         log.warning("the run ends before sfa.update_every=%d batches have given ξ a covariance", sfa.update_every)
-    if sfa.enabled and not config.model.pretrained and config.model.feature_scale is None:
+    if sfa.enabled and not (config.model.pretrained or config.model.init) and config.model.feature_scale is None:
         log.warning("from random weights, SFA can collapse unless the feature is normalised. Set model.feature_scale=8")
 
 

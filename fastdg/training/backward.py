@@ -49,7 +49,7 @@ def backward(
 
     `views` are the two that `images` were chosen from. `start` is what the classifier's frozen part gave for them.
     """
-    batch = samples(learner.task, plan)
+    batch = samples(learner.task, plan, learner.model.multilabel)
     images, labels = learner.objective.mix(images, batch)
     _check_mixed(learner, images, labels, plan)
     inputs = images if start is None or learner.task == "domain" else start
@@ -62,10 +62,10 @@ def backward(
     return {prefix + name: value for name, value in losses.items()}
 
 
-def samples(task: Task, plan: Plan) -> Samples:
+def samples(task: Task, plan: Plan, multilabel: bool = False) -> Samples:
     domains = torch.arange(plan.shard.total, device=plan.labels.device) // plan.per_domain
     labels = plan.shard.gather(plan.labels) if task == "label" else domains
-    return Samples(plan.step, labels, domains, plan.per_domain, plan.rng, plan.shard)
+    return Samples(plan.step, labels, domains, plan.per_domain, plan.rng, plan.shard, multilabel)
 
 
 @dataclass(frozen=True)
@@ -181,7 +181,7 @@ class _Backward:
             z_hat = learner.sfa(z, _classes(part.labels), noise, None if counts_at_once else set_aside)
             with tracked("forward"):
                 pooled = learner.passes.above([z_hat, *around], self._at_layer, noisy=True)
-        sfa_loss = noisy_loss(head(self._to_head(pooled)), part.labels, learner.config.sfa.gamma)
+        sfa_loss = noisy_loss(head(self._to_head(pooled)), part.labels, learner.config.sfa.gamma, self.batch.multilabel)
         return Forward(features, sfa_loss, miro_term, [] if self.is_repeat else set_aside)
 
     def _miro(self, inputs: Tensor, tapped: Tapped) -> Losses:
@@ -258,5 +258,5 @@ def _logged(loss: Tensor, terms: dict[str, Tensor]) -> Losses:
 
 
 def _classes(labels: Tensor) -> Tensor:
-    """For ξ, a blend belongs to its larger part."""
+    """For ξ, a blend belongs to its larger part. A run with several labels has no ξ."""
     return labels.argmax(dim=1) if labels.ndim > 1 else labels

@@ -8,6 +8,7 @@ from safetensors.torch import load as deserialize
 
 from fastdg.evaluation import Evaluation
 from fastdg.methods.wise import blend
+from fastdg.results.formats import POOLED_FIGURES
 from fastdg.results.model_file import named_weights, set_weights
 from fastdg.training.output import Output
 from fastdg.training.trainer import Trainer, Validate
@@ -24,8 +25,7 @@ def select_final_model(
 
     def select(step: int) -> None:
         # After retraining, the only honest validation figures are from before those images were trained on.
-        validation = Evaluation(earlier["val_by_domain"], math.nan, earlier["val_by_class"]) if earlier else validate()
-        output.save_model(selection.take(step, validation))
+        output.save_model(selection.take(step, _validation_of(earlier) if earlier else validate()))
 
     if earlier:
         selection.probe_accuracy = earlier.get("probe_val_accuracy")
@@ -37,9 +37,16 @@ def select_final_model(
     if initial and trainer.config.wise.enabled:
         set_weights(model, blend(initial, deserialize(selection.file), trainer.config.wise.alpha))
         select(selection.step)
-    if initial and selection.is_below_probe:
-        log.info("the probe is better on source validation than the averaged model, so it is kept instead")
+    if initial and selection.is_below_start:
+        start = "the probe" if trainer.config.probe.enabled else "model.init"
+        log.info("%s is better on source validation than the averaged model, so it is kept instead", start)
         set_weights(model, initial)
         select(0)
         return None
     return span
+
+
+def _validation_of(result: dict[str, Any]) -> Evaluation:
+    figures = {name: result[f"val_{name}"] for name in POOLED_FIGURES if f"val_{name}" in result}
+    score = result.get("val_score", result["val_accuracy"])
+    return Evaluation(result["val_by_domain"], math.nan, result["val_by_class"], figures, score)

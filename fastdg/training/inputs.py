@@ -1,12 +1,13 @@
 """A run's data: finds it, loads it, and keeps the account of the files that are left out."""
 
 import logging
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import asdict, dataclass, replace
 from importlib.metadata import version
 from typing import Any
 
+import numpy as np
 from torch import Tensor
 
 from fastdg.common.errors import UserError
@@ -26,9 +27,13 @@ from fastdg.data.loading.loader import Loader, Source
 from fastdg.data.split import Split, split_index
 from fastdg.data.synthetic import data_root
 from fastdg.evaluation import Evaluation, Evaluator, at_one_size
+from fastdg.evaluation.calibration import SOURCE_VALIDATION, Calibration, calibrate
+from fastdg.evaluation.criterion import Criterion
 from fastdg.models.inference import for_inference
 from fastdg.models.transforms.cutting import POOLED
 from fastdg.results.images import Images
+from fastdg.results.initial import domains_seen, of_init
+from fastdg.results.model_file import stored_origin
 from fastdg.results.run_folder import RunFolder
 from fastdg.results.skipped import lost_on_the_way, read_skipped, write_skipped
 from fastdg.runtime.ranks import Ranks
@@ -48,11 +53,20 @@ class Inputs:
     images: Images
     caveats: list[Caveat]  # those that are known before training
 
+    def seen(self) -> dict[str, Any]:
+        """What the model will have been trained on, for its file."""
+        seen: dict[str, Any] = {**self.images.fingerprints, "domains_seen": list(self.split.train)}
+        if init := self.config.model.init:
+            seen["domains_seen"] = sorted({*self.split.train, *domains_seen(init)})
+            seen["saw_unlabelled"] = bool(stored_origin(init).get("saw_unlabelled"))
+        return seen
+
 
 def find_inputs(config: Config, folder: RunFolder, ranks: Ranks) -> Inputs:
     index = ranks.from_first(lambda: _checked_index(config.data, folder))
     config, split = choose(config, index, folder, ranks) if is_left_to_the_run(config) else _sized(config, index)
-    images, caveats = Images(index, config.data), of_data(index, split)
+    images = Images(index, config.data)
+    caveats = of_data(index, split) + ranks.from_first(lambda: list(of_init(config, split, images.fingerprints)))
     warn_of(caveats)
     if ranks.first and (saved := folder.checkpoints.newest_values()):
         images.warn_if_unsure(saved)
@@ -107,7 +121,8 @@ class Loaders:
             source = self._stored(frozen) if frozen.cuts.end == POOLED else self._features(frozen)
         self._evaluator = Evaluator(index, inputs.split, source, trainer.inference_batch, runtime, check_signals)
         cache_bytes = None if config.cache_gb is None else config.cache_gb * 1e9
-        self._cached = replace(self._evaluator, loader=CachedLoader(source, cache_bytes))
+        criterion = Criterion(inputs.config.train.select_by, inputs.config.train.full_weight_at)
+        self._cached = replace(self._evaluator, loader=CachedLoader(source, cache_bytes), criterion=criterion)
         model = frozen.above(trainer.final_model) if frozen else trainer.final_model
         self._model = for_inference(model, runtime, trainer.inference_batch)
 
@@ -118,12 +133,16 @@ class Loaders:
             yield batch
             self._check_signals()
 
-    def validate(self) -> Evaluation:
-        return self._cached(self._model, self._inputs.split.validation)
+    def validate(self, thresholds: Sequence[float] | None = None) -> Evaluation:
+        return replace(self._cached, thresholds=thresholds)(self._model, self._inputs.split.validation)
 
-    def measure_on_target(self) -> Evaluation | None:
+    def calibrate(self) -> Calibration:
+        rows = np.concatenate(list(self._inputs.split.validation.values()))
+        return calibrate(self._cached, self._model.features, self._trainer.final_model.head, rows, SOURCE_VALIDATION)
+
+    def measure_on_target(self, thresholds: Sequence[float] | None) -> Evaluation | None:
         target = self._inputs.split.target
-        return self._evaluator(self._model, target) if target else None
+        return replace(self._evaluator, thresholds=thresholds)(self._model, target) if target else None
 
     def pooled_features(self, rows: Ints) -> tuple[Tensor, Tensor]:
         """Whether each image could be read, and its features. Call it only before the backbone has trained."""
@@ -147,6 +166,7 @@ class Loaders:
         trainer, config = self._trainer, self._inputs.config
         made_by = [config.model.name, trainer.pretrained, trainer.runtime.precision, trainer.runtime.device_name()]
         made_by += [repr([config.data.image_size, config.data.pixels, config.data.pixel_range]), self._images.name]
+        made_by += [] if config.data.fit == "squash" else [config.data.fit]
         made_by += [version(library) for library in ("torch", "timm")]
         width = trainer.final_model.head.in_features
         return StoredFeatures(self._features(network), self._inputs.index, width, made_by)

@@ -24,6 +24,7 @@ from fastdg.models.transforms.synced_norm import synchronize_bn
 from fastdg.models.transforms.tuning import tune
 from fastdg.models.transforms.unstriding import unstride_narrow_convolutions
 from fastdg.results.checkpoints import tensors_under
+from fastdg.results.initial import classifier_from_run
 from fastdg.runtime.device import Runtime
 from fastdg.runtime.ranks import Ranks
 from fastdg.training.frozen import find_cuts
@@ -144,8 +145,12 @@ def _classifier(task: Task, config: Config, split: Split, ranks: Ranks) -> Class
     else:
         settings, classes, key = domain_model_config(config), list(split.train), "dcaug.domain_pretrained"
     if not ranks.first:
-        settings = replace(settings, pretrained=False)
-    model = Classifier(settings, classes, config.data.image_size, key)
+        settings = replace(settings, pretrained=False, init=None)
+    if settings.init:
+        model = classifier_from_run(config, classes)
+    else:
+        model = Classifier(settings, classes, config.data.image_size, key)
+    model.fit, model.multilabel = config.data.fit, config.data.multilabel and task == "label"
     tune(model, config.lora)
     ranks.copy_from_first(model.state_dict().values())
     synchronize_bn(model, ranks)

@@ -81,6 +81,7 @@ class Metrics:
         if not math.isfinite(scores.loss):
             raise _diverged("validation loss", scores.loss, step)
         line = {"step": step, "val_accuracy": scores.accuracy, "val_loss": scores.loss}
+        line |= {f"val_{name}": value for name, value in scores.figures.items()} | {"val_score": scores.score}
         self.lines.append(line | {"val_by_domain": scores.by_domain})
         return self.lines[-1]
 

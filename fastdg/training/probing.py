@@ -5,10 +5,12 @@ from collections.abc import Callable
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from fastdg.data.index import Index, Ints
 from fastdg.data.split import Split
+from fastdg.data.stratified import strata_of
 from fastdg.methods.probe import fit_probe
 from fastdg.training.trainer import Trainer
 
@@ -19,17 +21,28 @@ PooledFeatures = Callable[[Ints], tuple[Tensor, Tensor]]
 
 
 def probe(trainer: Trainer, index: Index, split: Split, pooled_features: PooledFeatures) -> None:
-    """Each source domain counts the same, as it does in a step. The images are whole, with no augmentation."""
+    """Each image counts as much as it does in the steps. The images are whole, with no augmentation."""
     config, head = trainer.config.probe, trainer.learners["label"].for_inference(averaged=False).head
     rows = probed_rows(index, split, config.images)
     log.info("fitting a linear probe on %s images", f"{len(rows):,}")
     is_read, pooled = pooled_features(rows)
     read = np.flatnonzero(is_read.cpu().numpy())
     rows, pooled = rows[read], pooled[torch.from_numpy(read)]
-    _, domain, sizes = np.unique(index.domain[rows], return_inverse=True, return_counts=True)
-    weights = torch.from_numpy(1 / (len(sizes) * sizes[domain])).to(pooled)
-    labels = torch.from_numpy(split.label[rows]).to(pooled.device)
-    trainer.start_from(*fit_probe(head.prepare(pooled), labels, weights, len(split.classes), config.l2))
+    weights = torch.from_numpy(chances(index, rows, trainer.config.data.balance == "classes")).to(pooled)
+    labels = torch.from_numpy(split.labels_of(rows)).to(pooled.device)
+    start = head.linear() if trainer.config.model.init else None
+    trainer.start_from(*fit_probe(head.prepare(pooled), labels, weights, len(split.classes), config.l2, start))
+
+
+def chances(index: Index, rows: Ints, is_balanced: bool) -> NDArray[np.float64]:
+    """How likely a step is to draw each image: first its domain, then its class if those are balanced, then itself."""
+    domain, chance = index.domain[rows], np.zeros(len(rows))
+    for number in (domains := np.unique(domain)):
+        own = rows[domain == number]
+        classes = index.rarest_class(own) if is_balanced else np.zeros(len(own), int)
+        _, which, sizes = np.unique(classes, return_inverse=True, return_counts=True)
+        chance[domain == number] = 1 / (len(domains) * len(sizes) * sizes[which])
+    return chance
 
 
 def probed_rows(index: Index, split: Split, most: int | None) -> Ints:
@@ -38,7 +51,7 @@ def probed_rows(index: Index, split: Split, most: int | None) -> Ints:
     if most is None or most >= len(rows):
         return rows
     contents = index.headers["content"][rows]
-    strata = index.domain[rows] * np.int64(len(split.classes)) + split.label[rows]
+    strata = strata_of(index, rows)
     order = np.lexsort((contents, strata))
     turn = np.arange(len(rows)) - np.searchsorted(strata[order], strata[order])
     return np.sort(rows[order[np.lexsort((contents[order], turn))[:most]]])

@@ -23,6 +23,7 @@ from fastdg.runtime.device import choose_runtime
 from fastdg.runtime.ranks import ALONE, Ranks
 from fastdg.runtime.signals import Listener
 from fastdg.training.advice import advise
+from fastdg.training.calibrating import calibrate_final_model
 from fastdg.training.callbacks import Callbacks
 from fastdg.training.capture import capture
 from fastdg.training.final_model import select_final_model
@@ -111,9 +112,11 @@ def _train(inputs: Inputs, process: Process, earlier: Result | None) -> Result:
                 trainer.fit(batches, None if earlier else loaders.validate, output)
             how["images_per_second"] = trainer.metrics.throughput.rate()
             how["averaged_steps"] = select_final_model(trainer, loaders.validate, output, earlier)
-            # The target is decoded for the first time here, with the choice made and the saved model read back.
             restore_weights(trainer.final_model, trainer.selection.file)
-            on_target = loaders.measure_on_target()
+            calibration = calibrate_final_model(inputs, trainer, loaders, output)
+            how["temperature"] = calibration and calibration.temperature
+            # The target is decoded for the first time here, with every choice made and the saved model read back.
+            on_target = loaders.measure_on_target(calibration.thresholds if calibration else None)
             loaders.skipped.collect()
         except Stopped as stop:
             loaders.skipped.collect()
@@ -133,7 +136,7 @@ def _build_trainer(inputs: Inputs, ranks: Ranks, earlier: Result | None) -> Trai
     runtime = choose_runtime(inputs.config.train, ranks, began_in)
     if runtime.device.type == "cpu":
         keep_freed_memory()
-    trainer = Trainer(inputs.config, inputs.split, runtime, inputs.images.fingerprints)
+    trainer = Trainer(inputs.config, inputs.split, runtime, ranks.from_first(inputs.seen))
     if earlier:
         trainer.last_step = earlier["selected_step"]
     rehearse(trainer)

@@ -3,6 +3,7 @@
 import json
 import math
 from collections.abc import Callable, Iterable, Mapping
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -34,7 +35,7 @@ from fastdg.training.scoring import build_dcaug, build_scorers
 from fastdg.training.selection import Selection
 from fastdg.training.step import step
 
-BEFORE_PROBE = -1  # as the last step evaluated
+BEFORE_START = -1  # as the last step evaluated
 
 Validate = Callable[[], Evaluation]
 Replay = Callable[[Tensor, Plan], Totals]
@@ -43,9 +44,8 @@ Replay = Callable[[Tensor, Plan], Totals]
 class Trainer:
     """Every rank has one, and they all hold the same state."""
 
-    def __init__(
-        self, config: Config, split: Split, runtime: Runtime, fingerprints: Mapping[str, str] | None = None
-    ) -> None:
+    def __init__(self, config: Config, split: Split, runtime: Runtime, seen: Mapping[str, Any] | None = None) -> None:
+        """`seen` is what the model's file will say of its data."""
         self.config, self.runtime = config, runtime
         self.shard = runtime.ranks.shard(config.data.batch_per_domain * len(split.train))
         check_memory(config, self.shard, runtime.device)
@@ -75,12 +75,15 @@ class Trainer:
         self.graphs: dict[Phase, Replay] = {}  # `capture` fills it
 
         self.step = 0  # the last step trained
-        self.evaluated = BEFORE_PROBE if config.probe.enabled else 0  # and the last one evaluated. A probe is step 0
+        has_trained_head = config.probe.enabled or config.model.init  # which is evaluated as step 0
+        self.evaluated = BEFORE_START if has_trained_head else 0  # the last step evaluated
         self.last_step = config.train.steps
         self.metrics = Metrics(Choices(config, list(split.train), list(hooks.operations)), runtime)
-        began_as = origin(classifier.model, config, fingerprints or {}, runtime.precision)
+        began_as = origin(classifier.model, config, seen or {}, runtime.precision)
         self.selection = Selection(self.final_model, config.data.pixels, began_as)
         self.start: dict[str, Tensor] = {}  # the model before its backbone trained, if the run needs that at its end
+        if config.model.init and (config.wise.enabled or self.swad):
+            self._keep_start()
         # A checkpoint holds neither frozen weights nor MIRO's copy of the backbone, so a resume needs the same again.
         self._needs_pretrained = bool(classifier.model.frozen_tensors) or config.miro.enabled
         self.pretrained = pretrained_digest(classifier.model) if self._needs_pretrained or config.probe.enabled else ""
@@ -88,7 +91,7 @@ class Trainer:
 
     @property
     def needs_probe(self) -> bool:
-        return (self.step, self.evaluated) == (0, BEFORE_PROBE)
+        return self.config.probe.enabled and (self.step, self.evaluated) == (0, BEFORE_START)
 
     @torch.no_grad()
     def start_from(self, weight: Tensor, bias: Tensor) -> None:
@@ -181,7 +184,8 @@ class Trainer:
             self.evaluated = self.step
             output.add_line(line)
             if self.step == 0:
-                self.selection.probe_accuracy = scores.accuracy
+                self.selection.start_score = scores.score
+                self.selection.probe_accuracy = scores.accuracy if self.config.probe.enabled else None
             elif self.swad:
                 self.swad.observe(scores.loss)
             if self.selection.is_beaten_by(scores):
@@ -205,8 +209,10 @@ class Trainer:
     def resume(self, checkpoint: Checkpoint) -> None:
         values = checkpoint.values
         if values.get("pretrained", self.pretrained) != self.pretrained:
+            model = self.config.model
+            source = f"model.init={model.init}" if model.init else f"model.pretrained={model.pretrained}"
             raise UserError(
-                f"the weights of model.pretrained={self.config.model.pretrained} are not those that this run began "
+                f"the weights of {source} are not those that this run began "
                 "with, and its checkpoint holds only what trains. Put those weights back, or choose another `out`."
             )
         files = {name: file.numpy().tobytes() for name, file in tensors_under("files/", checkpoint.tensors).items()}
@@ -248,7 +254,10 @@ class Trainer:
         """Before the first step, because a check reads from the device."""
         used = {}
         if self.dcaug:
-            used["select"] = self.dcaug.own_reward is None and dcaug.uses_kernel(self.runtime.device)
+            has_papers_reward = self.dcaug.own_reward is None and not (
+                self.config.data.multilabel and self.dcaug.scores_labels
+            )
+            used["select"] = has_papers_reward and dcaug.uses_kernel(self.runtime.device)
         if self.config.sfa.enabled:
             used["noise"] = sfa.uses_kernel(self.runtime.device)
         return {name: "triton" if triton else "torch" for name, triton in used.items()}

@@ -11,10 +11,12 @@ from PIL import Image, ImageFile, ImageOps
 
 from fastdg.common.errors import UserError
 from fastdg.config.schema import DataConfig
+from fastdg.data.frame import Frame
 from fastdg.data.index.building import build_index
 from fastdg.data.index.headers import Encoding
 from fastdg.data.loading.loader import Loader, choose_backend
-from fastdg.data.loading.requests import Request, evaluation_requests, random_boxes
+from fastdg.data.loading.requests import Request, evaluation_requests
+from fastdg.data.loading.sampling import random_boxes
 from tests.support.images import as_batch, mean_errors, picture
 
 CPU = torch.device("cpu")
@@ -167,12 +169,13 @@ def test_pillow_takes_over_from_a_decoder_that_keeps_failing(digits, monkeypatch
     assert len(caplog.records) == 5 and "Pillow reads every file from here on" in caplog.records[-1].message
 
 
-def test_dali_accepts_the_gpu_graph():
+@pytest.mark.parametrize("frame", [Frame(SIZE, SIZE), Frame(24, 40, "pad")])
+def test_dali_accepts_the_gpu_graph(frame):
     dali = pytest.importorskip("nvidia.dali")
     from fastdg.data.loading.dali_decoder import define_graph
 
     pipeline = dali.Pipeline(8, 1, device_id=None)
-    define_graph(pipeline, lambda: None, SIZE, "mixed")
+    define_graph(pipeline, lambda: None, frame, "mixed")
     assert b"mixed" in pipeline.serialize() and pipeline._graph_outputs[0].device == "gpu"
 
 

@@ -3,16 +3,20 @@ import pytest
 import torch
 from torchvision.transforms import RandomResizedCrop
 
-from fastdg.config.schema import DataConfig
+from fastdg.config.schema import Config, DataConfig
 from fastdg.data.index.building import build_index
-from fastdg.data.loading.requests import random_boxes, training_request
+from fastdg.data.loading.sampling import Sampler, random_boxes
 from fastdg.data.split import split_index
+
+
+def training_request(index, split, seed, step):
+    return Sampler(Config(seed=seed, data=DataConfig(batch_per_domain=8)), index, split).request(step)
 
 
 def test_batches_are_balanced_and_come_from_the_training_parts_alone(digits):
     index = build_index(digits)
     split = split_index(index, DataConfig(target="neon"), 0)
-    rows = np.stack([training_request(index, split, 8, 0.7, 0, step).rows for step in range(1, 200)])
+    rows = np.stack([training_request(index, split, 0, step).rows for step in range(1, 200)])
     assert (index.domain[rows] == np.repeat([0, 2, 3], 8)).all()
     assert set(rows.flat) == set(np.concatenate(list(split.train.values())))
 
@@ -20,7 +24,7 @@ def test_batches_are_balanced_and_come_from_the_training_parts_alone(digits):
 def test_a_batch_is_a_function_of_seed_and_step(digits):
     index = build_index(digits)
     split = split_index(index, DataConfig(target=None), 0)
-    first, again, *others = (training_request(index, split, 8, 0.7, *key) for key in [(1, 2), (1, 2), (2, 1), (1, 3)])
+    first, again, *others = (training_request(index, split, *key) for key in [(1, 2), (1, 2), (2, 1), (1, 3)])
     assert np.array_equal(first.rows, again.rows) and np.array_equal(first.boxes, again.boxes)
     assert not any(np.array_equal(first.rows, o.rows) or np.array_equal(first.boxes, o.boxes) for o in others)
 

@@ -9,47 +9,15 @@ from statistics import fmean
 import numpy as np
 import pytest
 import torch
-from PIL import Image
 
 import fastdg
 from fastdg.cli import main
 from fastdg.config.schema import TrainConfig
+from fastdg.inference.decision import Decider
 from fastdg.inference.predict import predict, serve
 from tests.results import format_1
-from tests.support.images import as_batch, picture
 from tests.support.runs import train
-
-NAMES = {"red": "=1+1", "lime": "a,b <é>", "blue": "-1"}
-
-
-@pytest.fixture(scope="module")
-def trained(tmp_path_factory):
-    """Tinted pictures, some too faintly to tell, and not square."""
-    root, out = tmp_path_factory.mktemp("data"), tmp_path_factory.mktemp("run")
-    for number, (domain, count) in enumerate({"collage": 15, "neon": 25, "pen": 10}.items()):
-        for colour, name in NAMES.items():
-            (root / domain / name).mkdir(parents=True)
-            for n in range(count):
-                Image.blend(picture(100 * number + n), Image.new("RGB", (48, 40), colour), n % 5 / 12).save(
-                    root / domain / name / f"{n}.png"
-                )
-    result = train(
-        root, out, "method=erm train.steps=30 train.eval_every=10 augment.jitter=0 augment.gray=0 data.backend=torch"
-    )
-    assert 0.5 < result["target_accuracy"] < 1
-    return root, out, result
-
-
-def by_hand(out, files):
-    model = fastdg.load(out)
-    scores = model(as_batch([Image.open(file).resize((32, 32), Image.BILINEAR) for file in files])).softmax(dim=1)
-    return [model.classes[number] for number in scores.argmax(dim=1)], scores.amax(dim=1).tolist()
-
-
-def evaluated(capsys, *arguments):
-    capsys.readouterr()
-    assert main(["evaluate", *map(str, arguments), "--json"]) == 0
-    return json.loads(capsys.readouterr().out)["sets"]
+from tests.support.using import NAMES, by_hand, evaluated
 
 
 @pytest.mark.slow
@@ -122,7 +90,8 @@ def test_predict(trained, tmp_path, capsys, monkeypatch):
 def test_predict_reads_only_a_little_ahead(trained, device):
     root, out, _ = trained
     endless = (str(root / "pen/-1/0.png") for _ in iter(int, 1))
-    assert next(predict(*serve(out, TrainConfig(device=device.type)), endless, 4))[1] in NAMES.values()
+    model, runtime = serve(out, TrainConfig(device=device.type))
+    assert next(predict(Decider(model), runtime, endless, 4)).ranked[0][0] in NAMES.values()
 
 
 @pytest.mark.slow
@@ -144,7 +113,7 @@ def test_an_export_that_disagrees_is_not_written(trained, tmp_path, monkeypatch,
 
     compare = export._compare
     monkeypatch.setattr(
-        export, "_compare", lambda model, content: compare(setattr(model.head, "feature_scale", 9) or model, content)
+        export, "_compare", lambda own, content: compare(setattr(own.model.head, "feature_scale", 9) or own, content)
     )
     assert main(["export", str(trained[1]), "--onnx", str(tmp_path / "m.onnx")]) == 1
     assert "differ from the model's" in capsys.readouterr().err and not any(tmp_path.iterdir())

@@ -50,4 +50,6 @@ for dtype, distribution in zip((torch.bfloat16, torch.float16, torch.float32), D
         z, torch.zeros(2, 1024), Noise(1, 1, distribution), 1, torch.tensor([0])
     ).sum().backward()
 
-resize_triton.resize_crops_triton([torch.zeros(3, 300, 400, dtype=torch.uint8)], [(5, 5, 250, 250)], 224)
+resize_triton.resize_crops_triton(
+    [torch.zeros(3, 300, 400, dtype=torch.uint8)], [(5, 5, 250, 250)], [(0, 20, 224, 160)], (200, 224)
+)

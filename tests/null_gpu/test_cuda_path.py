@@ -99,6 +99,8 @@ def test_combinations_are_captured(measure):
         "adapters": "model.name=test_vit model.tune=lora:2 optim.layer_decay=0.8 miro.enabled=true",
         "frozen-stages": f"{RESNET} model.tune=last:2 sam.kind=sagm train.precision=fp16",
         "probe": "model.tune=head probe.enabled=true wise.enabled=true",
+        "padded": "data.image_size=[24,40] data.fit=pad data.balance=classes",
+        "multilabel": "data.multilabel=true sfa.adaptive=false",
     }
     reports = measure(runs)
     for name, report in reports.items():

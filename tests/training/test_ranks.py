@@ -36,6 +36,7 @@ CASES = {
     "live, timm's own": "model.freeze_bn=false model.name=test_efficientnet data.image_size=64 optim.lr=1e-4",
     "one choice a batch": "dcaug.per_sample=false dcaug.lam=0.4 sfa.covariance_of=noisy data.image_size=16",
     "a probe, then adapters": "model.name=test_vit model.tune=lora:2 probe.enabled=true probe.l2=0.1 wise.enabled=true",
+    "balanced, padded": "data.balance=classes train.select_by=macro_f1 data.image_size=[16,24] data.fit=pad",
     "sagm and miro": "sam.kind=sagm miro.enabled=true model.tune=last:2 objective.name=coral data.image_size=16",
 }
 

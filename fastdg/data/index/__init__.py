@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 from fastdg.data.depth import PixelRange
 from fastdg.data.index.files import Files
 from fastdg.data.index.headers import HEADER, Encoding, Header, Headers
+from fastdg.data.label_sets import members
 
 Ints = NDArray[np.integer[Any]]
 
@@ -44,6 +45,7 @@ class Index:
     skipped: list[Skipped]
     ignored: int  # this and the next are as in `Listing`
     unread: list[str]
+    multilabel: bool = False  # then each of `classes` is a combination, as `label_sets` writes it
 
     @property
     def size(self) -> Ints:
@@ -54,17 +56,47 @@ class Index:
     def path(self, row: int) -> str:
         return self.files.path(self.root, row)
 
+    def classes_in(self, label: str) -> list[str]:
+        """What one of `classes` stands for."""
+        return members(label) if self.multilabel else [label]
+
+    def classes_of(self, rows: Ints | slice = slice(None)) -> list[str]:
+        """The single classes that these images have, in order."""
+        labels = (self.classes[number] for number in np.unique(self.label[rows]))
+        return sorted({name for label in labels for name in self.classes_in(label)})
+
+    def rarest_class(self, rows: Ints) -> Ints:
+        """A number for each image's class. Of several, it is the one that the fewest of these images have."""
+        if not self.multilabel:
+            return self.label[rows]
+        labels, which, sizes = np.unique(self.label[rows], return_inverse=True, return_counts=True)
+        combinations = [members(self.classes[label]) or [""] for label in labels]
+        totals: Counter[str] = Counter()
+        for names, size in zip(combinations, sizes.tolist(), strict=True):
+            totals.update(dict.fromkeys(names, size))
+        rarest = [min(names, key=totals.__getitem__) for names in combinations]
+        numbers: Ints = np.unique(rarest, return_inverse=True)[1][which]
+        return numbers
+
     def counts(self) -> dict[str, dict[str, int]]:
-        """By domain in use, and class."""
+        """By domain in use, and single class."""
         counts: dict[str, dict[str, int]] = {}
-        for domain, name, rows in self.class_spans():
-            counts.setdefault(domain, {})[name] = rows.stop - rows.start
+        for domain, label, rows in self.class_spans():
+            by_class = counts.setdefault(domain, {})
+            for name in self.classes_in(label):
+                by_class[name] = by_class.get(name, 0) + rows.stop - rows.start
         return counts
+
+    def readable(self) -> Counter[str]:
+        """The number of images in each domain."""
+        sizes: Counter[str] = Counter()
+        for domain, _, rows in self.class_spans():
+            sizes[domain] += rows.stop - rows.start
+        return sizes
 
     def sizes(self) -> Counter[str]:
         """The number of files in each domain, the skipped ones included."""
-        readable = Counter({domain: sum(by_class.values()) for domain, by_class in self.counts().items()})
-        return readable + Counter(file.domain for file in self.skipped)
+        return self.readable() + Counter(file.domain for file in self.skipped)
 
     def class_spans(self) -> list[tuple[str, str, slice]]:
         """(domain, class, rows) for each class of each domain."""

@@ -40,6 +40,7 @@ def build_index(root: str | Path, config: DataConfig | None = None) -> Index:
         skipped=[],
         ignored=listing.ignored,
         unread=listing.unread,
+        multilabel=config.multilabel,
     )
     return index.without(problems)
 
@@ -50,4 +51,5 @@ def _refuse_conflicts(found: Catalogue, stamps: Ints) -> None:
     for stamp in ordered[1:][ordered[1:] == ordered[:-1]]:
         first, second = (found.files[row] for row in np.flatnonzero(stamps == stamp)[:2])
         if first == second:
-            raise UserError(f"{first} is listed with two labels or two domains{found.listing.where(first)}. Keep one.")
+            cure = "Keep one. If an image may have several labels, set data.multilabel=true"
+            raise UserError(f"{first} is listed with two labels or two domains{found.listing.where(first)}. {cure}.")

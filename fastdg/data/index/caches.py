@@ -40,6 +40,8 @@ LISTING_KEYS = (
     "sources",
     "min_domain_size",
     "small_domains",
+    "multilabel",
+    "separator",
 )
 WORTH_CACHING = 1000  # files
 SETTLED = 2 * 10**9  # nanoseconds. A later change might not move the times of something newer than this

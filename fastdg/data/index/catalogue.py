@@ -17,6 +17,7 @@ from fastdg.data.index.files import Files
 from fastdg.data.index.headers import as_number
 from fastdg.data.index.names import merge_spellings, renamed
 from fastdg.data.index.small_domains import after_pooling
+from fastdg.data.label_sets import joined, members
 from fastdg.data.layouts import list_images
 from fastdg.data.layouts.listing import Listing, common_folder
 from fastdg.data.layouts.parts import SplitPart
@@ -99,11 +100,14 @@ def _match_names(listing: Listing, config: DataConfig) -> tuple[list[str], dict[
     keys = [key for key in listing.paths if domain_of.get(key[0]) in used]
     # The spelling decides a class's position, so it is never the target's if a source has the class.
     keys.sort(key=lambda key: (domain_of[key[0]] in config.targets, -len(listing.paths[key]), key))
-    new_name = renamed((name for _, name, _ in keys), config.rename or {})
+    classes_in = {label: members(label) if config.multilabel else [label] for _, label, _ in keys}
+    new_name = renamed((name for names in classes_in.values() for name in names), config.rename or {})
     class_of = merge_spellings(new_name.values(), "class")
     pieces: dict[tuple[str, str], list[Piece]] = defaultdict(list)
-    for domain, name, part in keys:
-        pieces[domain_of[domain], class_of[new_name[name]]].append((name, part, listing.paths[domain, name, part]))
+    for domain, label, part in keys:
+        names = [class_of[new_name[name]] for name in classes_in[label]]
+        matched = joined(names) if config.multilabel else names[0]
+        pieces[domain_of[domain], matched].append((label, part, listing.paths[domain, label, part]))
     listing.paths.clear()
     return domains, pieces
 

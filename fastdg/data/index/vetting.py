@@ -40,6 +40,20 @@ def refuse_unfit(index: Index, config: DataConfig) -> None:
         raise UserError(f"none of the {len(index.skipped):,} image files can be read. {_example(index, index.skipped)}")
     refuse_bad_files(index, index.skipped, index.sizes(), config)
     check_overlap({domain: set(by_class) for domain, by_class in index.counts().items()}, config.min_overlap)
+    if index.multilabel and index.layout not in ("table", "lists", "parquet", "webdataset"):
+        _refuse_copies_in_two_folders(index)
+
+
+def _refuse_copies_in_two_folders(index: Index) -> None:
+    """Each copy would teach that the image lacks the other's class."""
+    order = np.lexsort((index.headers["content"], index.domain))
+    is_copy = (np.diff(index.headers["content"][order]) == 0) & (np.diff(index.domain[order]) == 0)
+    if len(clashes := np.flatnonzero(is_copy & (np.diff(index.label[order]) != 0))):
+        first, second = (index.files[row] for row in order[clashes[0] : clashes[0] + 2])
+        raise UserError(
+            f"{first} and {second} are one image with different labels. With data.multilabel=true, keep it once, "
+            "in a folder that names all its classes, such as 'cat,dog'. Or list the labels in a table."
+        )
 
 
 def refuse_bad_files(index: Index, bad: list[Skipped], sizes: Counter[str], config: DataConfig) -> None:
@@ -61,7 +75,8 @@ def truncated(index: Index) -> list[str]:
 
 
 def missing_classes(index: Index) -> dict[str, list[str]]:
-    lacking = {domain: [name for name in index.classes if name not in has] for domain, has in index.counts().items()}
+    classes = index.classes_of()
+    lacking = {domain: [name for name in classes if name not in has] for domain, has in index.counts().items()}
     return {domain: names for domain, names in lacking.items() if names}
 
 

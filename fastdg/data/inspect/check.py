@@ -24,14 +24,14 @@ log = logging.getLogger(__name__)
 
 def check(index: Index, config: DataConfig, seed: int = 0) -> dict[str, Any]:
     """As `fastdg data check --json` prints it."""
-    counts = index.counts()
+    counts, classes = index.counts(), index.classes_of()
     refusal = None
     try:
         refuse_unfit(index, config)
         split = split_index(index, config, seed)
     except UserError as error:
         refusal = str(error)
-        split = Split.of_every_image(index, index.classes, index.label)
+        split = Split.of_every_image(index, classes, {name: number for number, name in enumerate(classes)})
     warn_of_pixels(index)
     found = caveats.of_data(index, split)
     if not refusal:
@@ -49,8 +49,9 @@ def check(index: Index, config: DataConfig, seed: int = 0) -> dict[str, Any]:
         "format": 1,
         "root": str(index.root),
         "layout": index.layout,
-        "classes": index.classes,
+        "classes": classes,
         "domains": counts,
+        "images": dict(index.readable()),
         "parts": parts,
         "missing_classes": missing_classes(index),
         "skipped": [{"path": file.path, "reason": file.reason} for file in index.skipped],

@@ -10,6 +10,7 @@ from fastdg.data.layouts.choice import read_best
 from fastdg.data.layouts.label_files import TABLES, LabelFiles
 from fastdg.data.layouts.listing import ONE_DOMAIN, Listing
 from fastdg.data.layouts.lists import read_lists
+from fastdg.data.layouts.multilabel import gather_labels
 from fastdg.data.layouts.parquet import read_parquet
 from fastdg.data.layouts.parts import are_parts, names_a_part
 from fastdg.data.layouts.shards import SHARDS, is_shard, read_shards
@@ -34,7 +35,9 @@ def list_images(root: Path, config: DataConfig) -> Listing:
         listing = _list_folder(root, config) if root.is_dir() else _list_file(root, config)
     except OSError as error:
         raise UserError(f"cannot read {error.filename or root}: {error.strerror}.") from None
-    if not listing.is_from_folders:
+    if config.multilabel:
+        gather_labels(listing, config.separator)
+    elif not listing.is_from_folders:
         leave_out_unlabelled(listing, config)
     for level, message in (*listing.notes, *((logging.WARNING, each) for each in _idle_keys(listing, config))):
         log.log(level, "%s", message)
@@ -49,7 +52,7 @@ def list_images(root: Path, config: DataConfig) -> Listing:
 
 def _list_folder(root: Path, config: DataConfig) -> Listing:
     survey = Survey(root)
-    files = LabelFiles(survey, config.columns or {})
+    files = LabelFiles(survey, config.columns or {}, config.multilabel)
     unread = Unread(files)
     listing = read_best(files, config, unread.reasons)
     folders = survey.folders
@@ -104,7 +107,7 @@ def _list_file(path: Path, config: DataConfig) -> Listing:
     if layout == "parquet":
         return read_parquet(path.parent, [path], config)
     if layout == "table":
-        return read_tables(survey, [read_header(path, config.columns or {}, survey)], config)
+        return read_tables(survey, [read_header(path, config.columns or {}, survey, config.multilabel)], config)
     if layout == "lists":
         return read_lists(survey, [path])
     if layout == "webdataset" and is_shard(path):

@@ -20,7 +20,7 @@ MOST_OPENED = 1000  # tables, and as many other files
 
 
 class LabelFiles:
-    def __init__(self, survey: Survey, chosen: Mapping[str, str]) -> None:
+    def __init__(self, survey: Survey, chosen: Mapping[str, str], multilabel: bool = False) -> None:
         """`chosen` is `data.columns`."""
         self.survey, self.chosen = survey, chosen
         self.paths: list[str] = []  # from the root
@@ -38,7 +38,7 @@ class LabelFiles:
         for path in self.ending_in(TABLES)[:MOST_OPENED]:
             with suppress(OSError):
                 if path.is_file():
-                    self.tables.append(read_header(path, chosen, survey))
+                    self.tables.append(read_header(path, chosen, survey, multilabel))
 
     def ending_in(self, endings: tuple[str, ...]) -> list[Path]:
         """Those nearest to the root come first."""

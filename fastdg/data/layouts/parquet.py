@@ -10,6 +10,7 @@ from fastdg.common.paths import cache_folder
 from fastdg.common.text import parse_json
 from fastdg.common.tracking import tracked
 from fastdg.config.schema import DataConfig
+from fastdg.data.label_sets import joined, split_label
 from fastdg.data.layouts.columns import check_columns, find_columns, whole_number
 from fastdg.data.layouts.copies import copied, place_for
 from fastdg.data.layouts.listing import Listing, domains_by_folder
@@ -73,13 +74,37 @@ def _add_rows(listing: Listing, path: Path, file: Any, config: DataConfig, domai
         return [name or "" for name in found]
 
     own_part, column = part_in(path.relative_to(listing.root)), header[columns["path"]]
-    cells = names("domain", domain_folder), names("label", ""), names("split", ""), names("group", "")
+    label_column = header[columns["label"]]
+    if config.multilabel:
+        values = file.read([label_column]).column(0).to_pylist()
+        labels = [_label_set(value, described.get(label_column, {}), config, path) for value in values]
+    elif str(file.schema_arrow.field(label_column).type).startswith(("list", "large_list")):
+        raise UserError(f"{path}: the column '{label_column}' holds lists of labels. Set data.multilabel=true.")
+    else:
+        labels = names("label", "")
+    cells = names("domain", domain_folder), labels, names("split", ""), names("group", "")
     images = copied("parquet", path, column, partial(_copy, path, file, column))
     for domain, label, split, group, image in zip(*cells, images, strict=True):
         if (part := listing.part_named(split, config.parts, str(path))) is not None:
             listing.paths[domain, label, part or own_part].append(image)
             if group:
                 listing.group_of[image] = group
+
+
+def _label_set(value: Any, described: Any, config: DataConfig, path: Path) -> str:
+    """Hugging Face describes a list of classes as a `feature` that has their `names`."""
+    if value is None:
+        raise UserError(f"{path}: a row has no labels, not even an empty list. Leave such rows out.")
+    feature = described[0] if isinstance(described, list) else described.get("feature", described)
+    known = feature.get("names")
+    values: Any = split_label(value, config.separator) if isinstance(value, str) else value
+    names = []
+    for each in values if isinstance(values, list) else [values]:
+        is_number = known and isinstance(each, int)
+        if each is None or (is_number and not 0 <= each < len(known)):
+            raise UserError(f"{path}: the label {each!r} names no class. Leave such rows out.")
+        names.append(known[each] if is_number else whole_number(str(each)))
+    return joined(names)
 
 
 def _copy(path: Path, file: Any, column: str, folder: Path) -> Iterator[str]:

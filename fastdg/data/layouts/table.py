@@ -15,6 +15,7 @@ from fastdg.common.paths import user_path
 from fastdg.common.text import open_text, parse_json
 from fastdg.common.tracking import tracked
 from fastdg.config.schema import DataConfig
+from fastdg.data.label_sets import joined, members, split_label
 from fastdg.data.layouts.annotations import NAME, domain_and_part, folder_names
 from fastdg.data.layouts.columns import check_columns, missing_roles, simplified, whole_number
 from fastdg.data.layouts.listing import Listing, domains_by_folder
@@ -27,6 +28,7 @@ log = logging.getLogger(__name__)
 
 NO_VALUE = ("NA", "N/A", "#N/A", "NAN", "NULL", "-1")
 ROWS_PER_ADVANCE = 10_000
+SEVERAL = "If an image may have any number of classes, set data.multilabel=true."
 
 Cells = tuple[str, ...]  # those of a row that say where its image belongs
 
@@ -35,9 +37,10 @@ def read_tables(survey: Survey, tables: list[Table], config: DataConfig) -> List
     listing = Listing(survey.root, "table", [table.path for table in tables])
     for table, (domain, part) in zip(tables, _domains_and_parts(survey.root, listing.annotations), strict=True):
         _add_rows(listing, survey, table, config, domain, part)
-    _check_numbering(listing)
+    if not config.multilabel:
+        _check_numbering(listing)
     if config.legend:
-        _apply_legend(listing, survey, survey.root / user_path(config.legend), tables[0])
+        _apply_legend(listing, survey, survey.root / user_path(config.legend), tables[0], config.multilabel)
     return listing
 
 
@@ -83,7 +86,7 @@ def _add_rows(listing: Listing, survey: Survey, table: Table, config: DataConfig
         own_part = listing.part_named(values["split"], config.parts, source) if "split" in values else part
         if own_part is None:
             continue
-        values["label"] = _label(table, cells[len(roles) : -1], source)
+        values["label"] = _label(table, cells[len(roles) : -1], source, config)
         for role in ("label", "domain"):
             if role in values:
                 _check_name(listing, role, values[role], source, doubted)
@@ -104,18 +107,26 @@ def _roles_in_words(table: Table) -> str:
     return ", ".join(f"the {role} is {what}" for role, what in words.items())
 
 
-def _label(table: Table, cells: Cells, source: str) -> str:
+def _label(table: Table, cells: Cells, source: str, config: DataConfig) -> str:
+    if config.multilabel and not table.one_hot:
+        try:
+            return joined(map(whole_number, split_label(cells[0].strip(), config.separator)))
+        except UserError as error:
+            raise UserError(f"{source}: {error}") from None
     if not table.one_hot:
         label = whole_number(cells[0].strip())
         if not table.delimiter and label.startswith(("[", "{")):
-            raise UserError(f"{source}: the label is {label[:40]}, and must be one name or number.")
+            raise UserError(f"{source}: the label is {label[:40]}, and must be one name or number. {SEVERAL}")
         return label
     flags = [as_flag(cell) for cell in cells]
     if None in flags:
         raise UserError(f"{source}: a class's column holds '{cells[flags.index(None)]}', and must hold 0 or 1.")
     names = [table.names[at] for at, flag in zip(table.one_hot, flags, strict=True) if flag]
+    if config.multilabel:
+        return joined(names)
     if len(names) != 1:
-        raise UserError(f"{source}: an image needs one class, and this row marks {listed(names, ' and ') or 'none'}.")
+        marked = listed(names, " and ") or "none"
+        raise UserError(f"{source}: an image needs one class, and this row marks {marked}. {SEVERAL}")
     return names[0]
 
 
@@ -194,7 +205,7 @@ def _json_rows(table: Table, text: TextIO) -> Iterator[tuple[int, list[str]]]:
                 raise UserError(f"{table.path}, line {line}: this is not one JSON object.") from None
 
 
-def _apply_legend(listing: Listing, survey: Survey, path: Path, table: Table) -> None:
+def _apply_legend(listing: Listing, survey: Survey, path: Path, table: Table, multilabel: bool) -> None:
     """Renames the labels by a table that has each one beside its name."""
     legend = read_header(path, {}, survey)
     headings = list(map(simplified, legend.names))
@@ -206,7 +217,8 @@ def _apply_legend(listing: Listing, survey: Survey, path: Path, table: Table) ->
     if len(keys) != 1 or len(named) != 1:
         wanted = f"one called '{table.names[table.columns['label']]}' and one called 'name'"
         raise UserError(f"data.legend={path} must have only a label's and a name's column, or else {wanted}.")
-    (key,), (at,), labels = keys, named, set(listing.class_sizes())
+    (key,), (at,) = keys, named
+    labels = {own for label in listing.class_sizes() for own in (members(label) if multilabel else [label])}
     names: dict[str, str] = {}
     with open_text(path, log) as text:
         for line, row in _rows(legend, text):
@@ -217,7 +229,8 @@ def _apply_legend(listing: Listing, survey: Survey, path: Path, table: Table) ->
         raise UserError(f"data.legend={path} has no name for the labels {listed(unnamed)}.")
     by_label, listing.paths = listing.paths, defaultdict(list)
     for (domain, label, part), paths in by_label.items():
-        listing.paths[domain, names[label], part] += paths
+        name = joined(map(names.__getitem__, members(label))) if multilabel else names[label]
+        listing.paths[domain, name, part] += paths
     listing.legend = path
 
 

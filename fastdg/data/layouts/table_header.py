@@ -81,17 +81,19 @@ class Table:
             text += ". A path can be put together from columns, as in data.columns.path='{folder}/{id}.png'"
         if "label" in missing and _with_one_hot(self, {"label": NULL}).one_hot:
             text += ". If the columns of 0 and 1 are the classes, set data.columns.label=null"
+        elif "label" in missing and _with_one_hot(self, {"label": NULL}, multilabel=True).one_hot:
+            text += ". If the columns of 0 and 1 are the classes, set data.columns.label=null data.multilabel=true"
         return f"{text}. The first row must name the columns"
 
 
-def read_header(path: Path, chosen: Mapping[str, str], survey: Survey) -> Table:
+def read_header(path: Path, chosen: Mapping[str, str], survey: Survey, multilabel: bool = False) -> Table:
     """`chosen` is `data.columns`."""
     lines = first_lines(path)
     table = _json_header(path, lines, chosen) if path.suffix.lower() in JSON_LINES else _csv_header(path, lines, chosen)
     length = len(lines) * path.stat().st_size // max(1, sum(map(len, lines)))
     table = _with_pattern(replace(table, length=length - table.line), chosen.get("path", ""))
     if "label" not in table.columns and chosen.get("label", NULL) == NULL:
-        table = _with_one_hot(table, chosen)
+        table = _with_one_hot(table, chosen, multilabel)
     ids = [at for name in ID_NAMES for at, heading in enumerate(table.names) if simplified(heading) == name]
     if ids and "path" not in (*table.columns, *chosen):
         # Rows are often numbered as the images are, and yet another column says which image each one is about.
@@ -150,16 +152,22 @@ def _with_pattern(table: Table, pattern: str) -> Table:
     return replace(table, columns=table.columns | {"path": table.names.index(fields[0])}, pattern=pattern)
 
 
-def _with_one_hot(table: Table, chosen: Mapping[str, str]) -> Table:
-    """Columns of 0 and 1, of which a row has one set. A class may be called `camera`, so those names are tried too."""
-    taken = [at for role, at in table.columns.items() if role == "path" or role in chosen]
+def _with_one_hot(table: Table, chosen: Mapping[str, str], multilabel: bool = False) -> Table:
+    """Columns of 0 and 1, of which a row has one set. A class may be called `camera`, so those names are tried too.
+
+    With `multilabel` a row may have any number set, so nothing could show that such a column is a class.
+    """
+    taken = [at for role, at in table.columns.items() if role == "path" or role in chosen or multilabel]
+    if multilabel:
+        taken += [at for at, name in enumerate(table.names) if names_a_part(name)]
     cells = {at: list(map(as_flag, column_of(table.sample, at))) for at in range(len(table.names)) if at not in taken}
     binary = [at for at, flags in cells.items() if flags and None not in flags]
     mostly_binary = [at for at, flags in cells.items() if 2 * flags.count(None) < len(flags)]  # so that a slip is named
-    for classes in (binary, [at for at in binary if at not in table.columns.values()], mostly_binary):
+    tried = [binary, [at for at in binary if at not in table.columns.values()], mostly_binary]
+    for classes in tried[-1:] if multilabel else tried:
         ones = [sum(bool(as_flag(row[at])) for at in classes if at < len(row)) for row in table.sample]
         are_parts = all(names_a_part(table.names[at]) for at in classes)  # as `is_train` and `is_test` are
-        if len(classes) > 1 and ones.count(1) > 0.9 * len(ones) and not are_parts:
+        if len(classes) > 1 and (multilabel or ones.count(1) > 0.9 * len(ones)) and not are_parts:
             columns = {role: at for role, at in table.columns.items() if at not in classes}
             others = [at for at, flags in cells.items() if flags and at not in (*classes, *columns.values())]
             if "label" not in chosen and any(table.repeats_values(at) and not table.is_numeric(at) for at in others):

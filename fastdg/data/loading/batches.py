@@ -12,7 +12,8 @@ from fastdg.common.tracking import tracked
 from fastdg.config import Config
 from fastdg.data.index import Index
 from fastdg.data.loading.loader import Loader
-from fastdg.data.loading.requests import Request, substitutes, training_request
+from fastdg.data.loading.requests import Request
+from fastdg.data.loading.sampling import Sampler
 from fastdg.data.split import Split
 from fastdg.runtime.ranks import ALONE, Ranks, Shard
 
@@ -22,8 +23,8 @@ class Batch:
     """This rank's shard of a step's images."""
 
     step: int  # counted from 1
-    images: Tensor  # uint8 [B, 3, S, S], cropped and resized
-    labels: Tensor  # [B], on the host
+    images: Tensor  # uint8 [B, 3, H, W], cropped and resized
+    labels: Tensor  # on the host, as `Split.labels_of` gives them
     domains: Tensor  # [B], on the host, numbered among the sources
     shard: Shard
 
@@ -32,22 +33,18 @@ def training_batches(
     config: Config, index: Index, split: Split, loader: Loader, steps: range, ranks: Ranks = ALONE
 ) -> Iterator[Batch]:
     """Every rank plans the whole batch, which is cheap, and decodes its own rows."""
-    per_domain = config.data.batch_per_domain
-    area = config.augment.crop_area if config.augment.crop else None
-    requests = (training_request(index, split, per_domain, area, config.training_seed, step) for step in steps)
-    domains = np.arange(len(split.train), dtype=np.int64).repeat(per_domain)
+    sampler = Sampler(config, index, split)
+    domains = np.arange(len(split.train), dtype=np.int64).repeat(config.data.batch_per_domain)
     shard = ranks.shard(len(domains))
-    pools = list(split.train.values())
-    loaded = loader.load(request[shard.rows] for request in requests)
+    loaded = loader.load(sampler.request(step)[shard.rows] for step in steps)
     for step in steps:
         with tracked("waiting for data"):
             request, images, failed = next(loaded)
             rows = request.rows.copy()
             for own in failed:
                 position = range(shard.total)[shard.rows][own]
-                others = substitutes(index, pools[domains[position]], area, config.training_seed, step, position)
-                rows[own], images[own] = _first_readable(loader, others)
-        yield Batch(step, images, torch.from_numpy(split.label[rows]), torch.from_numpy(domains[shard.rows]), shard)
+                rows[own], images[own] = _first_readable(loader, sampler.substitutes(step, position))
+        yield Batch(step, images, torch.from_numpy(split.labels_of(rows)), torch.from_numpy(domains[shard.rows]), shard)
     next(loaded, None)  # a loader that has run to its end can be used again
 
 

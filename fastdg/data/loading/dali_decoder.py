@@ -12,16 +12,17 @@ from torch import Tensor
 from torch.utils.dlpack import from_dlpack
 
 from fastdg.common.errors import first_line
+from fastdg.data.frame import Frame
 from fastdg.data.index.headers import Encoding
 from fastdg.data.loading.requests import CannotStart, DecodeTask
 
 BLANK = Path(__file__).with_name("blank.png")  # DALI takes no empty batch
 
 
-def define_graph(pipeline: Any, source: Any, size: int, decoder: str) -> None:
-    """`source` gives each batch's paths, crop corners and crop shapes. `decoder` is "cpu" or "mixed"."""
+def define_graph(pipeline: Any, source: Any, frame: Frame, decoder: str) -> None:
+    """`source` gives each batch as `_next_inputs` does. `decoder` is "cpu" or "mixed"."""
     with pipeline:
-        paths, corners, shapes = fn.external_source(source=source, num_outputs=3)
+        paths, corners, shapes, *placing = fn.external_source(source, num_outputs=3 if frame.is_squashed_square else 6)
         files = fn.io.file.read(paths, dont_use_mmap=True)
         # When the decoder refuses a header or a crop, its threads outlive the error and crash the process (DALI 2.4).
         # So it waits for an operator that reads the header and fails cleanly, and gets only crops that fit.
@@ -39,15 +40,18 @@ def define_graph(pipeline: Any, source: Any, size: int, decoder: str) -> None:
             adjust_orientation=False,  # the loader turns the crops, if data.pixels asks for that
             jpeg_fancy_upsampling=True,
         )
-        resized = fn.resize(crops, size=[size, size], interp_type=types.INTERP_LINEAR, antialias=True)
+        size, start, canvas = placing or ([frame.height, frame.width], None, None)
+        resized = fn.resize(crops, size=size, interp_type=types.INTERP_LINEAR, antialias=True)
+        if placing:
+            resized = fn.slice(resized, start=start, shape=canvas, axes=[0, 1], out_of_bounds_policy="pad")
         pipeline.set_outputs(resized, beyond)
 
 
 class DaliDecoder:
     takes = (Encoding.JPEG, Encoding.PNG)
 
-    def __init__(self, size: int, batch_size: int, threads: int, device: torch.device) -> None:
-        self.size, self.batch_size, self.threads, self.device = size, batch_size, threads, device
+    def __init__(self, frame: Frame, batch_size: int, threads: int, device: torch.device) -> None:
+        self.frame, self.batch_size, self.threads, self.device = frame, batch_size, threads, device
         self._tasks: Iterator[DecodeTask] = iter(())
         self._idle_pipeline: Any = self._build()
 
@@ -77,15 +81,20 @@ class DaliDecoder:
         on_gpu = self.device.type == "cuda"
         try:
             pipeline = Pipeline(self.batch_size, self.threads, device_id=self.device.index if on_gpu else None)
-            define_graph(pipeline, self._next_inputs, self.size, "mixed" if on_gpu else "cpu")
+            define_graph(pipeline, self._next_inputs, self.frame, "mixed" if on_gpu else "cpu")
             pipeline.build()
         except Exception as error:  # a driver too old for this build, a missing library: no common error type
             raise CannotStart(first_line(error)) from error
         return pipeline
 
-    def _next_inputs(self) -> tuple[Any, Any, Any]:
-        paths, boxes = next(self._tasks)
+    def _next_inputs(self) -> list[Any]:
+        """The paths, and each crop's corner and shape. Then its new size, the canvas's corner from there, and shape."""
+        paths, boxes, places, canvas = next(self._tasks)
         if not paths:
-            paths, boxes = [str(BLANK)], np.array([[0, 0, 1, 1]])
+            paths, boxes, places = [str(BLANK)], np.array([[0, 0, 1, 1]]), np.array([[0, 0, 1, 1]])
         encoded = [np.frombuffer(os.fsencode(path), np.uint8) for path in paths]
-        return encoded, boxes[:, :2].astype(np.int32), boxes[:, 2:].astype(np.int32)
+        inputs: list[Any] = [encoded, boxes[:, :2].astype(np.int32), boxes[:, 2:].astype(np.int32)]
+        if not self.frame.is_squashed_square:  # these three have the height first
+            inputs += [places[:, [3, 2]].astype(np.float32, order="C"), -places[:, [1, 0]].astype(np.int32, order="C")]
+            inputs.append(np.tile(np.array(canvas, np.int32), (len(paths), 1)))
+        return inputs

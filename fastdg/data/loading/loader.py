@@ -10,11 +10,11 @@ from typing import NamedTuple, Protocol
 
 import numpy as np
 import torch
-from PIL import Image
 from torch import Tensor
 
 from fastdg.common.errors import UserError, first_line, is_out_of_memory
 from fastdg.config.schema import DataConfig
+from fastdg.data.frame import Frame
 from fastdg.data.images import Unreadable, open_rgb
 from fastdg.data.index import Index, Ints
 from fastdg.data.index.headers import Encoding, read_header
@@ -44,7 +44,7 @@ class Decoder(Protocol):
 
 class Loaded(NamedTuple):
     request: Request
-    images: Tensor  # uint8 [B, 3, S, S] on the device: the crops, resized
+    images: Tensor  # uint8 [B, 3, H, W] on the device: the crops, in the frame
     failed: list[int]  # the positions whose files could not be read. Their images are black
 
 
@@ -74,17 +74,18 @@ class Loader:
         bad: BadFiles | None = None,
     ) -> None:
         """`name` is the backend's, and `batch_size` the most images that one request may hold."""
-        self.name, self.index, self.size, self.device = name, index, config.image_size, device
+        self.name, self.index, self.device = name, index, device
+        self.frame = Frame.of(config.image_size, config.fit)
         self.bad = bad or BadFiles(index, config)
         threads = config.threads or _default_threads()
         self._pool = ThreadPoolExecutor(threads, thread_name_prefix="fastdg-load")
-        self.decoder: Decoder = TorchDecoder(self.size, self._pool, device)
+        self.decoder: Decoder = TorchDecoder(self._pool, device)
         self._insists_on_dali = config.backend == "dali"
         if name == "dali":
             from fastdg.data.loading.dali_decoder import DaliDecoder
 
             try:
-                self.decoder = DaliDecoder(self.size, batch_size, threads, device)
+                self.decoder = DaliDecoder(self.frame, batch_size, threads, device)
             except CannotStart as error:
                 self._do_without_dali(error)
         self._left_to_pillow: set[int] = set()
@@ -128,7 +129,7 @@ class Loader:
         if self._insists_on_dali:
             raise UserError(f"{problem}. Check that its build suits your driver, or set data.backend=torch.") from None
         log.warning("%s. Using the torch loader.", problem, extra=EVERY_RANK)
-        self.decoder = TorchDecoder(self.size, self._pool, self.device)
+        self.decoder = TorchDecoder(self._pool, self.device)
         self.name = "torch"
 
     def _begin(self, request: Request, pending: deque[_PendingBatch]) -> DecodeTask:
@@ -140,16 +141,24 @@ class Loader:
         fast, slow = np.flatnonzero(is_fast), np.flatnonzero(~is_fast).tolist()
         by_pillow = {i: self._pool.submit(self._by_pillow, rows[i], request.boxes[i]) for i in slow}
         pending.append(_PendingBatch(request, fast, by_pillow))
-        boxes = _stored_boxes(request.boxes[fast], headers["size"][fast], headers["orientation"][fast])
-        return DecodeTask([self.index.path(rows[i]) for i in fast], boxes)
+        frame, orientations = self.frame, headers["orientation"][fast]
+        shown, canvas = frame.shown(request.boxes[fast]), (frame.height, frame.width)
+        if np.isin(orientations, SWAPPED).any():  # only a square can hold both standing and lying images
+            canvas = max(canvas), max(canvas)
+        boxes = _stored_boxes(shown, headers["size"][fast], orientations)
+        places = _stored_boxes(frame.places(shown), np.array(canvas[::-1]), orientations)
+        return DecodeTask([self.index.path(rows[i]) for i in fast], boxes, places, canvas)
 
     def _finish(self, work: _PendingBatch, decoded: Tensor) -> Loaded:
-        rows = work.request.rows
-        parts = [_upright(decoded, self.index.headers["orientation"][rows[work.fast]])] if len(work.fast) else []
+        rows, height, width = work.request.rows, self.frame.height, self.frame.width
+        parts = []
+        if len(work.fast):
+            upright = _upright(decoded, self.index.headers["orientation"][rows[work.fast]])
+            parts.append(upright[:, :, :height, :width].contiguous())
         if not work.by_pillow:
             return Loaded(work.request, parts[0], [])
         results = {i: self._result(int(rows[i]), future) for i, future in work.by_pillow.items()}
-        black = torch.zeros(3, self.size, self.size, dtype=torch.uint8)
+        black = torch.zeros(3, height, width, dtype=torch.uint8)
         images = upload(torch.stack([black if image is None else image for image in results.values()]), self.device)
         if parts:
             order = np.concatenate([work.fast, list(results)]).argsort()
@@ -160,10 +169,7 @@ class Loader:
         image = open_rgb(self.index.path(row), self.index.plain, self.index.pixel_range)
         if list(image.size) != self.index.size[row].tolist():
             raise Unreadable("it has changed since the run began")
-        left, top, width, height = box.tolist()
-        crop = image.crop((left, top, left + width, top + height))
-        resized = crop.resize((self.size, self.size), Image.Resampling.BILINEAR)
-        return torch.from_numpy(np.array(resized)).permute(2, 0, 1)
+        return torch.from_numpy(np.array(self.frame.picture(image, box))).permute(2, 0, 1)
 
     def _result(self, row: int, future: Future[Tensor]) -> Tensor | None:
         try:
@@ -184,7 +190,7 @@ class Loader:
         taken = f"those {len(suspects)} files"
         if self._unexplained >= MOST_UNEXPLAINED:
             self.decoder.close()
-            self.decoder = TorchDecoder(self.size, self._pool, self.device)
+            self.decoder = TorchDecoder(self._pool, self.device)
             self.decoder.takes = ()
             self.name = "torch"
             taken = "every file"
@@ -229,12 +235,13 @@ def _stored_boxes(boxes: Ints, upright_sizes: Ints, orientations: Ints) -> Ints:
 
 
 def _upright(images: Tensor, orientations: Ints) -> Tensor:
-    """`images` are square, [B, 3, S, S]."""
+    """`images` are square if any of them has to swap its axes."""
     if (orientations == 1).all():
         return images
     # The same few launches however many orientations a batch holds.
     turns = np.stack([np.isin(orientations, each) for each in (SWAPPED, MIRRORED_ACROSS, MIRRORED_DOWN)])
     swapped, across, down = upload(turns, images.device)[:, :, None, None, None]
-    images = torch.where(swapped, images.transpose(2, 3), images)
+    if images.shape[2] == images.shape[3]:
+        images = torch.where(swapped, images.transpose(2, 3), images)
     images = torch.where(across, images.flip(3), images)
     return torch.where(down, images.flip(2), images).contiguous()

@@ -4,9 +4,9 @@ q_d ← q_d · exp(η · risk_d), normalised;        loss = Σ q_d · risk_d
 """
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
+from fastdg.methods.loss import classification_loss
 from fastdg.methods.objective import Loss, Objective, Samples, Setup
 
 
@@ -21,6 +21,7 @@ class GroupDRO(Objective):
         self.register_buffer("log_q", torch.zeros(setup.domains))
 
     def loss(self, features: Tensor, head: nn.Linear, batch: Samples) -> Loss:
-        risks = batch.by_domain(F.cross_entropy(head(features), batch.labels, reduction="none")).mean(dim=1)
+        losses = classification_loss(head(features), batch.labels, batch.multilabel, reduction="none")
+        risks = batch.by_domain(losses).mean(dim=1)
         self.log_q.copy_((self.log_q + self.eta * risks.detach()).log_softmax(dim=0))
         return self.log_q.exp() @ risks

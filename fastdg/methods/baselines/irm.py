@@ -19,7 +19,10 @@ class IRM(Objective):
     def loss(self, features: Tensor, head: nn.Linear, batch: Samples) -> Loss:
         logits = head(features)
         # The derivative in closed form, which saves a second backward pass.
-        slopes = batch.by_domain((logits.softmax(dim=1) * logits).sum(dim=1, keepdim=True) - batch.at_label(logits))
+        if batch.multilabel:
+            slopes = batch.by_domain(((logits.sigmoid() - batch.labels) * logits).sum(dim=1))
+        else:
+            slopes = batch.by_domain((logits.softmax(dim=1) * logits).sum(dim=1, keepdim=True) - batch.at_label(logits))
         penalty = (slopes[:, 0::2].mean(dim=1) * slopes[:, 1::2].mean(dim=1)).mean()
         weight = self.lam if batch.step > self.anneal else 1
         return {"risk": self.risk(features, head, batch), "penalty": weight * penalty}

@@ -26,5 +26,7 @@ class Mixup(Objective):
         lam = batch.tensor(batch.rng.beta(self.alpha, self.alpha, len(ring)).repeat(batch.per_domain))
 
         blends = torch.lerp(batch.shard.gather(images)[partners[rows]] / 255, images / 255, lam[rows, None, None, None])
-        labels = (batch.labels[:, None] == torch.arange(self.setup.classes, device=images.device)).float()
+        labels = batch.labels
+        if not batch.multilabel:
+            labels = (labels[:, None] == torch.arange(self.setup.classes, device=images.device)).float()
         return blends, torch.lerp(labels[partners], labels, lam[:, None])

@@ -1,5 +1,6 @@
 """Cuts a classifier at named layers, so that their outputs can be changed and what lies above can run twice."""
 
+import math
 from collections.abc import Collection
 from dataclasses import dataclass
 from itertools import permutations
@@ -9,6 +10,7 @@ from timm.models import get_notrace_functions
 from torch import Tensor, fx, nn
 
 from fastdg.common.errors import UserError, first_line, suggest
+from fastdg.config.schema import as_shape
 from fastdg.models.classifier import Classifier
 
 POOLED = ""
@@ -41,7 +43,7 @@ def find_layer(model: Classifier, name: str, key: str = "sfa.layer") -> Layer:
     (z,) = outputs
     if not isinstance(z, Tensor) or z.ndim not in (2, 3, 4) or len(z) != 1:
         raise UserError(f"{key} '{name}' does not give one feature map for each image. Name the block around it.")
-    channel_dim = _channel_dim(z, str(getattr(model.backbone, "output_fmt", "")))
+    channel_dim = _channel_dim(z, str(getattr(model.backbone, "output_fmt", "")), *as_shape(model.image_size))
     return Layer(name, modules[name], z.shape[channel_dim], channel_dim, z[0].numel() // z.shape[channel_dim])
 
 
@@ -56,12 +58,15 @@ def is_inside(inner: str, outer: str) -> bool:
     return inner.startswith(f"{outer}.")
 
 
-def _channel_dim(z: Tensor, output_format: str) -> int:
+def _channel_dim(z: Tensor, output_format: str, height: int, width: int) -> int:
     if z.ndim < 4:
         return z.ndim - 1  # features, or tokens
+    if height != width:  # the pixels are the two sides that have about the image's aspect
+        first, last = (abs(math.log(z.shape[dim] / z.shape[dim + 1] * width / height)) for dim in (1, 2))
+        return 3 if first + (0 if output_format.endswith("NHWC") else math.log(2)) <= last else 1
     if z.shape[1] == z.shape[2] == z.shape[3]:
         return 3 if output_format.endswith("NHWC") else 1
-    return 3 if z.shape[1] == z.shape[2] else 1  # images are square, so the two equal sides are the pixels
+    return 3 if z.shape[1] == z.shape[2] else 1  # the two equal sides are the pixels
 
 
 class _PathTracer(fx.Tracer):

@@ -14,10 +14,11 @@ from fastdg.data.index import Index
 from fastdg.data.split import Split, split_index
 from fastdg.models.backbones import create_backbone, has_pretrained_weights, published_as
 from fastdg.models.rates import suited_rate
+from fastdg.results.model_file import stored_name
 from fastdg.results.run_folder import RunFolder
 from fastdg.runtime.ranks import Ranks
 from fastdg.training.auto.budget import FEW_EVALUATIONS, Costs, Work, fit_into
-from fastdg.training.auto.for_data import batch_per_domain, split_keys
+from fastdg.training.auto.for_data import balance_keys, batch_per_domain, split_keys
 from fastdg.training.auto.timing import measure_costs
 
 log = logging.getLogger(__name__)
@@ -39,6 +40,9 @@ def choose(config: Config, index: Index, folder: RunFolder, ranks: Ranks) -> tup
         config = _where_auto(config, split_keys(index, config))
         split = split_index(index, config.data, config.seed)
         config = _where_auto(config, {"data.batch_per_domain": batch_per_domain(config, split, ranks)})
+        config = _where_auto(config, balance_keys(config, split))
+        if init := config.model.init:
+            config = _where_auto(config, {"model.name": ranks.from_first(lambda: stored_name(init))})
         config, expected = _model_and_length(config, index, split, ranks, deadline)
     config.chosen = keys
     _say(config, "chose earlier" if earlier else "chose", expected)

@@ -25,7 +25,7 @@ class Work(NamedTuple):
 class Costs(NamedTuple):
     """In seconds."""
 
-    once: float  # building the model, and validation's frozen features
+    once: float  # building the model, validation's frozen features, and calibrating
     probed_image: float
     step: float
     evaluation: float

@@ -1,4 +1,4 @@
-"""The split and the batch that suit the source domains."""
+"""The split, the batch and the way to select that suit the source domains."""
 
 import math
 
@@ -16,6 +16,8 @@ HOLDOUT = 0.2
 ENOUGH_HELD_OUT, ENOUGH_PER_CLASS = 600, 10  # images. More would take time from training, and select little better
 SMALL_BATCH, LARGE_BATCH = 24, 96  # images in a step. The larger one is DomainBed's on PACS
 MANY_IMAGES = 5000
+UNBALANCED = 5  # the largest class has this many times the images of the smallest
+ENOUGH_TO_JUDGE = 50  # validation images of one domain
 
 
 def split_keys(index: Index, config: Config) -> Settings:
@@ -23,10 +25,20 @@ def split_keys(index: Index, config: Config) -> Settings:
     in_sources = np.isin(index.domain, [index.domains.index(name) for name in source_domains(index, config.data)])
     has_parts = (index.part[in_sources] & (SplitPart.VALIDATION.value | SplitPart.TEST.value)).any()
     split = ("official" if has_parts else "stratified") if "data.split" in config.unsized else config.data.split
-    enough = max(ENOUGH_HELD_OUT, ENOUGH_PER_CLASS * len(np.unique(index.label[in_sources])))
+    enough = max(ENOUGH_HELD_OUT, ENOUGH_PER_CLASS * len(index.classes_of(np.flatnonzero(in_sources))))
     # Only the stratified split holds out an image of a small domain, however small the share.
     share = min(HOLDOUT, enough / max(1, in_sources.sum())) if split == "stratified" else HOLDOUT
     return {"data.split": split, "data.holdout": float(f"{share:.2g}")}
+
+
+def balance_keys(config: Config, split: Split) -> Settings:
+    sizes = split.class_sizes(np.concatenate(list(split.train.values())))
+    balance, select_by = "none", "accuracy"
+    if config.data.multilabel:
+        select_by = "mean_average_precision"
+    elif sizes.max() >= UNBALANCED * sizes.min():
+        balance, select_by = "classes", "balanced_accuracy"
+    return {"data.balance": balance, "train.select_by": select_by, "train.full_weight_at": ENOUGH_TO_JUDGE}
 
 
 def batch_per_domain(config: Config, split: Split, ranks: Ranks) -> int:

@@ -31,7 +31,7 @@ DECODED = 24  # images
 
 # Compiling would take longer than all the rest, so a GPU's real run is faster than this one.
 THROWAWAY: Settings = {"model.pretrained": False, "dcaug.domain_pretrained": False, "train.compile": False}
-THROWAWAY |= {"sfa.warmup": 0, "train.head_warmup": 0}
+THROWAWAY |= {"sfa.warmup": 0, "train.head_warmup": 0, "model.init": None}
 
 
 def measure_costs(config: Config, index: Index, split: Split, ranks: Ranks) -> Costs:
@@ -71,11 +71,12 @@ def _costs(config: Config, index: Index, split: Split, ranks: Ranks) -> Costs:
     held_out = sum(map(len, split.validation.values()))
     room = spare_memory(runtime.device) if config.data.cache_gb is None else config.data.cache_gb * 1e9
     cached = min(held_out, ranks.count * room / features[0].nbytes)
+    evaluation = held_out * rest + (held_out - cached) * lower
     costs = Costs(
-        once=building + cached * lower,
+        once=building + cached * lower + evaluation,
         probed_image=lower + rest,
         step=step,
-        evaluation=held_out * rest + (held_out - cached) * lower,
+        evaluation=evaluation,
     )
     return Costs(*(2 * cost for cost in costs)) if config.train.retrain else costs
 

@@ -1,0 +1,38 @@
+"""What the commands that take a trained model have in common."""
+
+import argparse
+import math
+from collections.abc import Callable
+from pathlib import Path
+
+from fastdg.common.errors import UserError
+from fastdg.common.paths import user_path
+
+AddParser = Callable[..., argparse.ArgumentParser]
+
+
+def model_command(
+    add_parser: AddParser, name: str, run: Callable[[argparse.Namespace], None], about: str
+) -> argparse.ArgumentParser:
+    parser = add_parser(name, help=about, description=f"{about[0].upper()}{about[1:]}.")
+    parser.add_argument("model", metavar="RUN", type=user_path, help="a run's folder, or its model.safetensors")
+    parser.set_defaults(run=run)
+    return parser
+
+
+def add_paths(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("paths", metavar="PATH", type=user_path, nargs="+", help="images, or folders of them")
+    parser.add_argument("--device", default="auto", help="as train.device")
+
+
+def check_range(flag: str, value: float | None, least: float, most: float = math.inf) -> None:
+    if value is not None and not (least <= value <= most and value != math.inf):
+        allowed = f"at least {least:g}" if most == math.inf else f"from {least:g} to {most:g}"
+        raise UserError(f"{flag} {value} is out of range: it must be {allowed}.")
+
+
+def kind_of_file(flag: str, path: Path, endings: tuple[str, ...]) -> str:
+    """Its ending, without the dot."""
+    if path.suffix.lower() not in endings or path.is_dir():
+        raise UserError(f"{flag} {path} must be a file that ends in {' or '.join(endings)}.")
+    return path.suffix.lower()[1:]

@@ -1,0 +1,78 @@
+"""`fastdg adapt`, `calibrate` and `average`, each of which writes a new model from trained ones."""
+
+import argparse
+import logging
+
+from fastdg.cli.arguments import AddParser, add_paths, check_range, model_command
+from fastdg.common.paths import user_path
+from fastdg.config.checks import KEYS, checked
+from fastdg.config.loading import parse_arguments
+
+log = logging.getLogger(__name__)
+
+MOST_AT_ONCE = 4096  # images
+
+
+def register(add_parser: AddParser) -> None:
+    parser = model_command(add_parser, "adapt", run_adapt, "fit a model to unlabelled images of a new domain")
+    add_paths(parser)
+    parser.add_argument("--out", metavar="RUN2", type=user_path, required=True, help="the new model's folder")
+    about = "default: bn if the backbone has batch norm, and otherwise t3a"
+    parser.add_argument("--method", choices=("auto", "bn", "tent", "t3a"), default="auto", help=about)
+    parser.add_argument("--batch", metavar="N", type=int, default=32, help="images at once (default: %(default)s)")
+    parser.add_argument("--seed", type=int, default=0, help="of the images' order (default: %(default)s)")
+    parser.add_argument("--lr", type=float, help="Tent's learning rate")
+    parser.add_argument("--supports", metavar="M", type=int, help="the features that T3A keeps for each class")
+
+    about = "fit a model's temperature and thresholds anew, on its source validation or on other labelled images"
+    parser = model_command(add_parser, "calibrate", run_calibrate, about)
+    parser.add_argument("settings", metavar="key=value", nargs="*", default=[], help="such as data.root=OTHER")
+    parser.add_argument("--out", metavar="DIR", type=user_path, required=True, help="the new model's folder")
+
+    about = "average the weights of runs that share an initialisation (DiWA)"
+    parser = add_parser("average", help=about, description=f"A{about[1:]}.")
+    parser.add_argument("runs", metavar="RUN", nargs="+", help="runs' folders or model files, and keys as for evaluate")
+    parser.add_argument("--out", metavar="DIR", type=user_path, default="runs/average", help="default: %(default)s")
+    parser.add_argument("--greedy", action="store_true", help="leave out a run that lowers source validation accuracy")
+    parser.set_defaults(run=run_average, settings=[])
+
+
+def run_adapt(arguments: argparse.Namespace) -> None:
+    check_range("--batch", arguments.batch, 2, MOST_AT_ONCE)
+    check_range("--seed", arguments.seed, 0)
+    check_range("--lr", arguments.lr, 1e-12)
+    check_range("--supports", arguments.supports, 1)
+    device = checked("train.device", arguments.device)
+    from fastdg.inference.adapt import Recipe, adapt
+
+    recipe = Recipe(*(getattr(arguments, name) for name in Recipe._fields))
+    record = adapt(arguments.model, arguments.paths, arguments.out, recipe, device)
+    print(f"{arguments.out}: adapted to {record['images']:,} images with {record['method']}")
+    if own := record["on_target"]:
+        print(f"accuracy on {own['target']}: {own['before']:.1%} before, and {own['after']:.1%} now")
+    print("The model has seen these images, so its accuracy on their domain does not show generalization.")
+    print(
+        "Adapting can also do harm. Check it on some labelled images, with which `fastdg calibrate` can calibrate it."
+    )
+
+
+def run_calibrate(arguments: argparse.Namespace) -> None:
+    settings = parse_arguments(arguments.settings)
+    from fastdg.inference.calibrate import calibrate_run
+
+    found = calibrate_run(arguments.model, arguments.out, settings)
+    print(f"{arguments.out}: temperature {found.temperature:.3f}, fitted on {found.fitted_on} ({found.images:,})")
+
+
+def run_average(arguments: argparse.Namespace) -> None:
+    words = [*arguments.runs, *arguments.settings]
+    keys = [word for word in words if word.partition("=")[0] in KEYS]
+    settings = parse_arguments(keys)
+    from fastdg.inference.average import average
+
+    runs = [user_path(word) for word in words if word not in keys]
+    members = average(runs, arguments.out, arguments.greedy, settings)
+    print(f"{arguments.out}: the mean of {len(members)} of {len(runs)} runs")
+    for run in members:
+        print(f"  {run}")
+    log.info("`fastdg evaluate %s` measures it", arguments.out)

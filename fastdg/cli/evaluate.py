@@ -1,0 +1,67 @@
+"""`fastdg evaluate RUN [key=value …] [--json] [--html FILE]`"""
+
+import argparse
+import json
+import logging
+from collections.abc import Iterator
+from itertools import islice
+from typing import Any
+
+from fastdg.cli.arguments import AddParser, kind_of_file, model_command
+from fastdg.cli.findings import MOST_CLASSES, MOST_DOMAINS
+from fastdg.common.atomic import write_atomically
+from fastdg.common.paths import user_path
+from fastdg.common.text import aligned
+from fastdg.config.loading import parse_arguments
+
+log = logging.getLogger(__name__)
+
+
+def register(add_parser: AddParser) -> None:
+    about = "measure a model by domain and class, on its own data or other data"
+    parser = model_command(add_parser, "evaluate", run, about)
+    parser.add_argument("settings", metavar="key=value", nargs="*", default=[], help="such as data.root=OTHER")
+    parser.add_argument("--json", action="store_true", help="fractions in full, for a program")
+    parser.add_argument("--html", metavar="FILE", type=user_path, help="also write a page, with figures and mistakes")
+
+
+def run(arguments: argparse.Namespace) -> None:
+    settings = parse_arguments(arguments.settings)
+    if arguments.html:
+        kind_of_file("--html", arguments.html, (".html", ".htm"))
+    from fastdg.inference.evaluate import evaluate
+
+    found = evaluate(arguments.model, settings)
+    print(json.dumps(found, indent=1) if arguments.json else "\n".join(_lines(found)))
+    if arguments.html:
+        from fastdg.report.evaluation_page import render
+
+        page = render(str(arguments.model), found, found["pixels"] == "plain", found["pixel_range"])
+        write_atomically(arguments.html, page.encode(errors="backslashreplace"))
+        log.info("wrote %s", arguments.html)
+
+
+def _lines(found: dict[str, Any]) -> Iterator[str]:
+    from fastdg.report.evaluation_tables import by_class, overall, rejection
+
+    for name, own in found["sets"].items():
+        yield f"{name}: {own['accuracy']:.1%}"
+        yield from _by_domain_and_class(own)
+        for table in (overall(own), by_class(own), rejection(own)):
+            if len(table.rows) > 1:
+                yield from ("", *aligned(table.rows[: MOST_CLASSES + 1]))
+            if (more := len(table.rows) - 1 - MOST_CLASSES) > 0:
+                yield f"and {more:,} better classes, which --json and --html list"
+        yield ""
+    for caveat in found["caveats"]:
+        yield f"caveat: {caveat['text']}"
+
+
+def _by_domain_and_class(own: dict[str, Any]) -> Iterator[str]:
+    by_class = dict(islice(own["by_class"].items(), MOST_DOMAINS))
+    rows = [["", *by_class], ["all classes", *(f"{own['by_domain'][domain]:.1%}" for domain in by_class)]]
+    for kind in sorted({kind for accuracies in by_class.values() for kind in accuracies}):
+        rows.append([kind, *(f"{each[kind]:.1%}" if kind in each else "-" for each in by_class.values())])
+    yield from aligned(rows)
+    if more := len(own["by_class"]) - len(by_class):
+        yield f"and {more:,} more domains, which --json lists"

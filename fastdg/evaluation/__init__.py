@@ -1,0 +1,140 @@
+"""Runs a model over whole images, with no augmentation, and keeps a few numbers for each."""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from statistics import fmean
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from fastdg.common.errors import TrainingError
+from fastdg.data.index import Index, Ints
+from fastdg.data.loading.loader import Source
+from fastdg.data.loading.requests import evaluation_requests
+from fastdg.data.split import UNSEEN, Split
+from fastdg.evaluation.criterion import Criterion
+from fastdg.evaluation.metrics import Answers, pooled_figures
+from fastdg.runtime.device import Runtime
+from fastdg.runtime.transfer import upload
+
+Network = Callable[[Tensor], Tensor]
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    by_domain: dict[str, float]
+    loss: float
+    by_class: dict[str, dict[str, float]]  # by domain first
+    figures: dict[str, float]  # those of all the images together, by their names in train.select_by
+    score: float  # what selects a step. Higher is better
+
+    @property
+    def accuracy(self) -> float:
+        """Each domain counts the same, whatever its size."""
+        return fmean(self.by_domain.values())
+
+
+@dataclass(frozen=True)
+class Evaluator:
+    index: Index
+    split: Split
+    loader: Source
+    batch_size: int
+    runtime: Runtime
+    check_signals: Callable[[], None] = lambda: None
+    criterion: Criterion = field(default_factory=Criterion)
+    thresholds: Sequence[float] | None = None  # with several labels, the logit from which each class counts. Or else 0
+
+    def __call__(self, model: Network, parts: Mapping[str, Ints]) -> Evaluation:
+        """`model` is from `for_inference`. `parts` holds rows of the index, by domain."""
+        return self.summary(self.answers(model, parts))
+
+    @property
+    def classes(self) -> list[str]:
+        """The model's, and then those that only the data has."""
+        return [*self.split.classes, *(self.index.classes[number] for number in self._unseen())]
+
+    def answers(self, model: Network, parts: Mapping[str, Ints], extras: int = 0) -> Answers:
+        """`model` may give `extras` further numbers for each image, after its logits."""
+        split, classes = self.split, len(self.split.classes)
+        multilabel = split.members is not None
+
+        def kept(inputs: Tensor, rows: Ints) -> Tensor:
+            logits, more = at_one_size(model, self.batch_size, self.runtime)(inputs).split([classes, extras], dim=1)
+            labels = upload(split.labels_of(rows), inputs.device)
+            if multilabel:  # average precision needs every logit
+                losses = F.binary_cross_entropy_with_logits(logits, labels, reduction="none").sum(dim=1)
+                return torch.cat([losses[:, None], more, logits], dim=1)
+            losses = F.cross_entropy(logits, labels, ignore_index=UNSEEN, reduction="none")
+            return torch.cat([losses[:, None], more, logits.argmax(dim=1, keepdim=True)], dim=1)
+
+        rows = np.concatenate(list(parts.values()))
+        found = self.for_each(rows, kept, width=1 + extras + (classes if multilabel else 1)).cpu().numpy()
+        domain = np.repeat(list(range(len(parts))), [len(part) for part in parts.values()])
+        if not (is_read := found[:, 0] > 0).all():
+            rows, domain, found = rows[is_read], domain[is_read], found[is_read]
+        if lost := [name for number, name in enumerate(parts) if number not in domain]:
+            raise TrainingError(f"none of the images to evaluate in '{lost[0]}' can be read any more.")
+
+        said, logits = found[:, 2 + extras :], None
+        if split.members is not None:
+            truth, predicted, logits = split.members[split.label[rows]], said >= np.array(self.thresholds or 0), said
+        else:
+            unseen = classes + np.searchsorted(self._unseen(), self.index.label[rows])
+            truth, predicted = np.where(split.label[rows] == UNSEEN, unseen, split.label[rows]), said[:, 0].astype(int)
+        loss, more = found[:, 1].astype(np.float64), found[:, 2 : 2 + extras]
+        return Answers(list(parts), len(self.classes), rows, domain, truth, predicted, loss, logits, more)
+
+    def summary(self, answers: Answers) -> Evaluation:
+        domains = answers.by_domain()
+        by_domain = {name: float(own.right.mean()) for name, own in domains.items()}
+        weights = self.criterion.weights([len(own) for own in domains.values()])
+        loss = fmean([float(own.loss.mean()) for own in domains.values()], weights)
+        figures = pooled_figures(answers)
+        score = self.criterion.score(list(by_domain.values()), weights, loss, figures)
+        return Evaluation(by_domain, loss, {name: self._recalls(own) for name, own in domains.items()}, figures, score)
+
+    @torch.no_grad()
+    def for_each(self, rows: Ints, measure: Callable[[Tensor, Ints], Tensor], width: int) -> Tensor:
+        """For each of `rows`, 1 if its image could be read, and then the `width` numbers that `measure` gives.
+
+        Each rank takes its shard, and all get the whole.
+        """
+        shard = self.runtime.ranks.shard(len(rows))
+        results = torch.zeros(len(shard), 1 + width, device=self.runtime.device)
+        requests = evaluation_requests(self.index, rows[shard.rows], self.batch_size)
+        for number, (request, inputs, failed) in enumerate(self.loader.load(requests)):
+            self.check_signals()
+            own = results[number * self.batch_size :][: len(inputs)]
+            own[:, 0] = upload(~np.isin(np.arange(len(inputs)), failed), inputs.device)
+            own[:, 1:] = measure(inputs, request.rows)
+        if math.ceil(len(shard) / self.batch_size) < math.ceil(len(rows) / (shard.ranks.count * self.batch_size)):
+            self.check_signals()  # another rank has had one batch more, and all must check equally often
+        return shard.gather(results)
+
+    def _unseen(self) -> Ints:
+        return np.unique(self.index.label[self.split.label == UNSEEN])
+
+    def _recalls(self, answers: Answers) -> dict[str, float]:
+        """Under the names that the data itself has for its classes."""
+        if answers.multilabel:
+            names, counts = self.split.classes, answers.counts()
+            images, right = counts.images, counts.right
+        else:
+            names, labels = self.index.classes, self.index.label[answers.rows]
+            images, right = np.bincount(labels), np.bincount(labels, weights=answers.right).astype(int)
+        return {names[number]: float(right[number] / images[number]) for number in np.flatnonzero(images)}
+
+
+def at_one_size(network: Network, size: int, runtime: Runtime) -> Network:
+    """Pads a short last batch, whose new shape would be compiled and tuned all over again."""
+
+    def call(inputs: Tensor) -> Tensor:
+        if not runtime.compiled or len(inputs) == size:
+            return network(inputs)
+        return network(F.pad(inputs, (0, 0) * (inputs.ndim - 1) + (0, size - len(inputs))))[: len(inputs)]
+
+    return call

@@ -1,0 +1,108 @@
+"""What labelled images that a model was not trained on say about its confidence. It is kept in the model's file."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from fastdg.common.errors import TrainingError
+from fastdg.data.index import Ints
+from fastdg.data.split import UNSEEN
+from fastdg.evaluation import Evaluator, at_one_size
+from fastdg.evaluation.metrics import coverage_curve
+from fastdg.evaluation.novelty import fit_novelty
+
+SOURCE_VALIDATION = "source validation"
+MOST_IMAGES, MOST_LOGITS = 10_000, 2**25
+COLDEST, HOTTEST = 0.05, 20.0
+POINTS = 200  # of the curve that is kept
+ROUNDING = 1e-5  # of a confidence, which moves with the size of its batch
+
+
+class Cut(NamedTuple):
+    """What a threshold on the calibrated confidence did to the images that it was fitted on."""
+
+    threshold: float
+    kept: int
+    right: int
+
+
+@dataclass(frozen=True)
+class Calibration:
+    fitted_on: str
+    images: int
+    temperature: float
+    curve: list[Cut]  # empty with several labels
+    thresholds: list[float] | None  # with several labels, the logit from which each class is present
+    novelty: dict[str, Any]
+
+    @staticmethod
+    def of_json(stored: dict[str, Any]) -> "Calibration":
+        known = {name: stored[name] for name in Calibration.__dataclass_fields__}
+        known["curve"] = [Cut(*cut) for cut in stored["curve"]]
+        return Calibration(**known)
+
+    def cut_for(self, precision: float) -> Cut | None:
+        """The one that keeps the most images, of those that reach the precision."""
+        return next((cut for cut in reversed(self.curve) if cut.right >= precision * cut.kept), None)
+
+
+def calibrate(
+    evaluator: Evaluator, features_of: Callable[[Tensor], Tensor], head: torch.nn.Linear, rows: Ints, fitted_on: str
+) -> Calibration:
+    """Of very many `rows` it takes some, evenly. The rows are in the order of their domains."""
+    rows = rows[evaluator.split.label[rows] != UNSEEN]
+    rows = rows[:: math.ceil(len(rows) / min(MOST_IMAGES, MOST_LOGITS // head.out_features))]
+    network = at_one_size(features_of, evaluator.batch_size, evaluator.runtime)
+    found = evaluator.for_each(rows, lambda inputs, _: network(inputs), head.in_features)
+    is_read = found[:, 0] > 0
+    if not is_read.any():
+        raise TrainingError("none of the images to calibrate on can be read any more.")
+    features, labels = found[is_read, 1:], torch.from_numpy(evaluator.split.labels_of(rows))[is_read.cpu()]
+    with torch.no_grad():
+        return fit_calibration(features.cpu(), head(features).cpu(), labels, fitted_on)
+
+
+def fit_calibration(features: Tensor, logits: Tensor, labels: Tensor, fitted_on: str) -> Calibration:
+    temperature = fit_temperature(logits, labels)
+    if labels.ndim == 2:
+        thresholds = [best_threshold(*columns) for columns in zip(logits.T, labels.T, strict=True)]
+        return Calibration(fitted_on, len(labels), temperature, [], thresholds, fit_novelty(features, labels))
+    confidence, predicted = (logits / temperature).softmax(dim=1).max(dim=1)
+    points = coverage_curve(confidence.numpy(), (predicted == labels).numpy(), POINTS)
+    curve = [Cut(lowest - ROUNDING, kept, right) for lowest, kept, right in points]
+    novelty = fit_novelty(features, F.one_hot(labels, logits.shape[1]).float())
+    return Calibration(fitted_on, len(labels), temperature, curve, None, novelty)
+
+
+def fit_temperature(logits: Tensor, labels: Tensor) -> float:
+    """The T for which logits / T have the least loss (Guo et al., ICML 2017).
+
+    Without a single error that would be 0, which claims a certainty that few images cannot show. It stays 1 then.
+    """
+    from scipy.optimize import minimize_scalar
+
+    multilabel = labels.ndim == 2
+    if torch.equal((logits >= 0).float() if multilabel else logits.argmax(dim=1), labels):
+        return 1.0
+    loss = F.binary_cross_entropy_with_logits if multilabel else F.cross_entropy
+    logits, labels = logits.double(), labels.double() if multilabel else labels
+    bounds = math.log(COLDEST), math.log(HOTTEST)
+    best = minimize_scalar(lambda log: float(loss(logits / math.exp(log), labels)), bounds=bounds, method="bounded")
+    return math.exp(best.x)
+
+
+def best_threshold(logits: Tensor, is_present: Tensor) -> float:
+    """The logit that gives one class its highest F1. It lies halfway between two images' logits."""
+    from sklearn.metrics import precision_recall_curve
+
+    if not is_present.any():
+        return 0.0
+    precision, recall, lowest = precision_recall_curve(is_present.numpy(), logits.numpy())
+    best = int(np.argmax(precision[:-1] * recall[:-1] / np.maximum(precision[:-1] + recall[:-1], 1e-12)))
+    return float(lowest[best] + (lowest[best - 1] if best else lowest[0] - 1)) / 2

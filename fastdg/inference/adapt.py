@@ -1,0 +1,170 @@
+"""Fits a trained model to unlabelled images of a new domain. It is the only code that lets a model see its target."""
+
+import json
+import logging
+import math
+from collections.abc import Iterator
+from contextlib import suppress
+from itertools import islice
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fastdg.common.atomic import write_atomically
+from fastdg.common.errors import TrainingError, UserError
+from fastdg.common.text import parse_json
+from fastdg.common.tracking import tracked
+from fastdg.config.schema import TrainConfig
+from fastdg.data.index.files import BLOCK, Files
+from fastdg.data.layouts.walk import image_paths
+from fastdg.inference.labelled import evaluator, labelled_data
+from fastdg.inference.reading import image_batches
+from fastdg.methods.adaptation.adabn import adabn
+from fastdg.methods.adaptation.t3a import t3a
+from fastdg.methods.adaptation.tent import tent
+from fastdg.models.classifier import Classifier
+from fastdg.models.inference import for_inference
+from fastdg.results.derived import carried_origin, refuse_taken, save_derived
+from fastdg.results.formats import ADAPTATION, ADAPTATION_FORMAT
+from fastdg.results.model_file import load, model_path
+from fastdg.results.run_folder import RunFolder
+from fastdg.runtime.device import choose_runtime
+
+log = logging.getLogger(__name__)
+
+FEWEST_IMAGES = 16
+CHECKED_IMAGES = 2000  # for a collapse
+MOSTLY, NEARLY_ALL = 0.8, 0.9  # of the predictions, in one class
+TENT_RATE, SUPPORTS = 1e-4, 20
+
+
+class Recipe(NamedTuple):
+    """The command's flags. None means the method's default."""
+
+    method: str
+    batch: int
+    seed: int
+    lr: float | None
+    supports: int | None
+
+
+def adapt(run: Path, paths: list[Path], out: Path, recipe: Recipe, device: str) -> dict[str, Any]:
+    """Gives what adaptation.json holds."""
+    refuse_taken(out)
+    found = image_paths(paths)
+    runtime = choose_runtime(TrainConfig(device=device, precision="fp32", compile=False, cuda_graphs=False))
+    model = load(run, runtime.device)
+    method, settings = _method(model, recipe)
+    images = _Images(model, found, recipe)
+    before = images.predicted()
+    if (readable := images.readable) < FEWEST_IMAGES:
+        raise UserError(f"adapting needs at least {FEWEST_IMAGES} images, and {readable} can be read in those paths.")
+    if not model.multilabel and before.max() >= MOSTLY * before.sum():
+        log.warning("the model takes most of these images for one class. If they are, adapting to them will harm it")
+
+    log.info("adapting to %s images with %s. The new model will have seen their domain", f"{readable:,}", method)
+    if method == "bn":
+        adabn(model, images.batches)
+    elif method == "tent":
+        tent(model, images.batches, settings["lr"])
+    else:
+        t3a(model, images.batches, int(settings["supports"]))
+    after = images.predicted()
+    _refuse_collapse(model, before, after)
+
+    adapted = {"from": str(run.absolute()), "method": method, "images": images.readable}
+    adapted |= {"settings": settings | {"batch": recipe.batch, "seed": recipe.seed}}
+    save_derived(model, run, out, carried_origin(run) | {"adapted": adapted, "saw_unlabelled": True})
+    record = {"format": ADAPTATION_FORMAT, **adapted, "paths": [str(path.absolute()) for path in paths]}
+    for name, counts in (("predicted_before", before), ("predicted_after", after)):
+        record[name] = dict(zip(model.classes, counts.tolist(), strict=True))
+    record["on_target"] = _on_target(run, out, device)
+    write_atomically(out / ADAPTATION, json.dumps(record, indent=2).encode() + b"\n")
+    return record
+
+
+def _method(model: Classifier, recipe: Recipe) -> tuple[str, dict[str, float]]:
+    has_bn = bool(model.batch_norms())
+    method = recipe.method if recipe.method != "auto" else "bn" if has_bn else "t3a"
+    if model.multilabel and method != "bn":
+        cure = "Use --method bn" if has_bn else f"{model.config.name} has no batch norm, so it cannot be adapted"
+        raise UserError(f"Tent and T3A need one class for each image, and this model allows any number. {cure}.")
+    if method == "bn" and not has_bn:
+        raise UserError(f"{model.config.name} has no batch norm. Use --method t3a or tent.")
+    for flag, value, owner in (("--lr", recipe.lr, "tent"), ("--supports", recipe.supports, "t3a")):
+        if value is not None and method != owner:
+            raise UserError(f"{flag} belongs to --method {owner}, and the method here is {method}.")
+    if method == "tent":
+        return method, {"lr": recipe.lr or TENT_RATE}
+    return method, {"supports": recipe.supports or SUPPORTS} if method == "t3a" else {}
+
+
+class _Images:
+    """The files in a random order. A folder's own order would give batches of one class, with the wrong statistics."""
+
+    def __init__(self, model: Classifier, paths: Iterator[str], recipe: Recipe) -> None:
+        self.model, self.size = model, recipe.batch
+        self.files = Files(iter(lambda: Files.block(islice(paths, BLOCK // 16)), b""))
+        self.order = np.random.default_rng(recipe.seed).permutation(len(self.files))
+        self.skipped: set[str] = set()
+
+    @property
+    def readable(self) -> int:
+        return len(self.files) - len(self.skipped)
+
+    def batches(self, name: str = "adapting", most: int | None = None) -> Iterator[Tensor]:
+        """Of about equal size. A single image has no statistics, so a last one that is alone is left out."""
+        rows = self.order[:most]
+        size = math.ceil(len(rows) / math.ceil(len(rows) / self.size)) if len(rows) else 1
+        with tracked(name, len(rows), "images") as advance:
+            for _, images in image_batches(self.model, map(self.files.__getitem__, rows), size, self.skipped):
+                if len(images) > 1:
+                    yield images
+                advance(len(images))
+
+    @torch.no_grad()
+    def predicted(self) -> Tensor:
+        """How often the model gives each class, among the first images."""
+        model = self.model
+        counts = torch.zeros(len(model.classes), dtype=torch.int64)
+        for images in self.batches("checking", CHECKED_IMAGES):
+            if not (logits := model(images).cpu()).isfinite().all():
+                raise TrainingError("the model's logits are not finite, so nothing is written. With Tent, lower --lr.")
+            if model.multilabel:
+                counts += (logits >= 0).sum(dim=0)
+            else:
+                counts += logits.argmax(dim=1).bincount(minlength=len(counts))
+        return counts
+
+
+def _refuse_collapse(model: Classifier, before: Tensor, after: Tensor) -> None:
+    shares_before, shares = (counts / counts.sum().clamp(min=1) for counts in (before, after))
+    in_use_before, in_use = (float(torch.special.entr(own).sum().exp()) for own in (shares_before, shares))
+    if model.multilabel and before.any() and not after.any():
+        sign = "it finds no class in any image"
+    elif not model.multilabel and (shares.max() == 1 or (shares.max() >= NEARLY_ALL and shares_before.max() < MOSTLY)):
+        sign = f"it calls {shares.max():.0%} of the images '{model.classes[int(shares.argmax())]}'"
+    elif in_use < in_use_before / 2:
+        sign = f"it spreads the images over about {in_use:.1f} classes, where the original uses {in_use_before:.1f}"
+    else:
+        return
+    cure = "Give images of more classes, or try another --method or a lower --lr"
+    raise TrainingError(f"the adapted model has collapsed: {sign}. Nothing is written. {cure}.")
+
+
+def _on_target(run: Path, out: Path, device: str) -> dict[str, Any] | None:
+    """The accuracy on the original run's labelled target, if it had one. The new model is already written."""
+    with suppress(OSError, ValueError, KeyError, TypeError):  # a bare model has no result, and data may have moved
+        result = parse_json(RunFolder(model_path(run).parent).result.read_bytes())
+        if result["target"] is None:
+            return None
+        model, runtime, config, index, split, sets = labelled_data(out, {"train.device": device}, "evaluate")
+        with evaluator(config, index, split, runtime, model) as (measure, _):
+            after = measure(for_inference(model, runtime, measure.batch_size), sets["target"]).accuracy
+        about = {"data": index.root.name, "method": result["method"], "seed": result["seed"]}
+        return about | {"target": " + ".join(sets["target"]), "before": result["target_accuracy"], "after": after}
+    log.info("the run's result or its data is not at hand, so the new model is not measured")
+    return None

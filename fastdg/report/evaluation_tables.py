@@ -1,0 +1,68 @@
+"""The tables of `fastdg evaluate`, which the terminal and the page share. `own` is one of its JSON's `sets`."""
+
+from typing import Any, NamedTuple
+
+from fastdg.results.formats import POOLED_FIGURES
+
+FIGURES = {"accuracy": "accuracy", **POOLED_FIGURES, "ece": "calibration error"}
+FIGURES["calibrated_ece"] = "calibration error with the temperature"
+OF_A_CLASS = {"precision": "precision", "recall": "recall", "f1": "F1", "average_precision": "average precision"}
+
+
+class TextTable(NamedTuple):
+    title: str
+    caption: str
+    rows: list[list[str]]  # the header first
+
+
+def overall(own: dict[str, Any]) -> TextTable:
+    shown = {name: words for name, words in FIGURES.items() if own.get(name) is not None}
+    rows = [[words, _percent(own[name], own["intervals"][name])] for name, words in shown.items()]
+    if own["unusual"] is not None:
+        rows.append(["unusual images, which are 5% as a rule", _percent(own["unusual"])])
+    caption = "Accuracy is the mean over the domains. The other figures take all the images together."
+    if own["balanced_accuracy"] is None:
+        caption += " An image counts as right only if all its labels are."
+    return TextTable("In all", caption, [["", f"of {own['images']:,} images"], *rows])
+
+
+def by_domain(own: dict[str, Any]) -> TextTable:
+    rows = [[name, _percent(accuracy)] for name, accuracy in own["by_domain"].items()]
+    return TextTable("By domain", "", [["domain", "accuracy"], *rows])
+
+
+def by_class(own: dict[str, Any]) -> TextTable:
+    """The worst come first, so that a table that is cut short still has what matters."""
+    classes = {name: figures for name, figures in own["per_class"].items() if figures["f1"] is not None}
+    shown = [name for name in OF_A_CLASS if any(name in figures for figures in classes.values())]
+    rows = [["class", "images", "predicted", *(OF_A_CLASS[name] for name in shown)]]
+    for name, figures in sorted(classes.items(), key=lambda item: item[1]["f1"]):
+        shares = (_percent(figures[each], figures["intervals"].get(each)) for each in shown)
+        rows.append([name, f"{own['counts'][name]:,}", f"{figures['predicted']:,}", *shares])
+    caption = "Precision is how often a prediction of the class is right, and recall how many of its images are found."
+    return TextTable("By class", f"{caption} The class with the lowest F1 is first.", rows)
+
+
+def confusions(own: dict[str, Any]) -> TextTable:
+    rows = [[each["class"], each["predicted"], f"{each['images']:,}"] for each in own.get("confusions", ())]
+    return TextTable("The commonest confusions", "", [["class", "taken for", "images"], *rows])
+
+
+def rejection(own: dict[str, Any]) -> TextTable:
+    rows = [
+        [
+            f"{each['wanted_precision']:g}",
+            f"{each['threshold']:.4f}",
+            _percent(each["coverage"]),
+            _percent(each["precision"]),
+        ]
+        for each in own.get("rejection", ())
+    ]
+    caption = "What `predict --wanted-precision` would do with these images."
+    return TextTable("Rejecting doubtful images", caption, [["wanted precision", "threshold", "kept", "right"], *rows])
+
+
+def _percent(share: float | None, interval: list[float] | None = None) -> str:
+    if share is None:
+        return "-"
+    return f"{share:.1%}" + (f" ({100 * interval[0]:.1f} to {100 * interval[1]:.1f})" if interval else "")

@@ -1,0 +1,33 @@
+"""Pages that are one file, and load nothing from anywhere. Their templates are in this folder."""
+
+import base64
+import io
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from jinja2 import Environment, FileSystemLoader, StrictUndefined, Template
+from matplotlib.figure import Figure
+from PIL import Image
+
+from fastdg.report.drawing import rendered
+
+
+def template(name: str, **filters: Callable[..., Any]) -> Template:
+    environment = Environment(
+        loader=FileSystemLoader(Path(__file__).parent),
+        autoescape=True,
+        undefined=StrictUndefined,
+        trim_blocks=True,
+        keep_trailing_newline=True,
+    )
+    environment.filters.update(data_url=data_url, **filters)
+    return environment.get_template(name)
+
+
+def data_url(picture: Figure | Image.Image) -> str:
+    if isinstance(picture, Figure):
+        return "data:image/svg+xml;base64," + base64.b64encode(rendered(picture, "svg")).decode()
+    content = io.BytesIO()
+    picture.save(content, "JPEG", quality=88)
+    return "data:image/jpeg;base64," + base64.b64encode(content.getvalue()).decode()

@@ -1,0 +1,111 @@
+"""What to expect on a new domain: each domain is left out in turn, for one recipe or a few."""
+
+import logging
+from collections import defaultdict
+from dataclasses import dataclass, replace
+from itertools import count
+from pathlib import Path
+from statistics import fmean
+from typing import Any
+
+from fastdg.common.errors import UserError, suggest
+from fastdg.config.checks import as_given
+from fastdg.config.loading import load_quietly
+from fastdg.config.sizing import AUTO
+from fastdg.data.index.building import build_index
+from fastdg.data.split import source_domains
+from fastdg.data.synthetic import data_root
+from fastdg.results.differences import changed_keys
+from fastdg.results.formats import POOLED_FIGURES, stored_keys
+from fastdg.sweep.jobs import Job, PlannedRun
+from fastdg.sweep.plan import as_list, plan_runs
+from fastdg.sweep.recipes import Grid, Recipe
+
+log = logging.getLogger(__name__)
+
+FORMAT = 1
+NAME, FOLDS = "forecast.json", "held-out"
+DOMAIN_KEYS = ("data.target", "data.sources")
+# These say which images there are, so every recipe has to share them.
+OF_THE_DATA = ("data.root", "data.layout", "data.min_domain_size", "data.small_domains", *DOMAIN_KEYS)
+
+
+@dataclass(frozen=True)
+class Candidate:
+    """One recipe, with a run for each domain and seed."""
+
+    name: str
+    runs: list[PlannedRun]
+
+    def figures(self, results: dict[str, dict[str, Any]], by: str) -> dict[str, Any]:
+        """`results` are by folder."""
+        own = [results[run.folder] for run in self.runs]
+        values = defaultdict(list)
+        for result in own:
+            values[result["target"]].append(result[f"target_{by}"])
+        by_domain = {name: fmean(each) for name, each in values.items()}
+        found = {"name": self.name, "by_domain": by_domain, "mean": fmean(by_domain.values())}
+        found |= {"range": [min(by_domain.values()), max(by_domain.values())]}
+        return found | {"source_validation": fmean(result[f"val_{by}"] for result in own)}
+
+
+def plan_folds(recipe: Recipe, given: Grid) -> list[Candidate]:
+    """A `data.target` among the keys is in no fold, so that it has no say in the choice."""
+    grids = [recipe.grid | arm.grid | given for arm in recipe.arms]
+    if len(recipe.configs) > 1:
+        raise UserError("a forecast is for one data set, and this sweep file has several configs.")
+    for key in OF_THE_DATA:
+        if len({value for grid in grids for value in grid.get(key, [None])}) > 1:
+            raise UserError(f"a forecast compares recipes on the same images, so {key} takes one value.")
+    first = {"data.target": "null"} | {key: values[0] for key, values in grids[0].items()}
+    data = load_quietly(recipe.configs[0], [f"{key}={value}" for key, value in first.items()]).data
+    every = build_index(data_root(data.root), replace(data, target=None, sources=None))
+    for name in (*data.targets, *(data.sources or ())):
+        if name not in every.domains:
+            raise UserError(f"unknown domain '{name}' in {data.root}. {suggest(name, every.domains)}")
+    if len(domains := source_domains(every, data)) < 2:
+        raise UserError(
+            f"a forecast leaves out one domain at a time, so it needs two, and it has {len(domains)}. "
+            "Give the images of each camera or site a domain of their own."
+        )
+
+    runs: dict[str, list[PlannedRun]] = defaultdict(list)
+    for left_out in domains:
+        fold = {"data.target": [as_list([left_out])]}
+        if domains != every.domains:
+            fold["data.sources"] = [as_list([name for name in domains if name != left_out])]
+        for run in plan_runs(recipe, given | fold, None):
+            # As they were written, since an `auto` has another value in each fold.
+            tuned = [each for each in run.arguments if _is_part_of_the_recipe(each, run)]
+            runs[", ".join(dict.fromkeys([*run.rows[0].split(", "), *tuned]))].append(run)
+    return [Candidate(name, own) for name, own in runs.items()]
+
+
+def _is_part_of_the_recipe(argument: str, run: PlannedRun) -> bool:
+    key = ".".join(argument.partition("=")[0].split(".")[:2])
+    return key in run.varied and key not in ("method", "seed")
+
+
+def figure_to_compare(results: list[dict[str, Any]]) -> str:
+    """Accuracy, unless a run was selected by a figure that minds rare classes."""
+    used = {result.get("selected_by") for result in results}
+    return next(
+        (name for name in POOLED_FIGURES if name in used and all(f"target_{name}" in r for r in results)), "accuracy"
+    )
+
+
+def final_job(chosen: Candidate, domain_keys: Grid, out: Path) -> Job:
+    """The recipe on every domain, with its first seed. If another recipe won before, that one's folder stays."""
+    run = chosen.runs[0]
+    keys = {"data.target": "null"} | {key: values[0] for key, values in domain_keys.items()}
+    arguments = [each for each in run.arguments if each.partition("=")[0] not in DOMAIN_KEYS]
+    arguments += [f"{key}={value}" for key, value in keys.items()]
+    wanted = {key: value for key, value in as_given(load_quietly(run.config, arguments)).items() if value != AUTO}
+
+    def is_free(name: str) -> bool:
+        if not (stored := stored_keys(out / name)):
+            return True
+        return wanted.get("train.steps") in (None, stored["train.steps"]) and not changed_keys(stored, wanted)
+
+    name = next(filter(is_free, (f"final-{number}" if number > 1 else "final" for number in count(1))))
+    return Job(name, out.absolute() / name, [run.config, *arguments], None)

@@ -1,0 +1,68 @@
+import json
+import shutil
+
+import pytest
+import torch
+from PIL import Image
+
+import fastdg
+from fastdg.inference import adapt
+from tests.support.runs import train
+from tests.support.using import evaluated, printed, refused
+
+
+def test_an_adapted_model_is_a_new_run_that_reports_keep_apart(trained, tmp_path, capsys):
+    root, original, result = trained
+    run, new = shutil.copytree(original, tmp_path / "run"), tmp_path / "new"
+    before = printed(capsys, "report", tmp_path)
+    assert "with t3a" in printed(capsys, "adapt", run, root / "collage", "--out", new)
+    assert (run / "model.safetensors").read_bytes() == (original / "model.safetensors").read_bytes()
+    on_target = json.loads((new / "adaptation.json").read_text())["on_target"]
+    assert on_target["before"] == result["target_accuracy"]
+    assert on_target["after"] == evaluated(capsys, new)["target"]["accuracy"]
+    assert "caveat: The model was adapted" in printed(capsys, "evaluate", new) and fastdg.load(new).temperature is None
+
+    after = printed(capsys, "report", tmp_path)
+    assert after.startswith(before) and "not generalization" in after.removeprefix(before)
+    assert f"{100 * on_target['after']:.1f}" in printed(capsys, "report", new, "--format", "csv")
+    assert "adapted" in refused(capsys, "average", run, new, "--out", tmp_path / "mean")
+    assert "overwritten" in refused(capsys, "adapt", run, root / "collage", "--out", new)
+
+
+@pytest.mark.slow
+def test_batch_norm_gets_mixed_batches_and_the_same_model_each_time(digits, tmp_path, capsys, monkeypatch):
+    train(
+        digits,
+        tmp_path / "run",
+        "method=erm model.name=test_resnet model.freeze_bn=false train.steps=40 train.eval_every=40",
+    )
+    batches, read = [], adapt.image_batches
+
+    def noting(*arguments):
+        for paths, images in read(*arguments):
+            batches.append({path.split("/")[-2] for path in paths})
+            yield paths, images
+
+    monkeypatch.setattr(adapt, "image_batches", noting)
+    for name in "ab":
+        assert "with bn" in printed(capsys, "adapt", tmp_path / "run", digits / "collage", "--out", tmp_path / name)
+    assert min(map(len, batches)) > 6
+    old, first, second = (fastdg.load(tmp_path / name).backbone.bn1.running_mean for name in ("run", "a", "b"))
+    assert torch.equal(first, second) and not torch.equal(first, old)
+    flags = "--method", "tent", "--lr", 100, "--out", tmp_path / "c"
+    assert "collapsed" in refused(capsys, "adapt", tmp_path / "run", digits / "collage", *flags, status=1)
+    assert not (tmp_path / "c").exists()
+
+
+def test_what_cannot_be_adapted_is_refused(trained, tmp_path, capsys):
+    root, run, _ = trained
+    (same := tmp_path / "same").mkdir()
+    for number in range(20):
+        Image.new("RGB", (9, 9), (255, number, 0)).save(same / f"{number}.png")
+    out = "--out", tmp_path / "new"
+    assert "collapsed" in refused(capsys, "adapt", run, same, *out, status=1)
+    assert "at least 16" in refused(capsys, "adapt", run, root / "pen/-1", *out)
+    assert "no batch norm" in refused(capsys, "adapt", run, root, *out, "--method", "bn")
+    assert "has none" in refused(capsys, "adapt", run, root, *out, "--method", "tent")
+    assert "--lr belongs to" in refused(capsys, "adapt", run, root, *out, "--lr", 0.1)
+    assert not (tmp_path / "new").exists()

@@ -1,0 +1,60 @@
+import pytest
+import torch
+from PIL import Image
+
+from fastdg.config.schema import ModelConfig
+from fastdg.inference.explain import explain
+from fastdg.models.classifier import Classifier
+from tests.support.images import picture
+from tests.support.using import printed, refused, squashed
+
+pytestmark = pytest.mark.slow
+
+
+def test_a_pooled_networks_map_is_its_class_activation_map(weights, tmp_path):
+    model = Classifier(ModelConfig("test_resnet", str(weights)), list("abc"), [96, 160]).eval()
+    picture(0, 160, 96).save(file := tmp_path / "a.png")
+    with torch.no_grad():
+        maps = model.backbone.forward_features(model.normalize(squashed([file], (160, 96))))[0]
+        evidence = torch.einsum("kc,chw->khw", model.head.weight - model.head.weight.mean(dim=0), maps)
+    number = int(evidence.amax(dim=(1, 2)).argmax())
+    (found,) = explain(model, [str(file)], "abc"[number], None)
+    torch.testing.assert_close(found.heat, evidence[number].relu() / evidence[number].max(), atol=1e-4, rtol=0)
+
+
+def test_a_vits_map_finds_the_patch_that_decides_the_class(tmp_path):
+    model = Classifier(ModelConfig("test_vit", False), ["red", "blue"], [48, 80])
+
+    def draw(count):
+        images, labels, places = (
+            0.3 * torch.rand(count, 3, 48, 80),
+            torch.randint(2, (count,)),
+            torch.randint(15, (count,)),
+        )
+        for image, label, (row, column) in zip(images, labels, (divmod(int(n), 5) for n in places), strict=True):
+            image[2 * label, 16 * row : 16 * row + 16, 16 * column : 16 * column + 16] = 1
+        return images, labels, places
+
+    optimizer = torch.optim.Adam(model.parameters(), 5e-4)
+    for _ in range(40):
+        images, labels, _ = draw(16)
+        optimizer.zero_grad()
+        torch.nn.functional.cross_entropy(model(images), labels).backward()
+        optimizer.step()
+    images, _, places = draw(16)
+    for number, image in enumerate(images):
+        Image.fromarray((255 * image).byte().permute(1, 2, 0).numpy()).save(tmp_path / f"{number:02}.png")
+    found = list(explain(model.eval(), sorted(map(str, tmp_path.iterdir())), None, None))
+    assert found[0].heat.shape == (3, 5)
+    assert sum(each.heat.argmax() == place for each, place in zip(found, places, strict=True)) >= 14
+
+
+def test_the_command(trained, tmp_path, capsys):
+    root, run, _ = trained
+    printed(capsys, "explain", run, root / "pen/-1", "--out", tmp_path / "maps.png", "--class", "=1+1")
+    assert Image.open(tmp_path / "maps.png").width > 1000
+    image = root / "pen/-1/0.png"
+    assert "one of the images" in refused(capsys, "explain", run, image.parent, "--out", image)
+    assert "no class 'x'" in refused(capsys, "explain", run, image, "--out", tmp_path / "a.png", "--class", "x")
+    assert "unknown --layer" in refused(capsys, "explain", run, image, "--out", tmp_path / "a.png", "--layer", "x")
+    assert "ends in" in refused(capsys, "explain", run, image, "--out", tmp_path / "a.csv")

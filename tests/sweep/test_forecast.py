@@ -1,0 +1,58 @@
+import json
+import shutil
+
+import pytest
+
+from fastdg.sweep.forecast import plan_folds
+from fastdg.sweep.recipes import Recipe, parse_grid
+from tests.support.using import printed, refused
+
+QUICK = "method=erm data.image_size=16 train.steps=40 train.eval_every=40 data.backend=torch train.device=cpu"
+
+
+def folds(root, keys):
+    found = plan_folds(Recipe(["demo"]), parse_grid([f"data.root={root}", *keys.split()]))
+    return {each.name: [(run.keys["data.target"], run.keys["data.sources"]) for run in each.runs] for each in found}
+
+
+def test_seeds_repeat_a_recipe_and_other_lists_make_more(digits):
+    found = folds(digits, "method=erm,sfa_s sfa.gamma=1,2 seed=0,1")
+    assert list(found) == ["erm", "sfa_s, sfa.gamma=1", "sfa_s, sfa.gamma=2"]
+    assert found["erm"] == [(name, None) for name in sorted(path.name for path in digits.iterdir()) for _ in "01"]
+
+
+def test_a_target_is_in_no_fold(digits):
+    (found,) = folds(digits, "data.target=pen").values()
+    assert len(found) == 3 and all(
+        len({target, *sources} - {"pen"}) == 3 == len(sources) + 1 for target, sources in found
+    )
+
+
+def test_what_cannot_be_forecast(digits, tmp_path, capsys):
+    command = "forecast", "demo", f"out={tmp_path / 'out'}"
+    assert "needs two" in refused(capsys, *command, f"data.root={digits / 'pen'}")
+    assert "takes one value" in refused(capsys, *command, f"data.root={digits}", "data.target=pen,neon")
+    assert "unknown domain" in refused(capsys, *command, f"data.root={digits}", "data.target=pens")
+    assert "Add out=DIR" in refused(capsys, "forecast", "demo")
+    assert printed(capsys, *command, f"data.root={digits}", "--dry-run").count("to do") == 4
+    assert not (tmp_path / "out").exists()
+
+
+@pytest.mark.slow
+def test_the_best_recipe_is_trained_on_everything(digits, tmp_path, capsys):
+    root, out = tmp_path / "data", tmp_path / "out"
+    for domain in ("neon", "pen"):
+        shutil.copytree(digits / domain, root / domain)
+    command = "forecast", "demo", f"data.root={root}", f"out={out}", *QUICK.split()
+    text = printed(capsys, *command, "optim.lr=1e-9,2e-3")
+    results = [json.loads(path.read_text()) for path in sorted(out.glob("held-out/*/*0.002/*/*/result.json"))]
+    low, high = sorted(result["target_accuracy"] for result in results)
+    assert f"expect {low:.1%} to {high:.1%} with erm, optim.lr=2e-3" in text and "optimistic" in text
+    assert json.loads((out / "forecast.json").read_text())["range"] == [low, high]
+    final = json.loads((out / "final/result.json").read_text())
+    assert (final["sources"], final["target"]) == (["neon", "pen"], None) and "lr: 0.002" in (
+        out / "final/config.yaml"
+    ).read_text()
+
+    text = printed(capsys, *command, "optim.lr=1e-9")
+    assert "optimistic" not in text and "final-2" in text and len(list(out.glob("held-out/*/*/*/*/result.json"))) == 4
