@@ -43,6 +43,7 @@ nav:
       - data.md
       - tuning.md
       - models.md
+      - new-domain.md
       - extending.md
       - python.md
       - sweeps.md

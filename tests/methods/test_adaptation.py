@@ -27,10 +27,10 @@ def test_adabn(weights):
     model, batches = model_of("test_resnet", str(weights)), trial_images(40, 32).split([24, 16])
     earlier = copy.deepcopy(model)
     adabn(model, lambda: batches)
-    inputs = [earlier.backbone.conv1(earlier.normalize(images)) for images in batches]
+    inputs = [earlier.backbone.conv1[0](earlier.normalize(images)) for images in batches]
     mean = torch.cat(inputs).mean(dim=(0, 2, 3))
     variance = sum(len(own) / 40 * own.var(dim=(0, 2, 3)) for own in inputs)
-    old, new = earlier.backbone.bn1, model.backbone.bn1
+    old, new = earlier.backbone.conv1[1], model.backbone.conv1[1]  # the first, whose input does not change
     torch.testing.assert_close(new.running_mean, (16 * old.running_mean + 40 * mean) / 56)
     torch.testing.assert_close(new.running_var, (16 * old.running_var + 40 * variance) / 56)
     assert all(".running_" in name or "num_batches" in name for name in changed(model, earlier))
