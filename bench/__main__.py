@@ -9,7 +9,20 @@ from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from bench import agreement, end_to_end, fused, host, indexing, inputs, machine, methods, peer, scaling, sharing
+from bench import (
+    agreement,
+    end_to_end,
+    fused,
+    host,
+    indexing,
+    inputs,
+    machine,
+    methods,
+    peer,
+    scaling,
+    sharing,
+    streaming,
+)
 from bench.setting import SIZES, Setting
 from bench.table import Figure, Row, markdown
 from fastdg.common.atomic import write_atomically
@@ -21,7 +34,7 @@ from fastdg.runtime.device import choose_runtime
 Part = Callable[[Setting], Iterable[Row]]
 
 LAST_START = 35  # seconds before the time is up
-ON_REQUEST = {"scaling", "indexing", "methods", "sharing"}  # each alone can take all the time allowed
+ON_REQUEST = {"scaling", "indexing", "methods", "sharing", "streaming"}  # each alone can take all the time allowed
 
 
 def limits(setting: Setting) -> Iterator[Row]:
@@ -47,6 +60,7 @@ def parts(setting: Setting) -> dict[str, Part]:
         "indexing": indexing.measure,
         "methods": methods.measure,
         "sharing": sharing.measure,
+        "streaming": streaming.measure,
     }
 
 
@@ -60,7 +74,7 @@ def parse(argv: list[str] | None) -> argparse.Namespace:
     parser.add_argument("--peer", type=Path, metavar="DIR", help="also time this checkout of Masseeh/DCAug")
     parser.add_argument("--device", default="auto", help="as train.device")
     parser.add_argument("--precision", default="auto", help="as train.precision, for fastdg and the careful baseline")
-    for size in ("image-size", "per-domain", "rounds", "turn", "files"):
+    for size in ("image-size", "per-domain", "rounds", "turn", "files", "streamed"):
         parser.add_argument(f"--{size}", type=int, metavar="N", help="in place of this device's size")
     return parser.parse_args(argv)
 

@@ -62,6 +62,11 @@ def write_images(name: str, root: Path) -> Path:
     return root
 
 
+def marked(jpeg: bytes, mark: str) -> bytes:
+    """The same picture with a comment in its file, so that no two files are copies."""
+    return jpeg[:2] + b"\xff\xfe" + (len(mark) + 2).to_bytes(2) + mark.encode() + jpeg[2:]
+
+
 @torch.no_grad()
 def write_weights(architecture: str, path: Path) -> Path:
     """Random, but with activations and gradients of a trained network's size. Zeros would flatter a GPU."""

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import numpy as np
 
-from bench.files import photo
+from bench.files import marked, photo
 from bench.setting import Setting
 from bench.table import Figure, Row
 
@@ -75,8 +75,7 @@ def _write_tree(root: Path, per_class: int) -> None:
         for label in range(CLASSES):
             (root / f"domain_{domain}/class_name_{label}").mkdir(parents=True)
         for path, _ in _paths(f"domain_{domain}", per_class):
-            comment = b"\xff\xfe" + (len(path) + 2).to_bytes(2) + path.encode()  # so that no two files are copies
-            (root / path).write_bytes(content.getvalue()[:2] + comment + content.getvalue()[2:])
+            (root / path).write_bytes(marked(content.getvalue(), path))
 
 
 def _write_lists(root: Path, per_class: int, with_table: bool) -> None:

@@ -23,6 +23,7 @@ class Sizes:
     rounds: int
     turn: int  # timed steps of one arm in a round
     files: int = 600_000  # to index
+    streamed: int = 100_000  # images to predict, evaluate and adapt to
 
     @property
     def few_rounds(self) -> int:

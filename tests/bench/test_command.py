@@ -6,7 +6,7 @@ from dataclasses import replace
 import pytest
 import torch
 
-from bench import indexing, page, peer, sharing
+from bench import indexing, page, peer, sharing, streaming
 from bench.__main__ import main
 from bench.setting import SIZES, Setting
 from bench.table import Figure, Row, markdown
@@ -43,6 +43,15 @@ def test_the_shared_and_the_unshared_arm_end_with_the_same_weights(tmp_path):
     row = next(sharing.measure(Setting(Runtime(torch.device("cpu"), "fp32", False), sizes, tmp_path)))
     assert [figure.name for figure in row.figures[1:3]] == ["over unshared", "over tuning all"]
     assert row.figures[3].median < 5
+
+
+@pytest.mark.slow
+def test_memory_is_measured_for_each_command_at_two_sizes(tmp_path):
+    setting = Setting(Runtime(torch.device("cpu"), "fp32", False), replace(SIZES["cpu"], streamed=400), tmp_path)
+    rows = list(streaming.measure(setting))
+    assert [row.what.split("`")[1] for row in rows] == ["predict", "evaluate", "adapt"]
+    assert all([figure.name for figure in row.figures] == ["40 images", "400 images"] for row in rows)
+    assert len((tmp_path / "400 images.csv").read_text().splitlines()) == 401
 
 
 def test_the_table():

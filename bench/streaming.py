@@ -1,0 +1,60 @@
+"""The peak memory of predict, evaluate and adapt, for many images and for ten times as many."""
+
+import subprocess
+import sys
+from collections.abc import Iterator
+from itertools import cycle, islice
+from pathlib import Path
+
+from bench.files import marked
+from bench.setting import Setting
+from bench.table import Figure, Row
+from fastdg.data.synthetic import ROOT_NAME, data_root
+
+TIMES = 10
+
+# A small network, so that its own memory hides nothing.
+TRAIN = ["train", "demo", "method=erm", "train.steps=200"]
+
+# The process reports its own peak, because the one that wait4 gives can be its parent's.
+COMMAND = """
+import re, sys
+from pathlib import Path
+from fastdg.cli import main
+status = main(sys.argv[1:])
+print(re.search(r"VmHWM:\\s*(\\d+)", Path("/proc/self/status").read_text())[1])
+sys.exit(status)
+"""
+
+
+def measure(setting: Setting) -> Iterator[Row]:
+    run = setting.folder / "streamed run"
+    _peak(*TRAIN, f"out={run}")
+    peaks: dict[str, list[Figure]] = {}
+    for images in (setting.sizes.streamed // TIMES, setting.sizes.streamed):
+        root = setting.folder / f"{images} images"
+        _write_digits(root, images)
+        commands: dict[str, list[str | Path]] = {
+            "predict": [root, "--novelty", "--out", f"{root}.csv"],
+            "evaluate": [f"data.root={root}", "--json"],
+            "adapt": [root, "--out", f"{root} adapted"],
+        }
+        for name, arguments in commands.items():
+            peaks.setdefault(name, []).append(Figure(f"{images:,} images", [_peak(name, run, *arguments)], "MB"))
+    for name, figures in peaks.items():
+        yield Row(f"peak memory of `{name}`", figures)
+
+
+def _write_digits(root: Path, images: int) -> None:
+    """The demo's digits of one style, over and over, with the classes in turn."""
+    originals = sorted(Path(data_root(ROOT_NAME)).glob("pen/*/*.jpg"), key=lambda file: file.name)
+    for number, original in enumerate(islice(cycle(originals), images)):
+        file = root / original.parent.name / f"picture_{number:06}.jpg"
+        file.parent.mkdir(parents=True, exist_ok=True)
+        file.write_bytes(marked(original.read_bytes(), file.name))
+
+
+def _peak(*arguments: str | Path) -> float:
+    """Megabytes."""
+    done = subprocess.run([sys.executable, "-c", COMMAND, *arguments], stdout=subprocess.PIPE, check=True)
+    return int(done.stdout.split()[-1]) * 1024 / 1e6
