@@ -5,7 +5,7 @@ import logging
 
 from fastdg.cli.arguments import AddParser, add_paths, check_range, model_command
 from fastdg.common.paths import user_path
-from fastdg.config.checks import KEYS, checked
+from fastdg.config.checks import KEYS, build
 from fastdg.config.loading import parse_arguments
 
 log = logging.getLogger(__name__)
@@ -20,6 +20,7 @@ def register(add_parser: AddParser) -> None:
     about = "default: bn if the backbone has batch norm, and otherwise t3a"
     parser.add_argument("--method", choices=("auto", "bn", "tent", "t3a"), default="auto", help=about)
     parser.add_argument("--batch", metavar="N", type=int, default=32, help="images at once (default: %(default)s)")
+    parser.add_argument("--precision", default="auto", help="as train.precision (default: the run's own)")
     parser.add_argument("--seed", type=int, default=0, help="of the images' order (default: %(default)s)")
     parser.add_argument("--lr", type=float, help="Tent's learning rate")
     parser.add_argument("--supports", metavar="M", type=int, help="the features that T3A keeps for each class")
@@ -42,11 +43,11 @@ def run_adapt(arguments: argparse.Namespace) -> None:
     check_range("--seed", arguments.seed, 0)
     check_range("--lr", arguments.lr, 1e-12)
     check_range("--supports", arguments.supports, 1)
-    device = checked("train.device", arguments.device)
+    train = build(parse_arguments([f"train.device={arguments.device}", f"train.precision={arguments.precision}"])).train
     from fastdg.inference.adapt import Recipe, adapt
 
     recipe = Recipe(*(getattr(arguments, name) for name in Recipe._fields))
-    record = adapt(arguments.model, arguments.paths, arguments.out, recipe, device)
+    record = adapt(arguments.model, arguments.paths, arguments.out, recipe, train)
     print(f"{arguments.out}: adapted to {record['images']:,} images with {record['method']}")
     if own := record["on_target"]:
         print(f"accuracy on {own['target']}: {own['before']:.1%} before, and {own['after']:.1%} now")

@@ -5,6 +5,7 @@ import logging
 import math
 from collections.abc import Iterator
 from contextlib import suppress
+from dataclasses import replace
 from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -17,6 +18,7 @@ from fastdg.common.atomic import write_atomically
 from fastdg.common.errors import TrainingError, UserError
 from fastdg.common.text import parse_json
 from fastdg.common.tracking import tracked
+from fastdg.config.presets import Settings
 from fastdg.config.schema import TrainConfig
 from fastdg.data.index.files import BLOCK, Files
 from fastdg.data.layouts.walk import image_paths
@@ -29,9 +31,9 @@ from fastdg.models.classifier import Classifier
 from fastdg.models.inference import for_inference
 from fastdg.results.derived import carried_origin, refuse_taken, save_derived
 from fastdg.results.formats import ADAPTATION, ADAPTATION_FORMAT
-from fastdg.results.model_file import load, model_path
+from fastdg.results.model_file import load, model_path, stored_precision
 from fastdg.results.run_folder import RunFolder
-from fastdg.runtime.device import choose_runtime
+from fastdg.runtime.device import Runtime, choose_runtime
 
 log = logging.getLogger(__name__)
 
@@ -51,14 +53,14 @@ class Recipe(NamedTuple):
     supports: int | None
 
 
-def adapt(run: Path, paths: list[Path], out: Path, recipe: Recipe, device: str) -> dict[str, Any]:
+def adapt(run: Path, paths: list[Path], out: Path, recipe: Recipe, train: TrainConfig) -> dict[str, Any]:
     """Gives what adaptation.json holds."""
     refuse_taken(out)
     found = image_paths(paths)
-    runtime = choose_runtime(TrainConfig(device=device, precision="fp32", compile=False, cuda_graphs=False))
+    runtime = choose_runtime(replace(train, compile=False, cuda_graphs=False), began_in=stored_precision(run))
     model = load(run, runtime.device)
     method, settings = _method(model, recipe)
-    images = _Images(model, found, recipe)
+    images = _Images(model, found, recipe, runtime)
     before = images.predicted()
     if (readable := images.readable) < FEWEST_IMAGES:
         raise UserError(f"adapting needs at least {FEWEST_IMAGES} images, and {readable} can be read in those paths.")
@@ -66,22 +68,24 @@ def adapt(run: Path, paths: list[Path], out: Path, recipe: Recipe, device: str) 
         log.warning("the model takes most of these images for one class. If they are, adapting to them will harm it")
 
     log.info("adapting to %s images with %s. The new model will have seen their domain", f"{readable:,}", method)
-    if method == "bn":
-        adabn(model, images.batches)
-    elif method == "tent":
-        tent(model, images.batches, settings["lr"])
+    if method == "tent":
+        tent(model, images.batches, settings["lr"], runtime)
     else:
-        t3a(model, images.batches, int(settings["supports"]))
+        with runtime.autocast():
+            if method == "bn":
+                adabn(model, images.batches)
+            else:
+                t3a(model, images.batches, int(settings["supports"]))
     after = images.predicted()
     _refuse_collapse(model, before, after)
 
     adapted = {"from": str(run.absolute()), "method": method, "images": images.readable}
-    adapted |= {"settings": settings | {"batch": recipe.batch, "seed": recipe.seed}}
+    adapted |= {"settings": settings | {"batch": recipe.batch, "seed": recipe.seed, "precision": runtime.precision}}
     save_derived(model, run, out, carried_origin(run) | {"adapted": adapted, "saw_unlabelled": True})
     record = {"format": ADAPTATION_FORMAT, **adapted, "paths": [str(path.absolute()) for path in paths]}
     for name, counts in (("predicted_before", before), ("predicted_after", after)):
         record[name] = dict(zip(model.classes, counts.tolist(), strict=True))
-    record["on_target"] = _on_target(run, out, device)
+    record["on_target"] = _on_target(run, out, runtime)
     write_atomically(out / ADAPTATION, json.dumps(record, indent=2).encode() + b"\n")
     return record
 
@@ -105,8 +109,8 @@ def _method(model: Classifier, recipe: Recipe) -> tuple[str, dict[str, float]]:
 class _Images:
     """The files in a random order. A folder's own order would give batches of one class, with the wrong statistics."""
 
-    def __init__(self, model: Classifier, paths: Iterator[str], recipe: Recipe) -> None:
-        self.model, self.size = model, recipe.batch
+    def __init__(self, model: Classifier, paths: Iterator[str], recipe: Recipe, runtime: Runtime) -> None:
+        self.model, self.size, self.runtime = model, recipe.batch, runtime
         self.files = Files(iter(lambda: Files.block(islice(paths, BLOCK // 16)), b""))
         self.order = np.random.default_rng(recipe.seed).permutation(len(self.files))
         self.skipped: set[str] = set()
@@ -131,7 +135,9 @@ class _Images:
         model = self.model
         counts = torch.zeros(len(model.classes), dtype=torch.int64)
         for images in self.batches("checking", CHECKED_IMAGES):
-            if not (logits := model(images).cpu()).isfinite().all():
+            with self.runtime.autocast():
+                logits = model(images).cpu()
+            if not logits.isfinite().all():
                 raise TrainingError("the model's logits are not finite, so nothing is written. With Tent, lower --lr.")
             if model.multilabel:
                 counts += (logits >= 0).sum(dim=0)
@@ -155,13 +161,14 @@ def _refuse_collapse(model: Classifier, before: Tensor, after: Tensor) -> None:
     raise TrainingError(f"the adapted model has collapsed: {sign}. Nothing is written. {cure}.")
 
 
-def _on_target(run: Path, out: Path, device: str) -> dict[str, Any] | None:
+def _on_target(run: Path, out: Path, runtime: Runtime) -> dict[str, Any] | None:
     """The accuracy on the original run's labelled target, if it had one. The new model is already written."""
     with suppress(OSError, ValueError, KeyError, TypeError):  # a bare model has no result, and data may have moved
         result = parse_json(RunFolder(model_path(run).parent).result.read_bytes())
         if result["target"] is None:
             return None
-        model, runtime, config, index, split, sets = labelled_data(out, {"train.device": device}, "evaluate")
+        keys: Settings = {"train.device": runtime.device.type, "train.precision": runtime.precision}
+        model, runtime, config, index, split, sets = labelled_data(out, keys, "evaluate")
         with evaluator(config, index, split, runtime, model) as (measure, _):
             after = measure(for_inference(model, runtime, measure.batch_size), sets["target"]).accuracy
         about = {"data": index.root.name, "method": result["method"], "seed": result["seed"]}

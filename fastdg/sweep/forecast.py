@@ -11,12 +11,12 @@ from typing import Any
 from fastdg.common.errors import UserError, suggest
 from fastdg.config.checks import as_given
 from fastdg.config.loading import load_quietly
-from fastdg.config.sizing import AUTO
+from fastdg.config.sizing import AUTO, is_left_to_the_run
 from fastdg.data.index.building import build_index
 from fastdg.data.split import source_domains
 from fastdg.data.synthetic import data_root
 from fastdg.results.differences import changed_keys
-from fastdg.results.formats import POOLED_FIGURES, stored_keys
+from fastdg.results.formats import POOLED_FIGURES, chosen_keys, stored_keys
 from fastdg.sweep.jobs import Job, PlannedRun
 from fastdg.sweep.plan import as_list, plan_runs
 from fastdg.sweep.recipes import Grid, Recipe
@@ -100,11 +100,15 @@ def final_job(chosen: Candidate, domain_keys: Grid, out: Path) -> Job:
     keys = {"data.target": "null"} | {key: values[0] for key, values in domain_keys.items()}
     arguments = [each for each in run.arguments if each.partition("=")[0] not in DOMAIN_KEYS]
     arguments += [f"{key}={value}" for key, value in keys.items()]
-    wanted = {key: value for key, value in as_given(load_quietly(run.config, arguments)).items() if value != AUTO}
+    config = load_quietly(run.config, arguments)
+    wanted = {key: value for key, value in as_given(config).items() if value != AUTO}
+    to_choose = set(config.unsized if is_left_to_the_run(config) else ())
 
     def is_free(name: str) -> bool:
         if not (stored := stored_keys(out / name)):
             return True
+        if to_choose != set(chosen_keys(out / name)):  # a value that was given does not stand for `auto`
+            return False
         return wanted.get("train.steps") in (None, stored["train.steps"]) and not changed_keys(stored, wanted)
 
     name = next(filter(is_free, (f"final-{number}" if number > 1 else "final" for number in count(1))))

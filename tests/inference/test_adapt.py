@@ -66,3 +66,18 @@ def test_what_cannot_be_adapted_is_refused(trained, tmp_path, capsys):
     assert "has none" in refused(capsys, "adapt", run, root, *out, "--method", "tent")
     assert "--lr belongs to" in refused(capsys, "adapt", run, root, *out, "--lr", 0.1)
     assert not (tmp_path / "new").exists()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("method", ["bn", "tent", "t3a"])
+def test_adapting_in_half_precision_changes_the_weights_as_fp32_does(digits, tmp_path, capsys, method):
+    keys = "method=erm model.name=test_resnet model.freeze_bn=false train.steps=40 train.eval_every=40"
+    train(digits, tmp_path / "run", keys)
+
+    def weights(name):
+        return torch.cat([value.flatten() for value in fastdg.load(tmp_path / name).state_dict().values()])
+
+    for precision in ("fp32", "bf16"):
+        flags = "--method", method, "--precision", precision, "--out", tmp_path / precision
+        printed(capsys, "adapt", tmp_path / "run", digits / "collage", *flags)
+    assert 0 < (weights("bf16") - weights("fp32")).norm() < 0.2 * (weights("run") - weights("fp32")).norm()

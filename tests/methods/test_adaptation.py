@@ -12,6 +12,7 @@ from fastdg.methods.adaptation.t3a import t3a
 from fastdg.methods.adaptation.tent import tent
 from fastdg.models.classifier import Classifier
 from fastdg.runtime.checks import trial_images
+from fastdg.runtime.device import Runtime
 
 
 def model_of(name, pretrained=False):
@@ -41,7 +42,7 @@ def test_adabn(weights):
 def test_tent(name, kind):
     model, batches = model_of(name), trial_images(24, 32).split(8)
     slow = copy.deepcopy(model)
-    tent(model, lambda: batches, 1e-2)
+    tent(model, lambda: batches, 1e-2, Runtime(torch.device("cpu"), "fp32", False))
     norms = [module.train() for module in slow.modules() if isinstance(module, kind)]
     optimizer = torch.optim.Adam([p for norm in norms for p in (norm.weight, norm.bias)], 1e-2)
     for images in batches:

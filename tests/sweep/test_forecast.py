@@ -3,7 +3,8 @@ import shutil
 
 import pytest
 
-from fastdg.sweep.forecast import plan_folds
+from fastdg.cli import main
+from fastdg.sweep.forecast import final_job, plan_folds
 from fastdg.sweep.recipes import Recipe, parse_grid
 from tests.support.using import printed, refused
 
@@ -56,3 +57,14 @@ def test_the_best_recipe_is_trained_on_everything(digits, tmp_path, capsys):
 
     text = printed(capsys, *command, "optim.lr=1e-9")
     assert "optimistic" not in text and "final-2" in text and len(list(out.glob("held-out/*/*/*/*/result.json"))) == 4
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("stored", "other"), [("auto", "2e-3"), ("2e-3", "auto")])
+def test_a_given_value_and_auto_do_not_share_a_final_run(digits, tmp_path, stored, other):
+    def job(rate):
+        grid = parse_grid([f"data.root={digits}", *QUICK.split(), f"optim.lr={rate}"])
+        return final_job(*plan_folds(Recipe(["demo"]), grid), {}, tmp_path)
+
+    assert main(["train", *job(stored).arguments, f"out={tmp_path / 'final'}"]) == 0
+    assert (job(stored).name, job(other).name) == ("final", "final-2")

@@ -11,9 +11,10 @@ from fastdg.common.errors import UserError
 from fastdg.methods.adaptation import Batches, entropy
 from fastdg.methods.adaptation.adabn import adabn
 from fastdg.models.classifier import Classifier
+from fastdg.runtime.device import Runtime
 
 
-def tent(model: Classifier, batches: Batches, lr: float) -> None:
+def tent(model: Classifier, batches: Batches, lr: float, runtime: Runtime) -> None:
     batch_norms = model.batch_norms()
     others = [module for module in model.modules() if isinstance(module, nn.LayerNorm | nn.GroupNorm)]
     parameters = [parameter for norm in batch_norms or others for parameter in norm.parameters(recurse=False)]
@@ -25,9 +26,14 @@ def tent(model: Classifier, batches: Batches, lr: float) -> None:
     for norm in batch_norms:
         norm.training, norm.momentum = True, 0.0  # the sources' statistics stay, for AdaBN to blend in
     optimizer = torch.optim.Adam(parameters, lr)
+    scaler = torch.GradScaler(runtime.device.type, enabled=runtime.precision == "fp16")
     for images in batches():
         optimizer.zero_grad()
-        entropy(model(images)).mean().backward()
-        optimizer.step()
+        with runtime.autocast():
+            loss = entropy(model(images)).mean()
+        torch.autograd.backward(scaler.scale(loss))
+        scaler.step(optimizer)
+        scaler.update()
     if batch_norms:
-        adabn(model, batches)
+        with runtime.autocast():
+            adabn(model, batches)
