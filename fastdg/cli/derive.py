@@ -17,7 +17,7 @@ def register(add_parser: AddParser) -> None:
     parser = model_command(add_parser, "adapt", run_adapt, "fit a model to unlabelled images of a new domain")
     add_paths(parser)
     parser.add_argument("--out", metavar="RUN2", type=user_path, required=True, help="the new model's folder")
-    about = "default: bn if the backbone has batch norm, and otherwise t3a"
+    about = "default: bn if training updated batch norm's statistics, and otherwise t3a"
     parser.add_argument("--method", choices=("auto", "bn", "tent", "t3a"), default="auto", help=about)
     parser.add_argument("--batch", metavar="N", type=int, default=32, help="images at once (default: %(default)s)")
     parser.add_argument("--precision", default="auto", help="as train.precision (default: the run's own)")

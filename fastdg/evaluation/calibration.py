@@ -60,12 +60,13 @@ def calibrate(
     rows = rows[:: math.ceil(len(rows) / min(MOST_IMAGES, MOST_LOGITS // head.out_features))]
     network = at_one_size(features_of, evaluator.batch_size, evaluator.runtime)
     found = evaluator.for_each(rows, lambda inputs, _: network(inputs), head.in_features)
-    is_read = found[:, 0] > 0
+    is_read = found[:, 0].cpu() > 0
     if not is_read.any():
         raise TrainingError("none of the images to calibrate on can be read any more.")
-    features, labels = found[is_read, 1:], torch.from_numpy(evaluator.split.labels_of(rows))[is_read.cpu()]
     with torch.no_grad():
-        return fit_calibration(features.cpu(), head(features).cpu(), labels, fitted_on)
+        features, logits = found[:, 1:].cpu(), head(found[:, 1:]).cpu()
+    labels = torch.from_numpy(evaluator.split.labels_of(rows))
+    return fit_calibration(features[is_read], logits[is_read], labels[is_read], fitted_on)
 
 
 def fit_calibration(features: Tensor, logits: Tensor, labels: Tensor, fitted_on: str) -> Calibration:

@@ -31,7 +31,7 @@ from fastdg.models.classifier import Classifier
 from fastdg.models.inference import for_inference
 from fastdg.results.derived import carried_origin, refuse_taken, save_derived
 from fastdg.results.formats import ADAPTATION, ADAPTATION_FORMAT
-from fastdg.results.model_file import load, model_path, stored_precision
+from fastdg.results.model_file import load, model_path, stored_live_bn, stored_precision
 from fastdg.results.run_folder import RunFolder
 from fastdg.runtime.device import Runtime, choose_runtime
 
@@ -59,7 +59,8 @@ def adapt(run: Path, paths: list[Path], out: Path, recipe: Recipe, train: TrainC
     found = image_paths(paths)
     runtime = choose_runtime(replace(train, compile=False, cuda_graphs=False), began_in=stored_precision(run))
     model = load(run, runtime.device)
-    method, settings = _method(model, recipe)
+    live_bn = bool(model.batch_norms()) and stored_live_bn(run)
+    method, settings = _method(model, recipe, live_bn)
     images = _Images(model, found, recipe, runtime)
     before = images.predicted()
     if (readable := images.readable) < FEWEST_IMAGES:
@@ -69,7 +70,7 @@ def adapt(run: Path, paths: list[Path], out: Path, recipe: Recipe, train: TrainC
 
     log.info("adapting to %s images with %s. The new model will have seen their domain", f"{readable:,}", method)
     if method == "tent":
-        tent(model, images.batches, settings["lr"], runtime)
+        tent(model, images.batches, settings["lr"], runtime, live_bn)
     else:
         with runtime.autocast():
             if method == "bn":
@@ -90,14 +91,16 @@ def adapt(run: Path, paths: list[Path], out: Path, recipe: Recipe, train: TrainC
     return record
 
 
-def _method(model: Classifier, recipe: Recipe) -> tuple[str, dict[str, float]]:
+def _method(model: Classifier, recipe: Recipe, live_bn: bool) -> tuple[str, dict[str, float]]:
     has_bn = bool(model.batch_norms())
-    method = recipe.method if recipe.method != "auto" else "bn" if has_bn else "t3a"
+    method = recipe.method if recipe.method != "auto" else "bn" if live_bn else "t3a"
     if model.multilabel and method != "bn":
         cure = "Use --method bn" if has_bn else f"{model.config.name} has no batch norm, so it cannot be adapted"
         raise UserError(f"Tent and T3A need one class for each image, and this model allows any number. {cure}.")
     if method == "bn" and not has_bn:
         raise UserError(f"{model.config.name} has no batch norm. Use --method t3a or tent.")
+    if method == "bn" and not live_bn:
+        log.warning("this model was trained with frozen batch norm, so new statistics are likely to harm it")
     for flag, value, owner in (("--lr", recipe.lr, "tent"), ("--supports", recipe.supports, "t3a")):
         if value is not None and method != owner:
             raise UserError(f"{flag} belongs to --method {owner}, and the method here is {method}.")

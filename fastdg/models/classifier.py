@@ -106,6 +106,11 @@ class Classifier(nn.Module):
     def batch_norms(self) -> list[_BatchNorm]:
         return [module for module in self.modules() if isinstance(module, _BatchNorm)]
 
+    def has_live_bn(self) -> bool:
+        """Whether it has batch norm, and all of it follows each batch's statistics in training."""
+        norms = {name for name, module in self.named_modules() if isinstance(module, _BatchNorm)}
+        return bool(norms) and not self.config.freeze_bn and not norms & self.frozen_modules
+
     def dummy_input(self) -> Tensor:
         """An input for finding shapes and connections."""
         return self.normalize.mean.new_zeros(1, 3, *as_shape(self.image_size))

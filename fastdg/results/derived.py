@@ -12,6 +12,7 @@ from fastdg.results.initial import domains_seen
 from fastdg.results.model_file import (
     model_path,
     serialize_model,
+    stored_live_bn,
     stored_origin,
     stored_precision,
     stored_step,
@@ -33,7 +34,8 @@ def carried_origin(run: Path) -> dict[str, Any]:
     keys, trained_on = training_settings(run)
     origin = {"keys": {key: value for key, value in keys.items() if key.startswith("data.") or key == "seed"}}
     origin |= {name: trained_on[name] for name in (*FINGERPRINTS, "retrained") if name in trained_on}
-    return origin | stored_origin(run) | {"precision": stored_precision(run), "domains_seen": domains_seen(str(run))}
+    origin |= stored_origin(run) | {"precision": stored_precision(run), "live_bn": stored_live_bn(run)}
+    return origin | {"domains_seen": domains_seen(str(run))}
 
 
 def save_derived(

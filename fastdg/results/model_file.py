@@ -45,6 +45,7 @@ def origin(untrained: Classifier, config: Config, seen: Mapping[str, Any], preci
         "initial_weights": _digest(untrained.parameters()),
         "retrained": config.train.retrain,
         "precision": precision,
+        "live_bn": untrained.has_live_bn(),
     }
 
 
@@ -180,6 +181,16 @@ def stored_precision(run: str | Path) -> str:
     if precision is None and path.name == MODEL_FILE:
         precision = RunFolder(path.parent).precision()
     return precision if precision in DTYPES else "fp32"
+
+
+def stored_live_bn(run: str | Path) -> bool:
+    """Whether its batch norm, if it has any, was live in training. An older model does not say, but its folder does."""
+    path = model_path(run)
+    if (live_bn := stored_origin(path).get("live_bn")) is not None:
+        return bool(live_bn)
+    config_file = RunFolder(path.parent).config
+    model = load_config(config_file).model if path.name == MODEL_FILE and config_file.exists() else ModelConfig()
+    return not model.freeze_bn and model.tune == "all"
 
 
 def model_path(run: str | Path) -> Path:

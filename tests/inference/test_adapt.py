@@ -4,11 +4,16 @@ import shutil
 import pytest
 import torch
 from PIL import Image
+from safetensors import safe_open
+from safetensors.torch import load_file, save_file
 
 import fastdg
+from fastdg.cli import main
 from fastdg.inference import adapt
 from tests.support.runs import train
 from tests.support.using import evaluated, printed, refused
+
+RESNET = "method=erm model.name=test_resnet optim.lr=5e-3 train.steps=200 train.eval_every=200 train.log_every=200"
 
 
 def test_an_adapted_model_is_a_new_run_that_reports_keep_apart(trained, tmp_path, capsys):
@@ -31,11 +36,7 @@ def test_an_adapted_model_is_a_new_run_that_reports_keep_apart(trained, tmp_path
 
 @pytest.mark.slow
 def test_batch_norm_gets_mixed_batches_and_the_same_model_each_time(digits, tmp_path, capsys, monkeypatch):
-    train(
-        digits,
-        tmp_path / "run",
-        "method=erm model.name=test_resnet model.freeze_bn=false train.steps=40 train.eval_every=40",
-    )
+    train(digits, tmp_path / "run", f"{RESNET} model.freeze_bn=false")
     batches, read = [], adapt.image_batches
 
     def noting(*arguments):
@@ -52,6 +53,24 @@ def test_batch_norm_gets_mixed_batches_and_the_same_model_each_time(digits, tmp_
     flags = "--method", "tent", "--lr", 100, "--out", tmp_path / "c"
     assert "collapsed" in refused(capsys, "adapt", tmp_path / "run", digits / "collage", *flags, status=1)
     assert not (tmp_path / "c").exists()
+
+    file = tmp_path / "run/model.safetensors"
+    with safe_open(file, "pt") as stored:
+        older = stored.metadata() | {"training": stored.metadata()["training"].replace(', "live_bn": true', "")}
+    save_file(load_file(file), file, older)
+    assert "live_bn" not in older["training"]
+    assert "with bn" in printed(capsys, "adapt", tmp_path / "run", digits / "collage", "--out", tmp_path / "older")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("keys", ["model.freeze_bn=true", "model.freeze_bn=false model.tune=last:1"])
+def test_frozen_batch_norm_keeps_its_statistics_unless_the_user_insists(digits, tmp_path, capsys, keys):
+    run, images = tmp_path / "run", digits / "collage"
+    train(digits, tmp_path / "start", f"{RESNET} model.freeze_bn=false")
+    train(digits, run, f"method=erm model.name=test_resnet model.init={tmp_path}/start {keys}")
+    assert "with t3a" in printed(capsys, "adapt", run, images, "--out", tmp_path / "auto")
+    assert main(["adapt", str(run), str(images), "--method", "bn", "--out", str(tmp_path / "bn")]) == 0
+    assert "frozen batch norm" in capsys.readouterr().err
 
 
 def test_what_cannot_be_adapted_is_refused(trained, tmp_path, capsys):
@@ -71,8 +90,7 @@ def test_what_cannot_be_adapted_is_refused(trained, tmp_path, capsys):
 @pytest.mark.slow
 @pytest.mark.parametrize("method", ["bn", "tent", "t3a"])
 def test_adapting_in_half_precision_changes_the_weights_as_fp32_does(digits, tmp_path, capsys, method):
-    keys = "method=erm model.name=test_resnet model.freeze_bn=false train.steps=40 train.eval_every=40"
-    train(digits, tmp_path / "run", keys)
+    train(digits, tmp_path / "run", f"{RESNET} model.freeze_bn=false")
 
     def weights(name):
         return torch.cat([value.flatten() for value in fastdg.load(tmp_path / name).state_dict().values()])

@@ -38,12 +38,14 @@ def test_adabn(weights):
     assert not any(module.training for module in model.modules())
 
 
-@pytest.mark.parametrize(("name", "kind"), [("test_resnet", torch.nn.BatchNorm2d), ("test_vit", torch.nn.LayerNorm)])
-def test_tent(name, kind):
+@pytest.mark.parametrize(("name", "live_bn"), [("test_resnet", True), ("test_resnet", False), ("test_vit", False)])
+def test_tent(name, live_bn):
     model, batches = model_of(name), trial_images(24, 32).split(8)
     slow = copy.deepcopy(model)
-    tent(model, lambda: batches, 1e-2, Runtime(torch.device("cpu"), "fp32", False))
-    norms = [module.train() for module in slow.modules() if isinstance(module, kind)]
+    tent(model, lambda: batches, 1e-2, Runtime(torch.device("cpu"), "fp32", False), live_bn)
+    assert any(".running_" in tensor for tensor in changed(model, slow)) == live_bn
+    kinds = torch.nn.BatchNorm2d | torch.nn.LayerNorm
+    norms = [module.train(live_bn) for module in slow.modules() if isinstance(module, kinds)]
     optimizer = torch.optim.Adam([p for norm in norms for p in (norm.weight, norm.bias)], 1e-2)
     for images in batches:
         optimizer.zero_grad()

@@ -13,7 +13,7 @@ from PIL import Image
 
 from fastdg.config.presets import PRESETS
 from tests.support.images import picture
-from tests.support.runs import CHECKOUT
+from tests.support.runs import CHECKOUT, train
 
 RUN = Path(__file__).with_name("run")
 SMALL = "data.backend=torch data.batch_per_domain=4 data.holdout=0.05 train.steps=8 train.eval_every=8"
@@ -184,3 +184,28 @@ torch.cuda.empty_cache()
         in on_null_gpu("-c", script, "train", "demo", *keys.split()).stderr
     )
     assert json.loads((tmp_path / "result.json").read_text())["cuda_graphs"] is False
+
+
+@pytest.mark.parametrize("keys", ["", "data.multilabel=true data.image_size=[24,40] data.fit=pad"])
+def test_a_trained_model_is_used_on_the_gpu(digits, tmp_path, keys):
+    """T3A, and predict with one label, look a class up by a number from the device, so they need a real one."""
+    run, images = tmp_path / "run", digits / "collage"
+    train(digits, run, f"method=erm model.name=test_resnet model.freeze_bn=false data.backend=torch {keys}")
+    commands = [
+        f"evaluate {run} --html {tmp_path}/page.html",
+        f"calibrate {run} --out {tmp_path}/calibrated",
+        f"explain {run} {images}/0 --class 3 --out {tmp_path}/maps.png",
+        f"adapt {run} {images} --method {'bn' if keys else 'tent'} --precision fp16 --out {tmp_path}/adapted",
+        *([f"predict {run} {images} --calibrated --novelty"] if keys else []),
+    ]
+    script = """
+import sys, torch
+from fastdg.cli import main
+from fastdg.inference import adapt
+adapt._refuse_collapse = lambda *counts: None  # here every image has the same logits
+for command in sys.argv[1:]:
+    before = torch.cuda.memory_stats().get("allocation.all.allocated", 0)
+    assert main(command.split()) == 0, command
+    assert torch.cuda.memory_stats()["allocation.all.allocated"] > before, command
+"""
+    on_null_gpu("-c", script, *commands)
