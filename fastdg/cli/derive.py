@@ -50,7 +50,8 @@ def run_adapt(arguments: argparse.Namespace) -> None:
     record = adapt(arguments.model, arguments.paths, arguments.out, recipe, train)
     print(f"{arguments.out}: adapted to {record['images']:,} images with {record['method']}")
     if own := record["on_target"]:
-        print(f"accuracy on {own['target']}: {own['before']:.1%} before, and {own['after']:.1%} now")
+        figure = own["figure"].replace("_", " ")
+        print(f"{figure} on {own['target']}: {own['before']:.1%} before, and {own['after']:.1%} now")
     print("The model has seen these images, so its accuracy on their domain does not show generalization.")
     print(
         "Adapting can also do harm. Check it on some labelled images, with which `fastdg calibrate` can calibrate it."

@@ -65,10 +65,10 @@ def _holder_for(key: str) -> type:
 def checked(key: str, value: object) -> Any:
     """`value` as the type of `key`, if it is allowed there."""
     types = types_of(key)
-    if key in NAME_KEYS:
-        return None if value is None else checked_names(key, value, types)
     if key in AUTO_KEYS and value == AUTO:
         return AUTO
+    if key in NAME_KEYS:
+        return None if value is None else checked_names(key, value, types)
     if key == RANGE_KEY:
         return None if value is None else _checked_range(value)
     if key == SIZE_KEY and isinstance(value, list):

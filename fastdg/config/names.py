@@ -12,6 +12,7 @@ from fastdg.config.limits import check_yaml
 NULLS = ("", "~", "null", "Null", "NULL")
 NULL = "null"
 WITH_NULLS = ("data.columns", "data.parts")  # mappings in which a value may be null, which is kept as that word
+IN_ORDER = ("data.added",)  # lists whose order has a meaning
 
 
 def quote_names(text: str, keys: Collection[str]) -> str:
@@ -44,7 +45,7 @@ def checked_names(key: str, value: Any, types: tuple[Any, ...]) -> Any:
     names = value if isinstance(value, list) else [value]
     if not (all(map(_is_name, names)) and names):
         raise UserError(f"{key} must be a name or a list of names, or null, not {value!r}.")
-    names = sorted(set(names))
+    names = list(dict.fromkeys(names)) if key in IN_ORDER else sorted(set(names))
     return names[0] if len(names) == 1 and str in types else names
 
 

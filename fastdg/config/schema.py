@@ -44,6 +44,7 @@ class DataConfig:
     balance: str = one_of("none", "classes")
     multilabel: bool = False
     separator: str | None = None
+    added: list[str] | None = None
 
     @property
     def pixels_per_image(self) -> int:
@@ -284,6 +285,7 @@ class Config:
             return not self.hooks_in_use
         has_dcaug = self.dcaug.reward != "none"
         has = {
+            "data.added": bool(self.data.added),
             "dcaug": has_dcaug,
             "teacher": has_dcaug or self.teacher.final or bool(self.hooks.loss),
             "sfa": self.sfa.enabled,

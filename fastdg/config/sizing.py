@@ -21,7 +21,7 @@ FROM_STEPS: dict[str, Callable[[int], float]] = {
 # With one of these, or with a time budget, it is the run that settles every `auto`, on its own device.
 LEFT_TO_THE_RUN = ["model.name", "model.tune", "optim.lr", "probe.images"]
 LEFT_TO_THE_RUN += ["data.split", "data.holdout", "data.batch_per_domain"]
-LEFT_TO_THE_RUN += ["data.balance", "train.select_by", "train.full_weight_at"]
+LEFT_TO_THE_RUN += ["data.balance", "train.select_by", "train.full_weight_at", "data.added"]
 AUTO_KEYS = (*LEFT_TO_THE_RUN, "train.steps", *FROM_STEPS)
 
 

@@ -13,7 +13,7 @@ from fastdg.common.errors import UserError, listed
 from fastdg.config.schema import DataConfig
 from fastdg.data.index import Index, Ints
 from fastdg.data.layouts.parts import SplitPart
-from fastdg.data.stratified import hold_out_stratified
+from fastdg.data.stratified import hold_out_in_turn
 
 log = logging.getLogger(__name__)
 
@@ -81,7 +81,9 @@ def split_index(index: Index, config: DataConfig, seed: int) -> Split:
     is_held = np.zeros(len(index.files), bool)  # a target has none that are held out, and is measured whole
     if is_stratified := config.split == "stratified":
         in_sources = np.flatnonzero(np.isin(index.domain, [index.domains.index(name) for name in sources]))
-        is_held[in_sources] = hold_out_stratified(index, in_sources, config.holdout, seed)
+        is_held[in_sources] = hold_out_in_turn(index, in_sources, config.holdout, seed, config.added or ())
+    elif config.added:
+        raise UserError(f"data.added needs data.split=stratified, and the split is {config.split}.")
     for number, name in enumerate(index.domains):
         rows = np.flatnonzero(index.domain == number)
         own = _own_split(index.part[rows], name in config.targets) if config.split == "official" else None

@@ -1,10 +1,12 @@
 """A validation split that has each class in proportion, and keeps copies and groups on one side."""
 
 from collections import Counter
+from collections.abc import Sequence
 
 import numpy as np
 from numpy.typing import NDArray
 
+from fastdg.common.errors import UserError, suggest
 from fastdg.data.index import NO_GROUP, Index, Ints
 
 
@@ -12,6 +14,26 @@ def strata_of(index: Index, rows: Ints) -> Ints:
     """A number for each class of each domain."""
     classes = index.rarest_class(rows)
     return index.domain[rows] * np.int64(classes.max(initial=0) + 1) + classes
+
+
+def hold_out_in_turn(index: Index, rows: Ints, fraction: float, seed: int, added: Sequence[str]) -> NDArray[np.bool_]:
+    """Each added domain or class is split by itself, so the others keep the split that they had without it."""
+    if not added:
+        return hold_out_stratified(index, rows, fraction, seed)
+    turn = np.zeros(len(rows), int)
+    for number, name in enumerate(added, 1):
+        if name not in (names := [*index.domains, *index.classes_of()]):
+            raise UserError(f"data.added has '{name}', which is no domain or class. {suggest(name, names)}")
+        has_class = np.array([name in index.classes_in(label) for label in index.classes])
+        turn[np.equal(index.domains, name)[index.domain[rows]] | has_class[index.label[rows]]] = number
+    is_held = np.zeros(len(rows), bool)
+    for number in np.unique(turn):
+        is_held[turn == number] = hold_out_stratified(index, rows[turn == number], fraction, seed)
+    # An added image joins its copy or its group, on the side where that already is.
+    oldest_first = turn.argsort(kind="stable")
+    unit = _units(index.headers["content"][rows], index.group[rows])
+    is_held[oldest_first] = is_held[oldest_first][_first_with(unit[oldest_first])]
+    return is_held
 
 
 def hold_out_stratified(index: Index, rows: Ints, fraction: float, seed: int) -> NDArray[np.bool_]:

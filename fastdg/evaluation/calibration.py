@@ -56,7 +56,6 @@ def calibrate(
     evaluator: Evaluator, features_of: Callable[[Tensor], Tensor], head: torch.nn.Linear, rows: Ints, fitted_on: str
 ) -> Calibration:
     """Of very many `rows` it takes some, evenly. The rows are in the order of their domains."""
-    rows = rows[evaluator.split.label[rows] != UNSEEN]
     rows = rows[:: math.ceil(len(rows) / min(MOST_IMAGES, MOST_LOGITS // head.out_features))]
     network = at_one_size(features_of, evaluator.batch_size, evaluator.runtime)
     found = evaluator.for_each(rows, lambda inputs, _: network(inputs), head.in_features)
@@ -70,14 +69,17 @@ def calibrate(
 
 
 def fit_calibration(features: Tensor, logits: Tensor, labels: Tensor, fitted_on: str) -> Calibration:
-    temperature = fit_temperature(logits, labels)
+    """An image of a class that the model lacks is an error on the curve, and has no part in the rest."""
     if labels.ndim == 2:
+        temperature, novelty = fit_temperature(logits, labels), fit_novelty(features, labels)
         thresholds = [best_threshold(*columns) for columns in zip(logits.T, labels.T, strict=True)]
-        return Calibration(fitted_on, len(labels), temperature, [], thresholds, fit_novelty(features, labels))
+        return Calibration(fitted_on, len(labels), temperature, [], thresholds, novelty)
+    is_known = labels != UNSEEN
+    temperature = fit_temperature(logits[is_known], labels[is_known])
     confidence, predicted = (logits / temperature).softmax(dim=1).max(dim=1)
     points = coverage_curve(confidence.numpy(), (predicted == labels).numpy(), POINTS)
     curve = [Cut(lowest - ROUNDING, kept, right) for lowest, kept, right in points]
-    novelty = fit_novelty(features, F.one_hot(labels, logits.shape[1]).float())
+    novelty = fit_novelty(features[is_known], F.one_hot(labels[is_known], logits.shape[1]).float())
     return Calibration(fitted_on, len(labels), temperature, curve, None, novelty)
 
 

@@ -21,10 +21,16 @@ def of_share(value: ArrayLike, count: ArrayLike) -> Floats:
     return np.stack([low, high], axis=-1)
 
 
-def of_mean_share(value: float, counts: Ints) -> Floats:
-    """For the plain mean of several shares. It varies no more than one share of this many images does."""
-    counts = counts[counts > 0]
-    return of_share(value, len(counts) ** 2 / (1 / counts).sum())
+def of_mean_share(hits: Ints, counts: Ints) -> Floats:
+    """For the plain mean of several shares, as if it were one share of an effective number of images.
+
+    That number is smaller if the small groups are also the uncertain ones, as rare classes tend to be.
+    """
+    hits, counts = hits[counts > 0], counts[counts > 0]
+    smoothed = (hits + 0.5) / (counts + 1)  # a share of 0 or 1 would claim to have no variance
+    spread = smoothed.mean() * (1 - smoothed.mean())
+    variance = max((smoothed * (1 - smoothed) / counts).sum(), (spread / counts).sum()) / len(counts) ** 2
+    return of_share((hits / counts).mean(), spread / variance)
 
 
 def of_f1(counts: Counts) -> Floats:

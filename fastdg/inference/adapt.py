@@ -20,6 +20,7 @@ from fastdg.common.text import parse_json
 from fastdg.common.tracking import tracked
 from fastdg.config.presets import Settings
 from fastdg.config.schema import TrainConfig
+from fastdg.config.sizing import AUTO
 from fastdg.data.index.files import BLOCK, Files
 from fastdg.data.layouts.walk import image_paths
 from fastdg.inference.labelled import evaluator, labelled_data
@@ -30,7 +31,7 @@ from fastdg.methods.adaptation.tent import tent
 from fastdg.models.classifier import Classifier
 from fastdg.models.inference import for_inference
 from fastdg.results.derived import carried_origin, refuse_taken, save_derived
-from fastdg.results.formats import ADAPTATION, ADAPTATION_FORMAT
+from fastdg.results.formats import ADAPTATION, ADAPTATION_FORMAT, chosen_keys, stored_keys
 from fastdg.results.model_file import load, model_path, stored_live_bn, stored_precision
 from fastdg.results.run_folder import RunFolder
 from fastdg.runtime.device import Runtime, choose_runtime
@@ -173,8 +174,13 @@ def _on_target(run: Path, out: Path, runtime: Runtime) -> dict[str, Any] | None:
         keys: Settings = {"train.device": runtime.device.type, "train.precision": runtime.precision}
         model, runtime, config, index, split, sets = labelled_data(out, keys, "evaluate")
         with evaluator(config, index, split, runtime, model) as (measure, _):
-            after = measure(for_inference(model, runtime, measure.batch_size), sets["target"]).accuracy
-        about = {"data": index.root.name, "method": result["method"], "seed": result["seed"]}
-        return about | {"target": " + ".join(sets["target"]), "before": result["target_accuracy"], "after": after}
+            found = measure(for_inference(model, runtime, measure.batch_size), sets["target"])
+        # With several labels, accuracy depends on thresholds, which only the original has.
+        figure = "mean_average_precision" if model.multilabel else "accuracy"
+        before, after = result[f"target_{figure}"], found.figures.get(figure, found.accuracy)
+        folder = model_path(run).parent
+        trained_with = (stored_keys(folder) or {}) | dict.fromkeys(chosen_keys(folder), AUTO)
+        about = {"data": index.root.name, "method": result["method"], "seed": result["seed"], "keys": trained_with}
+        return about | {"target": " + ".join(sets["target"]), "figure": figure, "before": before, "after": after}
     log.info("the run's result or its data is not at hand, so the new model is not measured")
     return None

@@ -22,7 +22,7 @@ log = logging.getLogger(__name__)
 
 # With another of these, one run has trained on what another holds out, or its weights mean something else.
 SAME_KEYS = ["seed", "data.target", "data.sources", "data.split", "data.holdout"]
-SAME_KEYS += ["data.image_size", "data.pixels", "data.pixel_range"]
+SAME_KEYS += ["data.added", "data.image_size", "data.pixels", "data.pixel_range"]
 
 
 def average(runs: list[Path], out: Path, greedy: bool, given: Settings) -> list[Path]:

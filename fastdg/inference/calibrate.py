@@ -1,19 +1,23 @@
 """Calibrates a saved model anew: one that has no calibration, or one that is to work on a new domain."""
 
 import logging
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 
-from fastdg.common.errors import UserError
+from fastdg.common.errors import UserError, listed
 from fastdg.config.presets import Settings
+from fastdg.data.split import UNSEEN
 from fastdg.evaluation.calibration import SOURCE_VALIDATION, Calibration, calibrate
 from fastdg.inference.labelled import ALL_IMAGES, evaluator, labelled_data
 from fastdg.models.inference import for_inference
 from fastdg.results.derived import carried_origin, refuse_taken, save_derived
-from fastdg.results.model_file import load
+from fastdg.results.model_file import load, stored_calibration
 
 log = logging.getLogger(__name__)
+
+FEWEST_IMAGES = 10
 
 
 def calibrate_run(run: Path, out: Path, given: Settings) -> Calibration:
@@ -21,12 +25,33 @@ def calibrate_run(run: Path, out: Path, given: Settings) -> Calibration:
     model, runtime, config, index, split, sets = labelled_data(run, given, "calibrate")
     if not (parts := sets.get(SOURCE_VALIDATION) or sets.get(ALL_IMAGES)):
         raise UserError(f"{run} was trained on its validation images. Name other labelled ones with data.root=ROOT.")
+    rows = np.concatenate([*parts.values()])
+    known = rows[split.label[rows] != UNSEEN]
+    if ALL_IMAGES in sets and len(known) < FEWEST_IMAGES:
+        raise UserError(f"calibrating needs {FEWEST_IMAGES} images of the model's classes, and has {len(known)}.")
     origin = carried_origin(run)
     if SOURCE_VALIDATION in sets and "adapted" in origin:
         log.warning("an adapted model no longer suits its sources. Better name labelled images of its new domain")
     fitted_on = SOURCE_VALIDATION if SOURCE_VALIDATION in sets else f"the images of {index.root}"
     with evaluator(config, index, split, runtime, model) as (measure, _):
         network = for_inference(model, runtime, measure.batch_size)
-        calibration = calibrate(measure, network.features, model.head, np.concatenate([*parts.values()]), fitted_on)
+        calibration = calibrate(measure, network.features, model.head, rows, fitted_on)
+    if absent := np.flatnonzero(split.class_sizes(known) == 0).tolist():
+        calibration = _without_forgetting(calibration, stored_calibration(run), absent, model.classes)
     save_derived(load(run), run, out, origin, calibration)
     return calibration
+
+
+def _without_forgetting(
+    new: Calibration, earlier: Calibration | None, absent: list[int], classes: list[str]
+) -> Calibration:
+    """Images that lack some classes cannot say what those look like."""
+    names = listed([classes[number] for number in absent])
+    if not earlier:
+        log.warning("there is no image of %s, so the novelty score will take those classes for new ones", names)
+        return new
+    log.warning("there is no image of %s, so the novelty score stays as it was, as does any threshold of theirs", names)
+    if new.thresholds and earlier.thresholds:
+        both = enumerate(zip(earlier.thresholds, new.thresholds, strict=True))
+        new = replace(new, thresholds=[old if number in absent else own for number, (old, own) in both])
+    return replace(new, novelty=earlier.novelty)

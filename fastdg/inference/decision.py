@@ -68,6 +68,8 @@ def build_decider(run: Path, model: Classifier, options: Options) -> Decider:
         if model.multilabel and getattr(options, name) is not None:
             flag = "--" + name.replace("_", "-")
             raise UserError(f"{flag} needs one class for each image. This model gives each class its own threshold.")
+    if model.multilabel and not model.thresholds:
+        log.warning("this model has no thresholds, so a class is present from 50%. `fastdg calibrate` fits them")
     if (options.top or 1) > len(model.classes):
         raise UserError(f"--top {options.top} is more than the model's {len(model.classes)} classes.")
     if not (is_calibrated or options.novelty):

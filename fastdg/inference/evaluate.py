@@ -16,7 +16,7 @@ from fastdg.data.caveats import Caveat
 from fastdg.evaluation.calibration import SOURCE_VALIDATION, Calibration
 from fastdg.evaluation.novelty import Novelty
 from fastdg.inference.figures import EXTRAS, figures_of
-from fastdg.inference.labelled import evaluator, labelled_data
+from fastdg.inference.labelled import ALL_IMAGES, evaluator, labelled_data
 from fastdg.models.classifier import Classifier
 from fastdg.models.inference import Plain, for_inference
 from fastdg.results.caveats import of_model
@@ -39,7 +39,10 @@ def evaluate(run: Path, given: Settings) -> dict[str, Any]:
     found = caveats.of_data(index, split) + caveats.of_skipped(loader.bad.skipped, split)
     if not model.multilabel:
         found += of_model(model.classes, {name: own["by_class"] for name, own in figures.items()})
-    found += _of_what_it_saw(stored_origin(run), calibration)
+    origin = stored_origin(run)
+    found += _of_what_it_saw(origin, calibration)
+    if ALL_IMAGES not in sets:
+        found += [Caveat(kind, text) for kind, text in origin.get("init_caveats", {}).items()]
     return {
         "format": 1,
         "data": str(index.root),

@@ -36,11 +36,11 @@ def figures_of(answers: Answers, evaluator: Evaluator, calibration: Calibration 
 
     sizes = np.bincount(answers.domain)
     bounds = {
-        "accuracy": intervals.of_mean_share(summary.accuracy, sizes),
+        "accuracy": intervals.of_mean_share(np.bincount(answers.domain[answers.right], minlength=len(sizes)), sizes),
         **intervals.by_jackknife(uncertain, answers),
     }
     if not answers.multilabel:
-        bounds["balanced_accuracy"] = intervals.of_mean_share(summary.figures["balanced_accuracy"], counts.images)
+        bounds["balanced_accuracy"] = intervals.of_mean_share(counts.right, counts.images)
     found = {"accuracy": summary.accuracy, "by_domain": summary.by_domain, "by_class": summary.by_class}
     found |= {"images": len(answers), "balanced_accuracy": None, "calibrated_ece": None, **uncertain(answers)}
     found |= {

@@ -81,6 +81,12 @@ def has_pretrained_weights(model: ModelConfig) -> bool:
     return bool(model.init) or isinstance(model.pretrained, str) or (model.pretrained and model.name != DIGITS)
 
 
+def has_fixed_input(name: str) -> bool:
+    """Whether it is built for one size of image, as a ViT is."""
+    published = get_pretrained_cfg(name)
+    return bool(published and published.fixed_input_size)
+
+
 def published_as(model: ModelConfig) -> PretrainedCfg | None:
     """timm's record of the weights that would be downloaded."""
     _check_name(model.name)
@@ -139,7 +145,7 @@ def _alexnet(download: bool) -> Backbone:
 
 def _timm(name: str, download: bool, weights: dict[str, Tensor] | None, image_size: Size) -> Backbone:
     options: dict[str, Any] = {}
-    if (published := get_pretrained_cfg(name)) and published.fixed_input_size:
+    if has_fixed_input(name):
         options["img_size"] = image_size if isinstance(image_size, int) else as_shape(image_size)
     if weights is not None:  # through timm, which resizes position embeddings
         overlay = {"state_dict": dict(weights), "custom_load": False, "source": ""}

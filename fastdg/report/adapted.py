@@ -3,11 +3,13 @@
 import logging
 from collections import defaultdict
 from pathlib import Path
+from typing import Any, NamedTuple
 
 from fastdg.common.errors import UserError
 from fastdg.common.text import parse_json
+from fastdg.report.study import ROW_KEYS
 from fastdg.report.tables import SeedScores, Table, TableRow
-from fastdg.results.formats import ADAPTATION, ADAPTATION_FORMAT, check_format
+from fastdg.results.formats import ADAPTATION, ADAPTATION_FORMAT, POOLED_FIGURES, check_format
 
 log = logging.getLogger(__name__)
 
@@ -17,32 +19,56 @@ NOTE = "Percent. These models may have seen the target's images, so they do not 
 Cells = dict[tuple[str, int], float]  # by target and seed
 
 
+class Adapted(NamedTuple):
+    folder: Path
+    table: tuple[str, str]  # the data set and the figure
+    trained_by: str
+    keys: dict[str, Any]  # of the original run
+    adapted_by: str
+    cell: tuple[str, int]
+    before: float
+    after: float
+
+
 def adapted_tables(root: Path) -> list[Table]:
     """One for each data set."""
-    found: dict[str, dict[str, Cells]] = defaultdict(lambda: defaultdict(dict))  # by data set and row
+    by_table = defaultdict(list)
     for path in sorted(root.rglob(ADAPTATION)):
-        try:
-            record = parse_json(path.read_bytes())
-            check_format(path, record["format"], ADAPTATION_FORMAT)
-            if not (own := record["on_target"]):
-                log.warning("%s is an adapted model with no labelled target, so no table has it", path.parent)
-                continue
-            rows, cell = found[str(own["data"])], (str(own["target"]), int(own["seed"]))
-            before, after, name = 100 * float(own["before"]), 100 * float(own["after"]), str(own["method"])
-        except UserError:
-            raise
-        except (OSError, ValueError, KeyError, TypeError):
-            log.warning("%s is damaged, so no table has it", path)
-            continue
-        if rows[f"{name}, as trained"].get(cell, before) != before or cell in rows[f"{name}, with {record['method']}"]:
-            name += f" ({path.parent.relative_to(root)})"  # other settings of the same methods
-        rows[f"{name}, as trained"][cell], rows[f"{name}, with {record['method']}"][cell] = before, after
-    return [
-        _table(data, {name: cells for name, cells in rows.items() if cells}) for data, rows in found.items() if rows
-    ]
+        if model := _read(path):
+            by_table[model.table].append(model)
+    return [_table(*table, _rows(models, root)) for table, models in by_table.items()]
 
 
-def _table(data: str, rows: dict[str, Cells]) -> Table:
+def _read(path: Path) -> Adapted | None:
+    try:
+        record = parse_json(path.read_bytes())
+        check_format(path, record["format"], ADAPTATION_FORMAT)
+        if own := record["on_target"]:
+            table, cell = (str(own["data"]), str(own["figure"])), (str(own["target"]), int(own["seed"]))
+            figures = 100 * float(own["before"]), 100 * float(own["after"])
+            return Adapted(path.parent, table, str(own["method"]), dict(own["keys"]), record["method"], cell, *figures)
+        log.warning("%s is an adapted model with no labelled target, so no table has it", path.parent)
+    except UserError:
+        raise
+    except (OSError, ValueError, KeyError, TypeError):
+        log.warning("%s is damaged, so no table has it", path)
+    return None
+
+
+def _rows(models: list[Adapted], root: Path) -> dict[str, Cells]:
+    varied = [key for key in ROW_KEYS if len({repr(model.keys.get(key)) for model in models}) > 1]
+    rows: dict[str, Cells] = defaultdict(dict)
+    for model in models:
+        name, cell = ", ".join([model.trained_by, *(f"{key}={model.keys.get(key)}" for key in varied)]), model.cell
+        is_other_run = rows[f"{name}, as trained"].get(cell, model.before) != model.before
+        if is_other_run or cell in rows[f"{name}, with {model.adapted_by}"]:
+            name += f" ({model.folder.relative_to(root)})"  # other settings of the same methods
+        rows[f"{name}, as trained"][cell] = model.before
+        rows[f"{name}, with {model.adapted_by}"][cell] = model.after
+    return {name: cells for name, cells in rows.items() if cells}
+
+
+def _table(data: str, figure: str, rows: dict[str, Cells]) -> Table:
     targets = sorted({target for cells in rows.values() for target, _ in cells})
 
     def row(name: str, cells: Cells) -> TableRow:
@@ -50,4 +76,5 @@ def _table(data: str, rows: dict[str, Cells]) -> Table:
         by_target = [{seed: value for (own, seed), value in cells.items() if own == target} for target in targets]
         return TableRow(name, [SeedScores(own, len(seeds)) for own in by_target], caveats=[[NOTE] for _ in targets])
 
-    return Table(data, MEASURE, targets, [row(name, cells) for name, cells in rows.items()], warnings=[NOTE])
+    measure = f"{POOLED_FIGURES[figure]}, {MEASURE}" if figure in POOLED_FIGURES else MEASURE
+    return Table(data, measure, targets, [row(name, cells) for name, cells in rows.items()], warnings=[NOTE])

@@ -11,7 +11,7 @@ from fastdg.common.errors import UserError
 from fastdg.common.text import parse_json
 from fastdg.config import Config
 from fastdg.config.checks import KEYS, build, flatten
-from fastdg.config.sizing import AUTO
+from fastdg.config.sizing import AUTO, AUTO_KEYS
 from fastdg.results.caveats import of_result
 from fastdg.results.formats import BEFORE_RETRAINING, RESULT_FORMAT, check_format, chosen_keys, stored_keys
 from fastdg.sweep.manifest import read_manifest
@@ -72,7 +72,10 @@ def find_runs(root: Path, may_be_none: bool = False) -> list[Run]:
         if isinstance(wanted := entry["keys"].get("train.steps"), int):
             own["train.steps"] = max(own["train.steps"], wanted)  # the sweep may want more
         result = _result_of(folder, own["train.steps"]) if folder in keys else {}
-        chosen = {key: own[key] for key in chosen_keys(folder)}
+        # A sweep takes a run whose release lacked a key for one in which that key is `auto`.
+        lacked = [key for key, value in entry["keys"].items() if value == AUTO and key in AUTO_KEYS]
+        lacked = [key for key in lacked if folder in keys and key not in keys[folder]]
+        chosen = {key: own[key] for key in (*chosen_keys(folder), *lacked)}
         runs.append(Run(folder, own | dict.fromkeys(chosen, AUTO), result, entry["rows"], chosen))
     if not (runs or may_be_none):
         raise UserError(f"there is no run in {root}. Name the `out` of `fastdg train` or `fastdg sweep`.")

@@ -89,6 +89,8 @@ def studies(runs: list[Run], split_by: list[str]) -> list[Study]:
 
 def _study(name: str, runs: list[Run], split_by: list[str]) -> Study:
     keys = [key for key in dict.fromkeys([*ROW_KEYS, *split_by]) if key != "method" and _varies(key, runs)]
+    if "data.sources" in keys and _leave_one_out_of_the_same(runs):
+        keys.remove("data.sources")
     if not any(run.rows for run in runs):
         order = {method: number for number, method in enumerate(PRESETS)}
         runs = sorted(runs, key=lambda run: order.get(run.keys["method"], len(order)))
@@ -99,6 +101,12 @@ def _study(name: str, runs: list[Run], split_by: list[str]) -> Study:
             title = ", ".join(dict.fromkeys([*own.split(", "), *(f"{key}={value}" for key, value in values.items())]))
             groups.setdefault(title, RunGroup(title, values, [])).runs.append(run)
     return Study(name, list(groups.values()), sorted({run.target for run in runs}))
+
+
+def _leave_one_out_of_the_same(runs: list[Run]) -> bool:
+    """Then their sources follow from their targets, as in a forecast that keeps a domain out of every fold."""
+    domains = {frozenset([*run.keys["data.sources"], run.target]) if run.keys["data.sources"] else None for run in runs}
+    return len(domains) == 1
 
 
 def is_plain_erm(run: Run) -> bool:

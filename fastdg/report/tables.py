@@ -132,7 +132,8 @@ def _table(study: Study, measure: str, oracle: bool) -> Table | None:
     targets = held_out or [NO_TARGET]
 
     def scores(group: RunGroup, by: str = "val_score") -> list[SeedScores]:
-        trained_on = group.runs[0].keys["data.sources"] or ()  # such a domain is never this group's target
+        # A domain that all its runs train on is never this group's target.
+        trained_on = set.intersection(*(set(run.keys["data.sources"] or ()) for run in group.runs))
         found = []
         for target in targets:
             by_seed = {seed: 100 * run.result[field] for seed, run in group.chosen(target, by).items()}

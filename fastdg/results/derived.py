@@ -8,7 +8,7 @@ from fastdg.common.errors import UserError
 from fastdg.evaluation.calibration import Calibration
 from fastdg.models.classifier import Classifier
 from fastdg.results.images import FINGERPRINTS
-from fastdg.results.initial import domains_seen
+from fastdg.results.lineage import domains_seen
 from fastdg.results.model_file import (
     model_path,
     serialize_model,
@@ -32,7 +32,9 @@ def refuse_taken(out: Path) -> None:
 def carried_origin(run: Path) -> dict[str, Any]:
     """An older model leaves some of this to its folder, which the new one will not be in."""
     keys, trained_on = training_settings(run)
-    origin = {"keys": {key: value for key, value in keys.items() if key.startswith("data.") or key == "seed"}}
+    origin: dict[str, Any] = {
+        "keys": {key: own for key, own in keys.items() if key.startswith("data.") or key == "seed"}
+    }
     origin |= {name: trained_on[name] for name in (*FINGERPRINTS, "retrained") if name in trained_on}
     origin |= stored_origin(run) | {"precision": stored_precision(run), "live_bn": stored_live_bn(run)}
     return origin | {"domains_seen": domains_seen(str(run))}

@@ -1,9 +1,6 @@
 """`model.init`: a new classifier that starts as a trained one, head included."""
 
-import json
 import logging
-from collections.abc import Iterator, Mapping
-from contextlib import suppress
 from dataclasses import replace
 
 import torch
@@ -11,22 +8,25 @@ import torch
 from fastdg.common.errors import UserError, listed
 from fastdg.config import Config
 from fastdg.config.schema import ModelConfig
-from fastdg.data.caveats import Caveat
 from fastdg.data.spelling import fold
-from fastdg.data.split import Split
+from fastdg.models.backbones import has_fixed_input
 from fastdg.models.classifier import Classifier
-from fastdg.results.images import saw_the_same
-from fastdg.results.model_file import load, model_path, stored_origin
-from fastdg.results.run_folder import RunFolder
+from fastdg.results.model_file import is_fastdg_model, load, model_path, stored_image_size
 
 log = logging.getLogger(__name__)
-
-SPLIT_KEYS = ("data.split", "data.holdout", "data.sources", "data.target")
 
 
 def with_initial_backbone(settings: ModelConfig) -> ModelConfig:
     """The earlier model's file is read as any weights are, so timm can resize a ViT's position embedding."""
     return replace(settings, pretrained=str(model_path(settings.init))) if settings.init else settings
+
+
+def check_position_grid(file: str, key: str, config: Config) -> None:
+    """timm resizes a position embedding as if it were square, so a rectangular one only fits its own size."""
+    if not is_fastdg_model(file) or isinstance(size := stored_image_size(file), int) or size == config.data.image_size:
+        return
+    if has_fixed_input(config.model.name):
+        raise UserError(f"the position embedding of {key}={file} needs data.image_size=[{size[0]},{size[1]}].")
 
 
 def classifier_from_run(config: Config, classes: list[str]) -> Classifier:
@@ -38,6 +38,7 @@ def classifier_from_run(config: Config, classes: list[str]) -> Classifier:
     }
     if keys := [f"{key}={'null' if old is None else old}" for key, (old, new) in needed.items() if old != new]:
         raise UserError(f"model.init={settings.init} is another kind of model. To go on from it, set {' '.join(keys)}.")
+    check_position_grid(str(model_path(str(settings.init))), "model.init", config)
     model = Classifier(with_initial_backbone(settings), classes, data.image_size, "model.init")
     size = str(earlier.image_size).replace(" ", "")
     if model.head.in_features != earlier.head.in_features:
@@ -68,30 +69,3 @@ def _copy_head(earlier: Classifier, model: Classifier) -> None:
     )
     if lost := [name for name, row in by_name.items() if row not in rows.values()]:
         log.warning("the new model will not know %s, since this data has no image of them", listed(lost))
-
-
-def domains_seen(run: str) -> list[str]:
-    """Those that a model was trained on, or any model that it started from. An older one's folder may say."""
-    origin = stored_origin(run)
-    if "domains_seen" not in origin:
-        with suppress(OSError, ValueError, KeyError, TypeError):
-            return list(json.loads(RunFolder(model_path(run).parent).result.read_bytes())["sources"])
-    return list(origin.get("domains_seen", []))
-
-
-def of_init(config: Config, split: Split, fingerprints: Mapping[str, str]) -> Iterator[Caveat]:
-    """Domains are compared by name, which is all that a model records of them."""
-    if not (run := config.model.init):
-        return
-    origin, seen = stored_origin(run), domains_seen(run)
-    if targets := [name for name in split.target if name in seen]:
-        yield Caveat(
-            "init_saw_target", f"model.init was trained on a domain called {listed(targets)}, as the target is."
-        )
-    elif split.target and origin.get("saw_unlabelled"):
-        yield Caveat("init_saw_target", "model.init was adapted to unlabelled images, which may be the target's.")
-    ours = {key: getattr(config.data, key.removeprefix("data.")) for key in SPLIT_KEYS} | {"seed": config.seed}
-    is_same_split = ours.items() <= origin.get("keys", {}).items() and saw_the_same([origin, fingerprints])
-    if (shared := [name for name in split.train if name in seen]) and (not is_same_split or origin.get("retrained")):
-        text = f"model.init was trained on {listed(shared)} with another split, so it may have seen validation images."
-        yield Caveat("init_saw_validation", text)

@@ -19,7 +19,7 @@ from fastdg.common.paths import user_path
 from fastdg.config import Config, load_config
 from fastdg.config.checks import KEYS, flatten
 from fastdg.config.presets import Settings
-from fastdg.config.schema import ModelConfig
+from fastdg.config.schema import ModelConfig, Size
 from fastdg.data.frame import Frame
 from fastdg.data.synthetic import ROOT_NAME
 from fastdg.evaluation.calibration import Calibration
@@ -162,6 +162,15 @@ def stored_calibration(run: str | Path) -> Calibration | None:
 
 def stored_step(run: str | Path) -> int:
     return int(_metadata(model_path(run))["step"])
+
+
+def stored_classes(run: str | Path) -> list[str]:
+    return list(json.loads(_metadata(model_path(run))["classes"]))
+
+
+def stored_image_size(run: str | Path) -> Size:
+    size: Size = json.loads(_metadata(model_path(run))["preprocessing"])["image_size"]
+    return size
 
 
 def stored_name(run: str | Path) -> str:

@@ -8,7 +8,7 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any
 
-from fastdg.common.errors import UserError, suggest
+from fastdg.common.errors import UserError, listed, suggest
 from fastdg.config.checks import as_given
 from fastdg.config.loading import load_quietly
 from fastdg.config.sizing import AUTO, is_left_to_the_run
@@ -59,6 +59,8 @@ def plan_folds(recipe: Recipe, given: Grid) -> list[Candidate]:
             raise UserError(f"a forecast compares recipes on the same images, so {key} takes one value.")
     first = {"data.target": "null"} | {key: values[0] for key, values in grids[0].items()}
     data = load_quietly(recipe.configs[0], [f"{key}={value}" for key, value in first.items()]).data
+    if "data.target" not in grids[0] and (in_file := _target_in_file(recipe.configs[0], grids[0])):
+        log.warning("the config's target, %s, is one more domain here. Add data.target=… to keep it out", in_file)
     every = build_index(data_root(data.root), replace(data, target=None, sources=None))
     for name in (*data.targets, *(data.sources or ())):
         if name not in every.domains:
@@ -79,6 +81,11 @@ def plan_folds(recipe: Recipe, given: Grid) -> list[Candidate]:
             tuned = [each for each in run.arguments if _is_part_of_the_recipe(each, run)]
             runs[", ".join(dict.fromkeys([*run.rows[0].split(", "), *tuned]))].append(run)
     return [Candidate(name, own) for name, own in runs.items()]
+
+
+def _target_in_file(config: str, grid: Grid) -> str:
+    keys = [f"{key}={values[0]}" for key, values in grid.items() if key != "data.sources"]
+    return listed(load_quietly(config, keys).data.targets)
 
 
 def _is_part_of_the_recipe(argument: str, run: PlannedRun) -> bool:

@@ -32,7 +32,7 @@ from fastdg.evaluation.criterion import Criterion
 from fastdg.models.inference import for_inference
 from fastdg.models.transforms.cutting import POOLED
 from fastdg.results.images import Images
-from fastdg.results.initial import domains_seen, of_init
+from fastdg.results.lineage import domains_seen, of_init
 from fastdg.results.model_file import stored_origin
 from fastdg.results.run_folder import RunFolder
 from fastdg.results.skipped import lost_on_the_way, read_skipped, write_skipped
@@ -59,6 +59,7 @@ class Inputs:
         if init := self.config.model.init:
             seen["domains_seen"] = sorted({*self.split.train, *domains_seen(init)})
             seen["saw_unlabelled"] = bool(stored_origin(init).get("saw_unlabelled"))
+            seen["init_caveats"] = {each.kind: each.text for each in self.caveats if each.kind.startswith("init_")}
         return seen
 
 
@@ -66,7 +67,7 @@ def find_inputs(config: Config, folder: RunFolder, ranks: Ranks) -> Inputs:
     index = ranks.from_first(lambda: _checked_index(config.data, folder))
     config, split = choose(config, index, folder, ranks) if is_left_to_the_run(config) else _sized(config, index)
     images = Images(index, config.data)
-    caveats = of_data(index, split) + ranks.from_first(lambda: list(of_init(config, split, images.fingerprints)))
+    caveats = of_data(index, split) + ranks.from_first(lambda: list(of_init(config, split, images)))
     warn_of(caveats)
     if ranks.first and (saved := folder.checkpoints.newest_values()):
         images.warn_if_unsure(saved)

@@ -24,7 +24,7 @@ from fastdg.models.transforms.synced_norm import synchronize_bn
 from fastdg.models.transforms.tuning import tune
 from fastdg.models.transforms.unstriding import unstride_narrow_convolutions
 from fastdg.results.checkpoints import tensors_under
-from fastdg.results.initial import classifier_from_run
+from fastdg.results.initial import check_position_grid, classifier_from_run
 from fastdg.runtime.device import Runtime
 from fastdg.runtime.ranks import Ranks
 from fastdg.training.frozen import find_cuts
@@ -146,6 +146,8 @@ def _classifier(task: Task, config: Config, split: Split, ranks: Ranks) -> Class
         settings, classes, key = domain_model_config(config), list(split.train), "dcaug.domain_pretrained"
     if not ranks.first:
         settings = replace(settings, pretrained=False, init=None)
+    if isinstance(settings.pretrained, str) and task == "label":
+        check_position_grid(settings.pretrained, key, config)
     if settings.init:
         model = classifier_from_run(config, classes)
     else:

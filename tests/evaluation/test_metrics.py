@@ -69,13 +69,21 @@ def test_the_intervals_hold_the_truth_about_as_often_as_they_say():
     for _ in range(200):
         answers = drawn(rng, 300)
         counts, bounds = answers.counts(), intervals.by_jackknife(pooled_figures, answers)
-        bounds["balanced_accuracy"] = intervals.of_mean_share(
-            pooled_figures(answers)["balanced_accuracy"], counts.images
-        )
+        bounds["balanced_accuracy"] = intervals.of_mean_share(counts.right, counts.images)
         bounds["f1"] = intervals.of_f1(counts)[1]
         hits.append([low <= truth[name] <= high for name, (low, high) in bounds.items()])
         widths.append([high - low for low, high in bounds.values()])
     assert (np.mean(hits, axis=0) >= 0.92).all() and (np.mean(widths, axis=0) < 0.2).all()
+
+
+@pytest.mark.parametrize(
+    ("sizes", "recalls"),
+    [([400] * 9 + [20], [0.98] * 9 + [0.5]), ([200] * 8 + [10] * 2, [0.97] * 8 + [0.5] * 2), ([5] * 40, [0.95] * 40)],
+)
+def test_the_interval_of_a_mean_holds_when_the_rare_classes_are_the_weak_ones(sizes, recalls):
+    draws = np.random.default_rng(0).binomial(sizes, recalls, (1000, len(sizes)))
+    low, high = np.transpose([intervals.of_mean_share(hits, np.array(sizes)) for hits in draws])
+    assert np.mean((low <= np.mean(recalls)) & (np.mean(recalls) <= high)) >= 0.93 and np.mean(high - low) < 0.1
 
 
 def test_a_small_domain_has_a_small_say():

@@ -11,9 +11,11 @@ from PIL import Image
 from sklearn import metrics as sk
 
 import fastdg
+from fastdg.cli import main
 from fastdg.config import load_config
 from fastdg.data.index.building import build_index
 from fastdg.data.split import split_index
+from fastdg.results.model_file import stored_calibration
 from tests.results import format_1
 from tests.support.runs import train
 from tests.support.using import by_hand, evaluated, logits_of, predicted, printed, refused, squashed
@@ -139,6 +141,22 @@ def test_calibrating_on_a_new_domain_is_a_caveat(trained, tmp_path, capsys):
     printed(capsys, "calibrate", out, f"data.root={root / 'collage'}", "--out", tmp_path / "new")
     assert fastdg.load(tmp_path / "new").temperature != fastdg.load(out).temperature
     assert "caveat: The model was calibrated on the images of" in printed(capsys, "evaluate", tmp_path / "new")
+
+
+def test_calibrating_on_other_classes_than_the_models(trained, tmp_path, capsys):
+    root, out, _ = trained
+    data, new = shutil.copytree(root / "pen", tmp_path / "data"), tmp_path / "new"
+    (data / "-1").rename(data / "unknown")
+    assert main(["calibrate", str(out), f"data.root={data}", "--out", str(new)]) == 0
+    assert "no image of -1" in capsys.readouterr().err
+    _, kept, right = stored_calibration(new).curve[-1]
+    assert right / kept == pytest.approx(evaluated(capsys, new, f"data.root={data}")["all images"]["accuracy"])
+    assert right < kept == len(list(data.rglob("*.png")))
+    assert stored_calibration(new).novelty == stored_calibration(out).novelty
+
+    for file in [file for folder in data.iterdir() for file in sorted(folder.iterdir())[4:]]:
+        file.unlink()
+    assert "and has 8" in refused(capsys, "calibrate", out, f"data.root={data}", "--out", tmp_path / "few")
 
 
 @pytest.mark.slow

@@ -12,7 +12,8 @@ import pytest
 from fastdg.cli import main
 from fastdg.config import load_config, to_yaml
 from fastdg.data.benchmarks import BENCHMARKS
-from fastdg.results.formats import CONFIG_HEADER
+from fastdg.results.formats import CHOSEN_HEADER, CONFIG_HEADER, stored_keys
+from fastdg.sweep.manifest import editing_manifest
 
 
 def put(root, settings, validation, target, config="demo", **more):
@@ -127,6 +128,32 @@ def test_a_rows_own_source_is_not_a_missing_target(tmp_path, report):
     for source, target in ("xy", "xz", "yx", "yz"):
         put(tmp_path, f"method=erm data.sources={source} data.target={target}", 90, 40 + 10 * (target == "z"))
     assert list(lines(report()).values())[1:] == [["-", "40.0", "50.0", "45.0"], ["40.0", "-", "50.0", "45.0"]]
+
+
+def test_the_folds_of_three_domains_among_more_share_a_row(tmp_path, report):
+    for target, sources, accuracy in (("x", "y,z", 50), ("y", "x,z", 60), ("z", "x,y", 70)):
+        put(tmp_path, f"method=erm data.target={target} data.sources=[{sources}]", 80, accuracy)
+    assert lines(report())["erm"][:4] == ["50.0", "60.0", "70.0", "60.0"]
+
+
+def test_a_sweep_that_a_release_with_fewer_keys_began_has_one_row(tmp_path, report):
+    old, new = (put(tmp_path, f"method=erm data.target={name}", 80, value) for name, value in (("x", 50), ("y", 60)))
+    with editing_manifest(tmp_path) as entries:
+        for folder in (old, new):
+            entries[folder.name] = {"keys": stored_keys(folder) | {"train.select_by": "auto"}, "rows": []}
+    (old / "config.yaml").write_text((old / "config.yaml").read_text().replace("  select_by: accuracy\n", ""))
+    header, _, keys = (new / "config.yaml").read_text().partition("\n")
+    (new / "config.yaml").write_text(f"{header}\n{CHOSEN_HEADER} train.select_by\n{keys}")
+    assert lines(report())["erm"][:3] == ["50.0", "60.0", "55.0"]
+
+
+def test_adapted_models_of_other_backbones_have_other_rows(tmp_path, report):
+    for target, name in (("x", "small"), ("y", "large")):
+        about = {"data": "d", "method": "erm", "seed": 0, "keys": {"model.name": name}, "target": target}
+        record = {"format": 1, "method": "bn", "on_target": about | {"figure": "accuracy", "before": 0.5, "after": 0.6}}
+        (tmp_path / name).mkdir()
+        (tmp_path / name / "adaptation.json").write_text(json.dumps(record))
+    assert lines(report())["erm, model.name=small, with bn"][:2] == ["60.0", "missing"]
 
 
 def test_one_run_without_a_target(tmp_path, capsys):

@@ -29,6 +29,12 @@ def test_a_target_is_in_no_fold(digits):
     )
 
 
+def test_a_target_in_the_config_is_not_dropped_in_silence(digits, caplog):
+    folds(digits, "data.target=pen")
+    assert not caplog.text
+    assert len(folds(digits, "method=erm")["erm"]) == 4 and "target, collage, is one more domain" in caplog.text
+
+
 def test_what_cannot_be_forecast(digits, tmp_path, capsys):
     command = "forecast", "demo", f"out={tmp_path / 'out'}"
     assert "needs two" in refused(capsys, *command, f"data.root={digits / 'pen'}")

@@ -1,5 +1,6 @@
 """`model.init`: going on from a trained model."""
 
+import json
 import shutil
 
 import pytest
@@ -7,10 +8,13 @@ import torch
 
 import fastdg
 from fastdg.cli import main
+from fastdg.config import load_config
+from fastdg.data.index.building import build_index
+from fastdg.data.split import split_index
 from fastdg.methods.probe import fit_probe
 from tests.support.jobs import Job
 from tests.support.runs import make_trainer, metrics, short_run, train
-from tests.support.using import refused
+from tests.support.using import printed, refused
 
 pytestmark = pytest.mark.slow
 
@@ -71,10 +75,46 @@ def test_auto_takes_the_backbone_and_learns_a_new_class(digits, earlier, tmp_pat
     assert model.classes[guesses.mode().values] == "nine"
 
 
-def test_what_the_earlier_model_saw_is_a_caveat_for_its_descendants_too(digits, earlier, tmp_path):
+def test_what_the_earlier_model_saw_is_a_caveat_for_its_descendants_too(digits, earlier, tmp_path, capsys):
     child = train(digits, tmp_path / "child", f"{KEYS} model.init={earlier[0]} data.sources=neon")
     grandchild = train(digits, tmp_path / "grand", f"{KEYS} model.init={tmp_path / 'child'} data.target=pen")
     assert kinds(child) == {"init_saw_validation"} and "init_saw_target" in kinds(grandchild)
+    assert kinds(json.loads(printed(capsys, "evaluate", tmp_path / "grand", "--json"))) == kinds(grandchild)
+
+
+def test_auto_never_validates_on_what_its_ancestors_trained_on(digits, tmp_path, cache):
+    root, trained_on, init = tmp_path / "data", set(), []
+    keys = f"data.root={root} model.name=digits_cnn data.image_size=16 train.steps=0 train.minutes=null"
+    for run, pattern in (("first", "p*/[1-9]"), ("second", "neon/[1-9]"), ("third", "[np]*/0"), ("copied", "")):
+        for folder in digits.glob(pattern) if pattern else []:
+            shutil.copytree(folder, root / folder.relative_to(digits))
+        if not pattern:  # a domain whose every image is a copy of an old one
+            shutil.copytree(root / "pen", root / "again")
+        assert main(["train", "auto", *keys.split(), *init, f"out={tmp_path / run}"]) == 0
+        data = load_config(tmp_path / run / "config.yaml").data
+        index = build_index(root, data)
+        split = split_index(index, data, 0)
+        training, validation = (
+            {index.headers["content"][row] for rows in part.values() for row in rows}
+            for part in (split.train, split.validation)
+        )
+        trained_on |= training
+        assert not validation & trained_on and len(validation) == len(training) // 4
+        assert not kinds(json.loads((tmp_path / run / "result.json").read_text()))
+        init = [f"model.init={tmp_path / run}"]
+    assert data.added == ["neon", "0", "again"]
+
+    next((root / "poster/1").iterdir()).unlink()
+    assert main(["train", "auto", *keys.split(), f"model.init={tmp_path / 'third'}", f"out={tmp_path / 'less'}"]) == 0
+    assert kinds(json.loads((tmp_path / "less/result.json").read_text())) == {"init_saw_validation"}
+
+
+def test_a_rectangular_vit_needs_its_own_size(digits, tmp_path, capsys):
+    keys = ["method=erm", "model.name=test_vit"]
+    train(digits, tmp_path / "wide", f"{' '.join(keys)} data.image_size=[32,64]")
+    command = "train", *short_run(digits, tmp_path / "tall"), *keys, "data.image_size=[64,32]"
+    for key in ("model.init", "model.pretrained"):
+        assert "data.image_size=[32,64]" in refused(capsys, *command, f"{key}={tmp_path / 'wide/model.safetensors'}")
 
 
 def test_two_processes_start_from_it_too(digits, earlier, tmp_path):

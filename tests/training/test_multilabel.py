@@ -169,3 +169,15 @@ def test_two_processes_train_alike_with_dcaug_sfa_and_a_probe(spots, tmp_path, c
         Job(count, [*short_run(spots, tmp_path / str(count)), *keys.split()], tmp_path).succeeds()
     one, two = ([line.get("loss", line.get("val_loss")) for line in untimed_metrics(tmp_path / n)] for n in "12")
     assert one == pytest.approx(two, rel=1e-3)
+
+
+@pytest.mark.slow
+def test_an_adapted_model_is_compared_without_thresholds(spots, tmp_path, capsys, caplog):
+    run, new = tmp_path / "run", tmp_path / "new"
+    keys = "method=erm model.name=test_resnet model.freeze_bn=false optim.lr=5e-3 train.steps=60 train.eval_every=60"
+    result = train(spots, run, f"{KEYS} {keys}")
+    assert "mean average precision on collage" in printed(capsys, "adapt", run, spots, "--out", new)
+    own = json.loads((new / "adaptation.json").read_text())["on_target"]
+    assert own["before"] == result["target_mean_average_precision"]
+    assert own["after"] == evaluated(capsys, new)["target"]["mean_average_precision"]
+    assert predicted(capsys, new, next(spots.rglob("*.png"))) and "has no thresholds" in caplog.text

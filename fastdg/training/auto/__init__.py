@@ -14,6 +14,7 @@ from fastdg.data.index import Index
 from fastdg.data.split import Split, split_index
 from fastdg.models.backbones import create_backbone, has_pretrained_weights, published_as
 from fastdg.models.rates import suited_rate
+from fastdg.results.lineage import keys_that_keep_the_split
 from fastdg.results.model_file import stored_name
 from fastdg.results.run_folder import RunFolder
 from fastdg.runtime.ranks import Ranks
@@ -37,7 +38,7 @@ def choose(config: Config, index: Index, folder: RunFolder, ranks: Ranks) -> tup
         config, expected = with_keys(config, earlier), None
         split = split_index(index, config.data, config.seed)
     else:
-        config = _where_auto(config, split_keys(index, config))
+        config = _with_split(config, index, ranks)
         split = split_index(index, config.data, config.seed)
         config = _where_auto(config, {"data.batch_per_domain": batch_per_domain(config, split, ranks)})
         config = _where_auto(config, balance_keys(config, split))
@@ -47,6 +48,13 @@ def choose(config: Config, index: Index, folder: RunFolder, ranks: Ranks) -> tup
     config.chosen = keys
     _say(config, "chose earlier" if earlier else "chose", expected)
     return config, split
+
+
+def _with_split(config: Config, index: Index, ranks: Ranks) -> Config:
+    keys = split_keys(index, config) | {"data.added": None}
+    if init := config.model.init:
+        keys |= ranks.from_first(lambda: keys_that_keep_the_split(init, index, _where_auto(config, keys)))
+    return _where_auto(config, keys)
 
 
 def _model_and_length(
@@ -118,6 +126,7 @@ def _where_auto(config: Config, keys: Settings) -> Config:
 
 def _say(config: Config, verb: str, seconds: float | None) -> None:
     keys = flatten(asdict(config))
+    keys["data.added"] = ",".join(config.data.added or ())
     shown = [f"{key}={'null' if keys[key] is None else keys[key]}" for key in config.chosen if not config.ignores(key)]
     log.info("auto %s: %s", verb, " ".join(shown))
     published = published_as(config.model)
