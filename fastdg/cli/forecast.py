@@ -79,6 +79,7 @@ def run(arguments: argparse.Namespace) -> None:
 
     run_or_fail(candidates[best].runs[:1], [final], 1)
     print(f"\n{summary(final.result() or {}, str(out / final.name), is_forecast=True)}")
+    forecast.warn_of_other_backbones([results[run.folder] for run in candidates[best].runs], final.result() or {})
 
 
 def _lines(found: dict[str, Any], chosen: dict[str, Any]) -> Iterator[str]:

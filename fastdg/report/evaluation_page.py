@@ -87,7 +87,7 @@ def _reliability(own: dict[str, Any], multilabel: bool) -> Chart:
         top.plot(confidence, accuracy, "o-", color=colour(number), markersize=4, label=label, clip_on=False)
         bottom.bar(confidence, [each["answers"] for each in bins], 1.6, color=colour(number), alpha=0.8)
     top.set(ylabel="present (%)" if multilabel else "right (%)", xlim=(0, 101), ylim=(0, 100))
-    top.legend(loc="upper left")
+    top.legend(loc="lower left", bbox_to_anchor=(0, 1))
     bottom.set(xlabel="confidence (%)", ylabel="answers")
     caption = "A point below the diagonal is overconfident. The bars show how many answers stand behind each point."
     return Chart("Reliability diagram", caption, figure)

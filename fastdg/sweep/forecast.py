@@ -101,6 +101,15 @@ def figure_to_compare(results: list[dict[str, Any]]) -> str:
     )
 
 
+def warn_of_other_backbones(folds: list[dict[str, Any]], final: dict[str, Any]) -> None:
+    """`auto` takes a larger backbone if time allows, and a fold has fewer images than the final run."""
+    if others := sorted({result["model"] for result in folds} - {final["model"]}):
+        log.warning(
+            "the final model is %s, but some of the forecast is from %s. Set model.name to forecast that very model",
+            *(final["model"], listed(others)),
+        )
+
+
 def final_job(chosen: Candidate, domain_keys: Grid, out: Path) -> Job:
     """The recipe on every domain, with its first seed. If another recipe won before, that one's folder stays."""
     run = chosen.runs[0]

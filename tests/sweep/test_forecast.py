@@ -4,7 +4,7 @@ import shutil
 import pytest
 
 from fastdg.cli import main
-from fastdg.sweep.forecast import final_job, plan_folds
+from fastdg.sweep.forecast import final_job, plan_folds, warn_of_other_backbones
 from fastdg.sweep.recipes import Recipe, parse_grid
 from tests.support.using import printed, refused
 
@@ -33,6 +33,14 @@ def test_a_target_in_the_config_is_not_dropped_in_silence(digits, caplog):
     folds(digits, "data.target=pen")
     assert not caplog.text
     assert len(folds(digits, "method=erm")["erm"]) == 4 and "target, collage, is one more domain" in caplog.text
+
+
+def test_a_forecast_from_another_backbone_says_so(caplog):
+    small, large = {"model": "small"}, {"model": "large"}
+    warn_of_other_backbones([small, small], small)
+    assert not caplog.text
+    warn_of_other_backbones([small, large], small)
+    assert "is small, but some of the forecast is from large" in caplog.text
 
 
 def test_what_cannot_be_forecast(digits, tmp_path, capsys):
