@@ -161,7 +161,11 @@ def test_the_readmes_links():
             assert anchor in [re.sub(r"[^\w -]", "", each).lower().replace(" ", "-") for each in headings], link
 
 
-def test_the_tutorials_commands():
-    commands = re.findall(r"^\$ fastdg train (\w+) (.*)", (CHECKOUT / "docs/tutorial.md").read_text(), re.MULTILINE)
-    configs = [load_config(name, keys.split()) for name, keys in commands]
-    assert [(config.data.target, config.train.minutes) for config in configs] == [("sketch", 10), (None, 3)]
+def test_the_tutorials_commands(capsys):
+    lines = re.findall(r"^\$ fastdg (.*)", (CHECKOUT / "docs/tutorial.md").read_text(), re.MULTILINE)
+    for line in lines:
+        with pytest.raises(SystemExit, match="0"):
+            main([*line.split(), "--help"])
+        assert set(re.findall(r"--[\w-]+", line)) <= set(re.findall(r"--[\w-]+", capsys.readouterr().out)), line
+    keys = [line.split()[2:] for line in lines if line.startswith(("train auto", "forecast auto"))]
+    assert [load_config("auto", own).model.init for own in keys] == [None, None, "runs/mine"]
