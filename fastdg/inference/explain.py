@@ -6,11 +6,12 @@ For a convolutional network that pools its last layer, this is Grad-CAM (Selvara
 import logging
 import math
 from collections.abc import Iterator
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from timm.layers import LayerNorm, LayerNorm2d
+from torch import Tensor, nn
 
 from fastdg.common.errors import UserError, suggest
 from fastdg.config.schema import as_shape
@@ -55,13 +56,25 @@ def explain(model: Classifier, paths: list[str], label: str | None, layer_name: 
         logits = model(images)
         targets = logits.argmax(dim=1).tolist() if label is None else [model.classes.index(label)] * len(read)
         shares = logits.sigmoid() if model.multilabel else logits.softmax(dim=1)
-        products = attribution.attribute((images / 255).requires_grad_(), target=targets).detach()
+        with ExitStack() as hooks:
+            for norm in model.modules():
+                if type(norm) in (nn.LayerNorm, LayerNorm, LayerNorm2d):  # other kinds have other layouts
+                    hooks.enter_context(norm.register_forward_hook(_with_constant_divisor))
+            products = attribution.attribute((images / 255).requires_grad_(), target=targets).detach()
         places = products.sum(dim=layer.channel_dim).flatten(1)[:, -math.prod(grid) :]  # a class token comes first
         heat = places.relu() / places.amax(dim=1, keepdim=True).clamp(min=1e-12)
         for n, (path, target) in enumerate(zip(read, targets, strict=True)):
             yield HeatMap(
                 path, images[n].cpu(), heat[n].view(grid).cpu(), model.classes[target], float(shares[n, target])
             )
+
+
+def _with_constant_divisor(norm: nn.LayerNorm, inputs: tuple[Tensor, ...], output: Tensor) -> Tensor:
+    """The same values. But layer norm ignores scale, so its own gradient gives no credit to a patch that dominates."""
+    dim = 1 if isinstance(norm, LayerNorm2d) else -1
+    divisor = (inputs[0].var(dim=dim, correction=0, keepdim=True) + norm.eps).sqrt()
+    bias = 0 if norm.bias is None else norm.bias.view(-1, 1, 1) if dim == 1 else norm.bias
+    return (output - bias) * divisor / divisor.detach() + bias
 
 
 def _default_layer(model: Classifier) -> Layer:

@@ -109,7 +109,8 @@ def test_a_run_and_all_that_uses_its_model(digits, tmp_path, capsys, model, fit)
     path = digits / "pen/3/000.jpg"
     images = as_batch([by_pillow(path, (48, 32), fit)])
     logits = fastdg.load(tmp_path)(images).detach()
-    assert float(predicted(capsys, tmp_path, path)[0]["confidence"]) == pytest.approx(logits.softmax(1).max(), abs=1e-4)
+    confidence = float(predicted(capsys, tmp_path, path)[0]["confidence"])
+    assert confidence == pytest.approx(float(logits.softmax(1).max()), abs=1e-4)
     assert "[N, 3, 32, 48]" in printed(capsys, "export", tmp_path, "--onnx", tmp_path / "m.onnx")
     session = onnxruntime.InferenceSession(tmp_path / "m.onnx")
     assert json.loads(session.get_modelmeta().custom_metadata_map["fit"]) == fit

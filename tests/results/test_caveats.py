@@ -82,7 +82,7 @@ def test_the_stratified_split_mends_those_of_the_split(spoilt, capsys):
 @pytest.mark.slow
 def test_clean_data_and_a_model_that_has_learnt_have_none(digits, tmp_path):
     settings = (
-        "method=erm data.target=pen train.steps=60 train.eval_every=60 data.image_size=16 data.batch_per_domain=16"
+        "method=erm data.target=pen train.steps=200 train.eval_every=200 data.image_size=16 data.batch_per_domain=16"
     )
     assert kinds(train(digits, tmp_path / "long", f"{settings} data.split=stratified")) == []
     assert "at_chance" in kinds(train(digits, tmp_path / "short", f"{settings} train.steps=1"))

@@ -89,7 +89,8 @@ def test_validation_goes_through_the_frozen_part_once(digits, tmp_path, through_
     keys = f"method=erm {VIT} model.tune=last:2"
     shared = train(digits, tmp_path / "shared", keys)
     steps, validation, target = 6 * 12, 3 * 20, 80
-    assert sorted(through_blocks.values()) == [steps + validation + target] * 4 + [steps + 3 * validation + target] * 2
+    frozen, tuned = steps + validation + target, steps + 4 * validation + target  # three evaluations, and calibrating
+    assert sorted(through_blocks.values()) == [frozen] * 4 + [tuned] * 2
 
     alone = train(digits, tmp_path / "alone", f"{keys} train.share_frozen=false")
     assert (shared["shared_frozen_part"], alone["shared_frozen_part"]) == (True, False)

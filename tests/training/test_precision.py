@@ -26,9 +26,9 @@ def on_a_cpu(monkeypatch):
 
 
 def evaluated_in(run, monkeypatch, *keys):
-    seen, call = set(), Evaluator.__call__
+    seen, call = set(), Evaluator.answers
     with monkeypatch.context() as patch:
-        patch.setattr(Evaluator, "__call__", lambda self, *rest: seen.add(self.runtime.precision) or call(self, *rest))
+        patch.setattr(Evaluator, "answers", lambda self, *rest: seen.add(self.runtime.precision) or call(self, *rest))
         assert main(["evaluate", str(run), *keys]) == 0
     return seen
 

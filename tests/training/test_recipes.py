@@ -10,7 +10,7 @@ import torch
 from safetensors.torch import load_file
 
 from fastdg.cli import main
-from fastdg.data.loading import batches
+from fastdg.data.loading.sampling import Sampler
 from fastdg.results.run_folder import RunFolder
 from fastdg.training.trainer import Trainer
 from tests.support.jobs import last_state
@@ -92,13 +92,13 @@ def test_a_run_on_a_schedule_cannot_be_given_more_steps(digits, tmp_path, capsys
 
 @pytest.mark.slow
 def test_retraining_takes_the_selected_steps_again_with_the_validation_images(digits, tmp_path, monkeypatch, capsys):
-    pools, plan = [], batches.training_request
-    monkeypatch.setattr(batches, "training_request", lambda *args: pools.append(args[1].train) or plan(*args))
+    pools, plan = [], Sampler.request
+    monkeypatch.setattr(Sampler, "request", lambda self, step: pools.append(self.pools) or plan(self, step))
     keys, run = f"method=erm {SMALL} train.retrain=true", tmp_path / "run"
     result = train(digits, run, keys)
     earlier = json.loads((run / "before-retraining/result.json").read_text())
     assert all(result[key] == earlier[key] for key in ("selected_step", "val_accuracy", "sources"))
-    assert [sum(map(len, pool.values())) for pool in pools] == [240] * 6 + [300] * result["selected_step"]
+    assert [sum(len(pool.rows) for pool in own) for own in pools] == [240] * 6 + [300] * result["selected_step"]
     assert last_state(run)["label/optimizer/head.bias/step"] == result["selected_step"]
     assert torch.equal(load_file(run / "model.safetensors")["fc.weight"], last_state(run)["label/model/head.weight"])
     assert not any("val_accuracy" in line for line in metrics(run))
