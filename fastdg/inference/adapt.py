@@ -41,7 +41,7 @@ log = logging.getLogger(__name__)
 FEWEST_IMAGES = 16
 CHECKED_IMAGES = 2000  # for a collapse
 MOSTLY, NEARLY_ALL = 0.8, 0.9  # of the predictions, in one class
-TENT_RATE, SUPPORTS = 1e-3, 20
+TENT_RATE, SUPPORTS = 1e-4, 20
 
 
 class Recipe(NamedTuple):

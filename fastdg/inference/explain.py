@@ -10,7 +10,7 @@ from contextlib import ExitStack, suppress
 from typing import Any, NamedTuple
 
 import torch
-from timm.layers import LayerNorm, LayerNorm2d
+from timm.layers.norm import LayerNorm, LayerNorm2d
 from torch import Tensor, nn
 
 from fastdg.common.errors import UserError, suggest
