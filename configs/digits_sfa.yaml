@@ -15,3 +15,15 @@ rows:
   # The paper's ERM does not normalise its feature.
   - when: {method: erm}
     set: {model.feature_scale: null}
+  # Nor do the methods that it compares with, until SFA is added to them.
+  - when: {sfa.enabled: false, method: [ddaig, eisnet, mdsdi, crossgrad, jigen, mldg, cdann, epi_fcr, masf, l2a_ot,
+        metareg, ccsa, mmd_aae]}
+    set: {model.feature_scale: null}
+  # DDAIG's own settings for digits, and the same width for L2A-OT.
+  - when: {objective.name: ddaig}
+    set: {ddaig.width: 32, ddaig.warmup: 0}
+  - when: {objective.name: l2a_ot}
+    set: {l2a_ot.width: 32}
+  # As in MASF's code, the inner step has the rate of the outer one.
+  - when: {objective.name: masf}
+    set: {masf.inner_lr: 0.01}

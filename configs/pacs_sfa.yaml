@@ -14,3 +14,13 @@ rows:
   # The paper's ERM does not normalise its feature.
   - when: {method: erm}
     set: {model.feature_scale: null}
+  # Nor do the methods that it compares with, until SFA is added to them.
+  - when: {sfa.enabled: false, method: [ddaig, eisnet, mdsdi, crossgrad, jigen, mldg, cdann, epi_fcr, masf, l2a_ot,
+        metareg, ccsa, mmd_aae]}
+    set: {model.feature_scale: null}
+  # These pass single sources through the network, and batch norm would then learn each one's own statistics.
+  - when: {objective.name: [mldg, epi_fcr, masf, mdsdi]}
+    set: {model.freeze_bn: true}
+  # Its authors warm up for 3 epochs of 25.
+  - when: {objective.name: ddaig}
+    set: {ddaig.warmup: 420}

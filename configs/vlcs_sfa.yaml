@@ -14,3 +14,10 @@ rows:
   # The paper's ERM does not normalise its feature.
   - when: {method: erm}
     set: {model.feature_scale: null}
+  # Nor do the methods that it compares with, until SFA is added to them.
+  - when: {sfa.enabled: false, method: [ddaig, eisnet, mdsdi, crossgrad, jigen, mldg, cdann, epi_fcr, masf, l2a_ot,
+        metareg, ccsa, mmd_aae]}
+    set: {model.feature_scale: null}
+  # JiGen's own settings for AlexNet.
+  - when: {objective.name: jigen}
+    set: {jigen.weight: 0.9, jigen.ordered: 0.7}

@@ -36,6 +36,14 @@ TEXT_KEYS = NAME_KEYS | {key for key, item in KEYS.items() if item.type in (str,
 RANGE_KEY, SIZE_KEY = "data.pixel_range", "data.image_size"
 COLUMN_ROLES = ("path", "label", "domain", "split", "group")
 PART_NAMES = ("train", "val", "test", NULL)
+NEED_ONE_CLASS = {
+    "rsc": "RSC",
+    "sagnet": "SagNet",
+    "eisnet": "EISNet",
+    "cdann": "CDANN",
+    "masf": "MASF",
+    "ccsa": "CCSA",
+}
 MOST_PIXELS = 2**31  # in one domain's share of a batch
 
 
@@ -140,6 +148,7 @@ def check_combination(config: Config) -> None:
     _check_data(config.data)
     _check_tuning(config)
     _check_labels(config)
+    _check_baseline(config)
     if config.dcaug.reward != "none" and augment.policy == "none":
         raise UserError(
             f"dcaug.reward={config.dcaug.reward} chooses between two views, but augment.policy=none makes only one. "
@@ -174,16 +183,26 @@ def _check_labels(config: Config) -> None:
         if select_by == "mean_average_precision":
             raise UserError(f"train.select_by={select_by} is for data.multilabel=true. Try balanced_accuracy.")
         return
-    needs_one_class = {
-        "SFA's ξ": config.sfa.enabled and config.sfa.adaptive,
-        "RSC": config.objective.name == "rsc",
-        "SagNet": config.objective.name == "sagnet",
-        "train.select_by=balanced_accuracy": select_by == "balanced_accuracy",
-    }
-    cures = {"SFA's ξ": "Set sfa.adaptive=false", "RSC": "Choose another method", "SagNet": "Choose another method"}
-    if name := next((name for name, is_used in needs_one_class.items() if is_used), None):
-        cure = cures.get(name, "Select by mean_average_precision or macro_f1")
-        raise UserError(f"{name} needs one class for each image, and data.multilabel=true allows any number. {cure}.")
+    if config.sfa.enabled and config.sfa.adaptive:
+        name, cure = "SFA's ξ", "Set sfa.adaptive=false"
+    elif config.objective.name in NEED_ONE_CLASS:
+        name, cure = NEED_ONE_CLASS[config.objective.name], "Choose another method"
+    elif select_by == "balanced_accuracy":
+        name, cure = "train.select_by=balanced_accuracy", "Select by mean_average_precision or macro_f1"
+    else:
+        return
+    raise UserError(f"{name} needs one class for each image, and data.multilabel=true allows any number. {cure}.")
+
+
+def _check_baseline(config: Config) -> None:
+    name = config.objective.name
+    if name == "mdsdi" and (config.model.backbones, config.model.tune) != (2, "all"):
+        raise UserError("mDSDI trains two whole backbones. Set model.backbones=2 and model.tune=all.")
+    if name == "mmd_aae" and (config.probe.enabled or config.model.init):
+        key = "probe.enabled=false" if config.probe.enabled else "model.pretrained in place of model.init"
+        raise UserError(f"MMD-AAE makes the head from its own layers, and would discard a trained one. Set {key}.")
+    if name == "metareg" and config.swad.enabled:
+        raise UserError("the classifier stands still during metareg.warmup, and SWAD would take that for its valley.")
 
 
 def _check_tuning(config: Config) -> None:

@@ -4,7 +4,11 @@ from collections.abc import Mapping
 
 Settings = dict[str, object]
 
-BASELINES = ("coral", "mmd", "irm", "groupdro", "dann", "mixup", "mixstyle", "rsc", "sagnet")
+BASELINES = (
+    *("coral", "mmd", "irm", "groupdro", "dann", "mixup", "mixstyle", "rsc", "sagnet"),
+    *("ddaig", "eisnet", "mdsdi", "crossgrad", "jigen", "mldg", "cdann", "epi_fcr", "masf", "l2a_ot", "metareg"),
+    *("ccsa", "mmd_aae"),
+)
 
 _WIDER: Settings = {"augment.policy": "trivial", "augment.space": "wider"}
 _TEACH_DCAUG: Settings = {**_WIDER, "dcaug.reward": "label", "teacher.final": True}
@@ -28,7 +32,10 @@ PRESETS: dict[str, Settings] = {
     "sagm": {"sam.kind": "sagm"},
     "miro": {"miro.enabled": True},
 }
-PRESETS["dann"] |= {"optim.beta1": 0.5, "optim.beta2": 0.9}  # as DomainBed steadies the two players
+_TWO_PLAYERS: Settings = {"optim.beta1": 0.5, "optim.beta2": 0.9}  # as DomainBed steadies them
+PRESETS["dann"] |= _TWO_PLAYERS
+PRESETS["cdann"] |= _TWO_PLAYERS
+PRESETS["mdsdi"] |= {"model.backbones": 2}
 
 METHOD_KEYS = frozenset(key for preset in PRESETS.values() for key in preset if not key.startswith("optim."))
 
@@ -41,6 +48,7 @@ METHOD_PARTS: Settings = {
 }
 METHOD_PARTS |= {"teacher.final": False, "swad.enabled": False, "train.retrain": False}
 METHOD_PARTS |= {"sam.kind": "none", "miro.enabled": False, "wise.enabled": False}
+METHOD_PARTS |= {"model.backbones": 1}
 METHOD_PARTS |= dict.fromkeys(["hooks.operations", "hooks.reward", "hooks.loss"])
 
 
@@ -49,7 +57,7 @@ def full_name(keys: Mapping[str, object]) -> str:
     preset = METHOD_PARTS | PRESETS.get(str(keys["method"]), {})
     parts = [str(keys["method"])]
     for key in METHOD_PARTS:
-        value = keys[key]
+        value = keys.get(key, METHOD_PARTS[key])
         if value != preset[key]:
             parts.append(f"{key}={'+'.join(value) if isinstance(value, list) else value}")
     return ", ".join(parts)

@@ -77,6 +77,7 @@ class ModelConfig:
     feature_scale: float | None = positive(None)
     tune: str = "all"
     init: str | None = None
+    backbones: int = between(1, 2, default=1)
 
     @property
     def tuning(self) -> Tuning:
@@ -253,6 +254,19 @@ class Config:
     mixstyle: baselines.MixStyle = field(default_factory=baselines.MixStyle)
     rsc: baselines.RSC = field(default_factory=baselines.RSC)
     sagnet: baselines.SagNet = field(default_factory=baselines.SagNet)
+    ddaig: baselines.DDAIG = field(default_factory=baselines.DDAIG)
+    eisnet: baselines.EISNet = field(default_factory=baselines.EISNet)
+    mdsdi: baselines.MDSDI = field(default_factory=baselines.MDSDI)
+    crossgrad: baselines.CrossGrad = field(default_factory=baselines.CrossGrad)
+    jigen: baselines.JiGen = field(default_factory=baselines.JiGen)
+    mldg: baselines.MLDG = field(default_factory=baselines.MLDG)
+    cdann: baselines.CDANN = field(default_factory=baselines.CDANN)
+    epi_fcr: baselines.EpiFCR = field(default_factory=baselines.EpiFCR)
+    masf: baselines.MASF = field(default_factory=baselines.MASF)
+    l2a_ot: baselines.L2AOT = field(default_factory=baselines.L2AOT)
+    metareg: baselines.MetaReg = field(default_factory=baselines.MetaReg)
+    ccsa: baselines.CCSA = field(default_factory=baselines.CCSA)
+    mmd_aae: baselines.MMDAAE = field(default_factory=baselines.MMDAAE)
 
     def __post_init__(self) -> None:
         self.unsized: tuple[str, ...] = ()  # the keys that are `auto` and wait for the data. Not a key itself

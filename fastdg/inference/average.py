@@ -80,6 +80,7 @@ def _facts(run: Path) -> dict[str, object]:
     return {
         "model.name": model.config.name,
         "model.feature_scale": model.config.feature_scale,
+        "model.backbones": model.config.backbones,
         "data.fit": model.fit,
         "data.multilabel": model.multilabel,
         **{key: origin["keys"].get(key) for key in SAME_KEYS},

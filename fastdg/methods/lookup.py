@@ -8,7 +8,7 @@ from typing import Any
 from fastdg.common.errors import UserError
 from fastdg.config import Config
 from fastdg.methods.baselines import BY_NAME, mixstyle
-from fastdg.methods.objective import Objective, Setup
+from fastdg.methods.objective import CLASSIFIER, Objective, OwnOptimizer, Setup, overrides
 from fastdg.methods.plugins import blamed, find, typed_options
 
 log = logging.getLogger(__name__)
@@ -17,11 +17,38 @@ log = logging.getLogger(__name__)
 def build_objective(config: Config, setup: Setup) -> Objective:
     name = config.objective.name
     if config.objective.is_own:
-        return _own_objective(name, setup, typed_options(config.objective.options))
-    if config.objective.options:
-        hint = "" if name == "erm" else f" Its own keys begin with '{name}.'."
-        log.warning("objective.options is for a class of your own, and has no effect on %s.%s", name, hint)
-    return Objective(setup) if name == "erm" else BY_NAME[name](setup, **_keys(config, name))
+        objective = _own_objective(name, setup, typed_options(config.objective.options))
+    else:
+        objective = Objective(setup) if name == "erm" else BY_NAME[name](setup, **_keys(config, name))
+        if config.objective.options:
+            hint = "" if name == "erm" else f" Its own keys begin with '{name}.'."
+            log.warning("objective.options is for a class of your own, and has no effect on %s.%s", name, hint)
+    _check_update(objective, config)
+    return objective
+
+
+def _check_update(objective: Objective, config: Config) -> None:
+    """Refuses what an objective's own `update` would pass over in silence, and what has no use without one."""
+    name, optimizers = config.objective.name, objective.optimizers()
+    if not overrides(objective, "update"):
+        if optimizers:
+            raise UserError(f"{name} has `optimizers` and no `update`, so they would never step.")
+        return
+    for key, own in optimizers.items():
+        if key == CLASSIFIER or not (isinstance(own, OwnOptimizer) and own.parameters):
+            raise UserError(
+                f"{name}: the optimiser '{key}' must come from `setup.optimizer`, have something to train, "
+                f"and have another name than '{CLASSIFIER}'."
+            )
+    if unused := [method for method in ("loss", "mix", "at_layer") if overrides(objective, method)]:
+        raise UserError(f"{name} has its own `update`, so its `{unused[0]}` would not be called. Keep one of the two.")
+    in_use = {
+        "sam.kind": config.sam.kind != "none",
+        "miro.enabled": config.miro.enabled,
+        "hooks.loss": config.hooks.loss,
+    }
+    if key := next((key for key, is_on in in_use.items() if is_on), ""):
+        raise UserError(f"{name} takes the optimiser's steps itself, so {key} cannot act on them. Use one of the two.")
 
 
 def _keys(config: Config, baseline: str) -> dict[str, Any]:

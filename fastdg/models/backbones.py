@@ -46,10 +46,17 @@ class DigitsCNN(nn.Module):
         return torch.flatten(self.blocks(images), 1)
 
 
-def create_backbone(name: str, pretrained: bool | str, image_size: Size, key: str = "model.pretrained") -> Backbone:
-    """`pretrained` may be a safetensors file. `key` is the setting that it came from, for messages."""
+def create_backbone(
+    name: str, pretrained: bool | str, image_size: Size, key: str = "model.pretrained", part: str = ""
+) -> Backbone:
+    """`pretrained` may be a safetensors file. `key` is the setting that it came from, for messages.
+
+    If some of the file's names begin with `part`, those are the weights.
+    """
     _check_name(name)
     weights = _read_weights(user_path(pretrained), key) if isinstance(pretrained, str) else None
+    if weights and any(name.startswith(part) for name in weights):
+        weights = {name.removeprefix(part): value for name, value in weights.items() if name.startswith(part)}
     if name == DIGITS and pretrained is True:
         log.warning("%s has no pretrained weights, so it starts from random ones", DIGITS)
 

@@ -13,6 +13,7 @@ from torch.nn.modules.batchnorm import _BatchNorm
 from fastdg.common.errors import UserError, first_line
 from fastdg.config.schema import Config, ModelConfig, Size, as_shape
 from fastdg.models.backbones import create_backbone, domain_backbone_for
+from fastdg.models.pair import create_pair
 from fastdg.runtime.checks import trial_images
 
 
@@ -72,7 +73,8 @@ class Classifier(nn.Module):
         self, config: ModelConfig, classes: list[str], image_size: Size, key: str = "model.pretrained"
     ) -> None:
         super().__init__()
-        backbone = create_backbone(config.name, config.pretrained, image_size, key)
+        create = create_pair if config.backbones == 2 else create_backbone
+        backbone = create(config.name, config.pretrained, image_size, key)
         self.config, self.classes, self.image_size = config, classes, image_size
         self.head_name, self.quarters, self.stages = backbone.head_name, backbone.quarters, backbone.stages
         self.normalize = Normalize(backbone.mean, backbone.std)
@@ -132,6 +134,13 @@ class Classifier(nn.Module):
         tensors = self.state_dict(keep_vars=True)
         return copy.deepcopy(self, {id(tensors[name]): tensors[name] for name in self.frozen_tensors})
 
+    def with_new_head(self, outputs: int) -> Self:
+        """A copy for another task."""
+        other = self.copy()
+        other.classes = [str(number) for number in range(outputs)]
+        other.head = Head(self.head.in_features, outputs, self.head.dropout, self.head.feature_scale)
+        return other
+
     def with_state(self, state: Mapping[str, Tensor]) -> Self:
         """A copy as the model was when it had that `moving_state`."""
         earlier = self.copy()
@@ -153,4 +162,5 @@ def domain_model_config(config: Config) -> ModelConfig:
         feature_scale=None,
         tune="all",
         init=None,
+        backbones=1,
     )

@@ -26,6 +26,8 @@ class Stages:
 
 def find_stages(model: Classifier, key: str) -> Stages:
     """It places only the weights that train. `key` is the setting that needs the stages, for messages."""
+    if model.config.backbones > 1:
+        raise UserError(f"{key} needs the stages of one backbone, and this model has model.backbones=2.")
     outputs: dict[str, Any] = {}
     names = {module: name for name, module in model.backbone.named_modules()}
 

@@ -30,7 +30,8 @@ from fastdg.results.images import Stored
 from fastdg.results.run_folder import MODEL_FILE, RunFolder
 from fastdg.runtime.precision import DTYPES
 
-FORMAT = 2
+FORMAT = 3  # of a model with two backbones
+FRAMED_FORMAT = 2
 PLAIN_FORMAT = 1  # of a model with one label and a squashed square, which an earlier fastdg uses rightly
 
 
@@ -78,6 +79,8 @@ def serialize_model(
         "preprocessing": preprocessing,
         "multilabel": model.multilabel,
     }
+    if model.config.backbones > 1:
+        described["backbones"] = model.config.backbones
     if calibration:
         described["calibration"] = asdict(calibration)
     metadata = {"format": "pt", "model": model.config.name} | {k: json.dumps(v) for k, v in described.items()}
@@ -85,7 +88,9 @@ def serialize_model(
 
 
 def format_for(model: Classifier) -> int:
-    return PLAIN_FORMAT if frame_of(model).is_squashed_square and not model.multilabel else FORMAT
+    if model.config.backbones > 1:
+        return FORMAT
+    return PLAIN_FORMAT if frame_of(model).is_squashed_square and not model.multilabel else FRAMED_FORMAT
 
 
 def frame_of(model: Classifier) -> Frame:
@@ -125,6 +130,7 @@ def load(run: str | Path, device: str | torch.device = "cpu") -> Classifier:
     path = model_path(run)
     metadata = _metadata(path)
     config = ModelConfig(metadata["model"], pretrained=False, feature_scale=json.loads(metadata["feature_scale"]))
+    config.backbones = int(metadata.get("backbones", 1))
     preprocessing = json.loads(metadata["preprocessing"])
     model = Classifier(config, json.loads(metadata["classes"]), preprocessing["image_size"])
     model.normalize = Normalize(preprocessing["mean"], preprocessing["std"])

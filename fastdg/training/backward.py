@@ -144,7 +144,7 @@ class _Backward:
     def _student(self, images: Tensor) -> Tensor:
         passes = self.learner.passes
         with self.learner.runtime.autocast(), tracked("forward"):
-            pooled = passes.above(passes.below(images, _unchanged), _unchanged)
+            pooled = passes.above(passes.below(images, unchanged), unchanged)
         return self.learner.model.head.forward(self._to_head(pooled))
 
     def _teacher(self, images: Tensor) -> Tensor:
@@ -161,7 +161,9 @@ class _Backward:
             with self.learner.runtime.autocast():
                 with tracked("forward"):
                     z = self.learner.passes.below(part.inputs, self._at_layer)[0]
-                sfa(z.detach(), _classes(part.labels), noise, set_aside)  # under no_grad, `below` would compile again
+                sfa(
+                    z.detach(), single_classes(part.labels), noise, set_aside
+                )  # under no_grad, `below` would compile again
         self._observe(set_aside, parts, update=True)
 
     def _forward(self, part: MicroBatch) -> Forward:
@@ -178,7 +180,7 @@ class _Backward:
         set_aside: list[Tensor] = []
         counts_at_once = self.plan.micro_batches == 1 and not self.is_repeat
         with learner.runtime.autocast():
-            z_hat = learner.sfa(z, _classes(part.labels), noise, None if counts_at_once else set_aside)
+            z_hat = learner.sfa(z, single_classes(part.labels), noise, None if counts_at_once else set_aside)
             with tracked("forward"):
                 pooled = learner.passes.above([z_hat, *around], self._at_layer, noisy=True)
         sfa_loss = noisy_loss(head(self._to_head(pooled)), part.labels, learner.config.sfa.gamma, self.batch.multilabel)
@@ -189,7 +191,7 @@ class _Backward:
         if learner.miro is None or self.plan.head_only:
             return {}
         with torch.no_grad(), learner.runtime.autocast(), tracked("forward"):
-            learner.pretrained_passes.above([inputs], _unchanged, pretrained)
+            learner.pretrained_passes.above([inputs], unchanged, pretrained)
         with tracked("objective"):
             return {"miro": learner.miro(tapped, pretrained)}
 
@@ -198,7 +200,7 @@ class _Backward:
         sfa, noise = self.learner.sfa, self.plan.noise
         if sfa and noise and set_aside and bool(noise.update_from) == update:
             with tracked("covariance"):
-                sfa.observe(torch.cat(set_aside), torch.cat([_classes(part.labels) for part in parts]), noise)
+                sfa.observe(torch.cat(set_aside), torch.cat([single_classes(part.labels) for part in parts]), noise)
 
     def _objective(self, features: Tensor, batch: Samples) -> dict[str, Tensor]:
         objective = self.learner.objective
@@ -244,7 +246,7 @@ def _check_mixed(learner: Learner, images: Tensor, labels: Tensor, plan: Plan) -
         )
 
 
-def _unchanged(z: Tensor) -> Tensor:
+def unchanged(z: Tensor) -> Tensor:
     return z
 
 
@@ -257,6 +259,6 @@ def _logged(loss: Tensor, terms: dict[str, Tensor]) -> Losses:
     return {"loss": loss.detach()} | {f"loss_{name}": term.detach() for name, term in terms.items() if name}
 
 
-def _classes(labels: Tensor) -> Tensor:
+def single_classes(labels: Tensor) -> Tensor:
     """For ξ, a blend belongs to its larger part. A run with several labels has no ξ."""
     return labels.argmax(dim=1) if labels.ndim > 1 else labels

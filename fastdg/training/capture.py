@@ -67,6 +67,8 @@ def capture(trainer: Trainer, steps: range) -> None:
 
 def why_not_capturable(trainer: Trainer) -> str | None:
     config = trainer.config
+    if trainer.learners["label"].has_own_update:
+        return f"a replay would not run the Python of {config.objective.name}'s own update"
     if not is_capturable(trainer.learners["label"].objective):
         what = "may depend" if config.objective.is_own else "depends"
         return f"{config.objective.name} {what} on the step's number, or on what the host draws during the step"

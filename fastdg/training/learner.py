@@ -1,10 +1,11 @@
 """A model that a run trains, with its objective, its feature noise, its optimiser and its teacher."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import replace
 
 import torch
 from torch import Tensor, nn
+from torch.optim import Optimizer
 
 from fastdg.common.errors import UserError
 from fastdg.config import Config
@@ -15,7 +16,7 @@ from fastdg.methods.ema import EMA
 from fastdg.methods.hooks import ViewLoss
 from fastdg.methods.lookup import build_objective
 from fastdg.methods.miro import MIRO, RATE_SCALE, find_taps
-from fastdg.methods.objective import Objective, Setup, overrides
+from fastdg.methods.objective import CLASSIFIER, Objective, Setup, overrides
 from fastdg.methods.sfa import SFA, build_sfa
 from fastdg.models.classifier import Classifier, domain_model_config
 from fastdg.models.transforms.cutting import Layer, default_layers, find_layer
@@ -29,7 +30,7 @@ from fastdg.runtime.device import Runtime
 from fastdg.runtime.ranks import Ranks
 from fastdg.training.frozen import find_cuts
 from fastdg.training.gradients import GradientSum
-from fastdg.training.optimizers import Group, backbone_groups, build_optimizer
+from fastdg.training.optimizers import Group, backbone_groups, build_optimizer, build_own_optimizer
 from fastdg.training.passes import Passes, Places
 
 
@@ -41,18 +42,14 @@ class Learner:
         self.view_loss = view_loss if task == "label" else None
         self.model = model = _classifier(task, config, split, runtime.ranks)
         self.setup = setup = Setup(
-            model.head.in_features, len(model.classes), len(split.train), config.data.batch_per_domain
+            model.head.in_features, len(model.classes), len(split.train), config.data.batch_per_domain, model
         )
-        self.objective = build_objective(config, setup) if task == "label" else Objective(setup)
-        runtime.ranks.copy_from_first(self.objective.state_dict().values())
-        self.objective.to(runtime.device)
+        self.objective = self.new_objective()
+        self.has_own_update = overrides(self.objective, "update")
 
         places = _places(task, model, self.objective, config)
-        fold_frozen_bn(model, keep=[layer.module for layer in places.all_layers])
-        model.to(runtime.device, memory_format=torch.channels_last)  # type: ignore[call-overload]
-        if runtime.device.type == "cpu":
-            unstride_narrow_convolutions(model)
-        needs_images = overrides(self.objective, "mix") or self.view_loss is not None
+        _prepare(model, runtime, keep=[layer.module for layer in places.all_layers])
+        needs_images = overrides(self.objective, "mix") or self.has_own_update or self.view_loss is not None
         self.cuts = find_cuts(model, places.changed_layers, needs_images) if config.train.share_frozen else None
         start = self.cuts.start if self.cuts else None
         self.passes = Passes(model, runtime, places._replace(start=start), config.sfa.noisy_updates_bn)
@@ -71,14 +68,32 @@ class Learner:
         self.teacher = EMA(model, config.teacher.decay) if has_teacher(config, task) else None
 
         self.linear = model.head.linear()
-        self.beside_backbone = [p for p in (*model.head.parameters(), *self.objective.parameters()) if p.requires_grad]
+        self.own_optimizers = self.optimizers_for(self.objective)
+        apart = {parameter for own in self.objective.optimizers().values() for parameter in own.parameters}
+        beside = [*model.head.parameters(), *(p for p in self.objective.parameters() if p not in apart)]
+        self.beside_backbone = [parameter for parameter in beside if parameter.requires_grad]
         optim = _optim_config(task, config)
         groups = [*backbone_groups(model, optim), Group(self.beside_backbone, 1.0)]
         if self.miro:
             groups.append(Group(list(self.miro.parameters()), RATE_SCALE))
         self.optimizer = build_optimizer(groups, optim)
         self.trained = [parameter for group in groups for parameter in group.parameters]
-        self.gradients = GradientSum(self.trained, runtime.ranks)
+        self.gradients = GradientSum([] if self.has_own_update else self.trained, runtime.ranks)
+
+    def new_objective(self) -> Objective:
+        objective = build_objective(self.config, self.setup) if self.task == "label" else Objective(self.setup)
+        self.runtime.ranks.copy_from_first(objective.state_dict().values())
+        for network in _networks(objective).values():
+            _prepare(network, self.runtime)
+        return objective.to(self.runtime.device)
+
+    def optimizers_for(self, objective: Objective) -> dict[str, Optimizer]:
+        networks, optim = [self.model, *_networks(objective).values()], self.config.optim
+        return {name: build_own_optimizer(own, networks, optim) for name, own in objective.optimizers().items()}
+
+    @property
+    def optimizers(self) -> dict[str, Optimizer]:
+        return {CLASSIFIER: self.optimizer, **self.own_optimizers}
 
     def for_inference(self, averaged: bool) -> Classifier:
         """The model or its teacher, in eval mode. It follows the weights as they train."""
@@ -88,24 +103,32 @@ class Learner:
         return self.teacher.model
 
     def state_dict(self, prefix: str) -> dict[str, Tensor]:
-        state: dict[str, Tensor] = {}
-        for part, module in self._modules().items():
-            tensors = module.moving_state() if isinstance(module, Classifier) else module.state_dict()
-            state |= {f"{prefix}{part}/{name}": value for name, value in tensors.items()}
-        for name, parameter in self._parameters().items():
-            moments = self.optimizer.state.get(parameter, {})
-            state |= {f"{prefix}optimizer/{name}/{kind}": value for kind, value in moments.items()}
-        return state
+        return {f"{prefix}{name}": value for name, value in (self._weights() | self._moments()).items()}
 
     def load_state_dict(self, state: Mapping[str, Tensor]) -> None:
         """In place, because a graph holds the addresses."""
         for part, module in self._modules().items():
-            load = module.load_moving_state if isinstance(module, Classifier) else module.load_state_dict
-            load(tensors_under(f"{part}/", state))
-        parameters = self._parameters()
-        for path, value in tensors_under("optimizer/", state).items():
-            name, _, kind = path.partition("/")
-            self.optimizer.state[parameters[name]][kind].copy_(value)
+            module.load_state_dict(_frozen_state(module) | tensors_under(f"{part}/", state))
+        moments = self._moments()
+        for name, value in state.items():
+            if name.startswith(("optimizer/", "optimizers/")):
+                moments[name].copy_(value)
+
+    def _weights(self) -> dict[str, Tensor]:
+        state: dict[str, Tensor] = {}
+        for part, module in self._modules().items():
+            frozen = _frozen_names(module)
+            state |= {f"{part}/{name}": value for name, value in module.state_dict().items() if name not in frozen}
+        return state
+
+    def _moments(self) -> dict[str, Tensor]:
+        own = {f"optimizers/{name}": optimizer for name, optimizer in self.own_optimizers.items()}
+        return {
+            f"{part}/{name}/{kind}": value
+            for part, optimizer in {"optimizer": self.optimizer, **own}.items()
+            for name, parameter in self._parameters().items()
+            for kind, value in optimizer.state.get(parameter, {}).items()
+        }
 
     def _modules(self) -> dict[str, nn.Module]:
         teacher = self.teacher.model if self.teacher else None
@@ -157,6 +180,29 @@ def _classifier(task: Task, config: Config, split: Split, ranks: Ranks) -> Class
     ranks.copy_from_first(model.state_dict().values())
     synchronize_bn(model, ranks)
     return model
+
+
+def _prepare(model: Classifier, runtime: Runtime, keep: Collection[nn.Module] = ()) -> None:
+    """Puts a network on the device, in the form that trains fastest. The outputs of `keep` stay as they are."""
+    fold_frozen_bn(model, keep)
+    model.to(runtime.device, memory_format=torch.channels_last)  # type: ignore[call-overload]
+    if runtime.device.type == "cpu":
+        unstride_narrow_convolutions(model)
+
+
+def _networks(module: nn.Module) -> dict[str, Classifier]:
+    """Those that it is or holds, each by the prefix of its tensors' names."""
+    return {f"{name}.".lstrip("."): each for name, each in module.named_modules() if isinstance(each, Classifier)}
+
+
+def _frozen_names(module: nn.Module) -> set[str]:
+    return {prefix + name for prefix, network in _networks(module).items() for name in network.frozen_tensors}
+
+
+def _frozen_state(module: nn.Module) -> dict[str, Tensor]:
+    """What `model.tune` keeps as it is, and a checkpoint therefore leaves out."""
+    frozen = _frozen_names(module)
+    return {name: value for name, value in module.state_dict().items() if name in frozen} if frozen else {}
 
 
 def _optim_config(task: Task, config: Config) -> OptimConfig:

@@ -1,6 +1,8 @@
 """A learner's optimiser, and its rate at each step."""
 
 import math
+from collections import defaultdict
+from dataclasses import replace
 from itertools import chain
 from typing import NamedTuple
 
@@ -8,9 +10,14 @@ import torch
 from torch import Tensor, nn
 from torch.optim import SGD, Adam, AdamW, Optimizer
 
+from fastdg.common.errors import UserError, suggest
+from fastdg.config.checks import checked
 from fastdg.config.schema import OptimConfig
+from fastdg.methods.objective import OwnOptimizer
 from fastdg.models.classifier import Classifier
 from fastdg.models.stages import find_stages
+
+OWN_KEYS = ("name", "lr", "weight_decay", "momentum", "beta1", "beta2", "backbone_lr_scale", "layer_decay")
 
 
 class Group(NamedTuple):
@@ -32,6 +39,19 @@ def backbone_groups(model: Classifier, config: OptimConfig) -> list[Group]:
         )
         for stage in range(len(stages.ends) + 1)
     ]
+
+
+def build_own_optimizer(own: OwnOptimizer, networks: list[Classifier], config: OptimConfig) -> Optimizer:
+    """An objective's. A backbone's weights have the same share of the rate as they do in the run's optimiser."""
+    if unknown := [key for key in own.keys if key not in OWN_KEYS]:
+        raise UserError(f"an objective's optimiser has no key '{unknown[0]}'. {suggest(unknown[0], OWN_KEYS)}")
+    config = replace(config, **{key: checked(f"optim.{key}", value) for key, value in own.keys.items()})
+    groups = [group for network in networks for group in backbone_groups(network, config)]
+    scales = {parameter: group.rate_scale for group in groups for parameter in group.parameters}
+    by_scale = defaultdict(list)
+    for parameter in own.parameters:
+        by_scale[scales.get(parameter, 1.0)].append(parameter)
+    return build_optimizer([Group(parameters, scale) for scale, parameters in by_scale.items()], config)
 
 
 def build_optimizer(parts: list[Group], config: OptimConfig) -> Optimizer:
@@ -69,6 +89,11 @@ def set_rates(optimizer: Optimizer, rates: Tensor) -> None:
     """One for each group, on the device, where a replayed graph reads each step's own."""
     for group, rate in zip(optimizer.param_groups, rates, strict=True):
         group["lr"] = rate
+
+
+def scale_rates(optimizer: Optimizer, factor: float) -> None:
+    for group in optimizer.param_groups:
+        group["lr"] = factor * group["initial_lr"]
 
 
 def restart(optimizer: Optimizer) -> None:

@@ -2,7 +2,6 @@
 
 import torch
 
-from fastdg.methods.lookup import build_objective
 from fastdg.methods.plugins import blamed
 from fastdg.training.capture import snapshot, trial_batch
 from fastdg.training.trainer import Trainer
@@ -12,7 +11,7 @@ def rehearse(trainer: Trainer) -> None:
     """The trainer's state stays as it is."""
     config, learner = trainer.config, trainer.learners["label"]
     plugins = [f"{key}={name}" for key, name in config.hooks_in_use]
-    objective = learner.objective
+    objective, optimizers = learner.objective, learner.own_optimizers
     if config.objective.is_own:
         plugins.insert(0, f"objective.name={config.objective.name}")
     if not plugins:
@@ -20,7 +19,8 @@ def rehearse(trainer: Trainer) -> None:
 
     start = snapshot(trainer)
     if config.objective.is_own:  # another instance, since it may keep values that no checkpoint holds
-        learner.objective = build_objective(config, learner.setup).to(trainer.runtime.device)
+        learner.objective = learner.new_objective()
+        learner.own_optimizers = learner.optimizers_for(learner.objective)
     # It is step 1 to the objective, but the warm-ups are over, so that every part of the step runs.
     batch = trial_batch(trainer, max(config.sfa.warmup, config.train.head_warmup) + 1)
     plan, _ = trainer.planner.plan(batch)
@@ -29,5 +29,5 @@ def rehearse(trainer: Trainer) -> None:
             operation(batch.images.clone(), torch.rand(len(batch.images), 1, device=batch.images.device))
         learner.objective.restarts_optimizer(1)
         trainer.launch(batch.images, plan._replace(step=1), None)
-    learner.objective = objective
+    learner.objective, learner.own_optimizers = objective, optimizers
     trainer.load_state_dict(start)

@@ -20,6 +20,7 @@ from fastdg.training.backward import Losses, backward
 from fastdg.training.frozen import FrozenPart
 from fastdg.training.learner import Learner
 from fastdg.training.metrics import Totals, add_up
+from fastdg.training.own_update import own_update
 from fastdg.training.plan import Plan
 
 
@@ -56,10 +57,13 @@ def step(
 
     losses: Losses = {}
     for learner in learners:
-        learner.optimizer.zero_grad()
-        losses |= backward(learner, chosen, start, (weak, wider), plan, scaler)  # the backbone, SFA and the objective
-        with tracked("optimiser"):
-            scaler.step(learner.optimizer)
+        if learner.has_own_update:
+            losses |= own_update(learner, chosen, plan, scaler)
+        else:
+            learner.optimizer.zero_grad()
+            losses |= backward(learner, chosen, start, (weak, wider), plan, scaler)  # backbone, SFA and objective
+            with tracked("optimiser"):
+                scaler.step(learner.optimizer)
         if learner.teacher:
             with tracked("EMA"):
                 learner.teacher.update()

@@ -103,7 +103,8 @@ def test_the_sfa_protocol(name, network, steps, rates, gamma, update_every):
 def test_other_papers_methods_have_domainbeds_defaults(name):
     for method in (*BASELINES, "swad"):
         config = load_config(name, [f"method={method}", f"data.target={list(DCAUG[name])[-1]}"])
-        assert (config.optim.lr, config.model.dropout, config.optim.weight_decay) == (5e-5, 0, 0)
+        dropout = 0.5 if method == "mdsdi" else 0  # its authors' own
+        assert (config.optim.lr, config.model.dropout, config.optim.weight_decay) == (5e-5, dropout, 0)
     assert config.train.eval_every == {"vlcs": 50, "domainnet": 500}.get(name, 100)
 
 

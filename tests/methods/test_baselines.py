@@ -11,6 +11,7 @@ from torch import nn
 
 from fastdg.config import load_config
 from fastdg.config.presets import BASELINES
+from fastdg.methods.baselines import BY_NAME
 from fastdg.methods.lookup import build_objective
 from fastdg.methods.objective import Samples, Setup
 from fastdg.runtime.ranks import ALONE
@@ -52,7 +53,7 @@ def test_the_defaults_are_domainbeds():
     assert (c.dann.lam, c.dann.width, c.dann.depth, c.optim.beta1, c.optim.beta2) == (1, 256, 3, 0.5, 0.9)
     assert (c.mixup.alpha, c.rsc.feature_drop, c.rsc.batch_drop, c.sagnet.lam) == (0.2, 1 / 3, 1 / 3, 0.1)
     assert (c.mixstyle.p, c.mixstyle.alpha, c.swad.converge, c.swad.patience, c.swad.ratio) == (0.5, 0.1, 3, 6, 1.3)
-    assert [type(random_case(name)[0]).__name__.lower() for name in BASELINES] == list(BASELINES)
+    assert [BY_NAME[name].__name__.lower() for name in BASELINES] == [name.replace("_", "") for name in BASELINES]
 
 
 def test_coral_by_hand():

@@ -13,11 +13,11 @@ from PIL import Image
 
 from fastdg.config.presets import PRESETS
 from tests.support.images import picture
-from tests.support.runs import CHECKOUT, train
+from tests.support.runs import CHECKOUT, OWN_UPDATE, SMALL_METHODS, train
 
 RUN = Path(__file__).with_name("run")
 SMALL = "data.backend=torch data.batch_per_domain=4 data.holdout=0.05 train.steps=8 train.eval_every=8"
-SMALL += " sfa.warmup=3 sfa.update_every=2 teacher.decay=0.5 irm.anneal=1"
+SMALL += f" sfa.warmup=3 sfa.update_every=2 teacher.decay=0.5 irm.anneal=1 {SMALL_METHODS}"
 RESNET = "model.name=test_resnet dcaug.domain_model=test_resnet model.dropout=0.1"
 FROM_THE_HOST = ("irm", "mixup", "mixstyle", "sagnet")  # the objectives that cannot be captured
 LAUNCHES = ("kernel_launches", "device_to_device", "memsets", "collectives")
@@ -76,16 +76,18 @@ def test_every_method_runs_eagerly_and_never_waits(measure):
     for name, report in measure({name: f"method={name} train.cuda_graphs=false" for name in PRESETS}).items():
         most = steady(report)
         assert most["synchronizations"] == most["device_to_host"] == most["graph_launches"] == 0, (name, most)
-        assert 50 < most["launches"] <= 1200 and most["host_to_device"] <= 24, (name, most)
+        budget = 3000 if name in OWN_UPDATE else 1200  # those make several passes, some through several networks
+        assert 50 < most["launches"] <= budget and most["host_to_device"] <= 24, (name, most)
 
 
 def test_every_method_is_captured_by_default_or_says_why_not(measure):
     for name, report in measure({name: f"method={name}" for name in PRESETS}).items():
-        if name not in FROM_THE_HOST:
+        if name not in (*FROM_THE_HOST, *OWN_UPDATE):
             assert_captured(name, report)
             continue
         assert not report["result"]["cuda_graphs"] and steady(report)["synchronizations"] == 0, name
-        assert f"INFO the step is not captured as a CUDA graph: {name} depends on" in " ".join(report["messages"])
+        reason = f"a replay would not run the Python of {name}'s" if name in OWN_UPDATE else f"{name} depends on"
+        assert f"INFO the step is not captured as a CUDA graph: {reason}" in " ".join(report["messages"])
 
 
 def test_combinations_are_captured(measure):

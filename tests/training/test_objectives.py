@@ -16,12 +16,13 @@ from fastdg.config.presets import BASELINES
 from fastdg.runtime.ranks import Ranks
 from fastdg.training import backward
 from tests.support.jobs import Job, last_state, untimed_metrics
-from tests.support.runs import make_batch, make_trainer, metrics, short_run, train
+from tests.support.runs import OWN_UPDATE, SMALL_METHODS, make_batch, make_trainer, metrics, short_run, train
 from tests.support.weights import relative_error
 from tests.training.test_ranks import assert_same_job, by_part, smooth
 
 CPU = torch.device("cpu")
 SMALL = "data.batch_per_domain=3 data.image_size=16 augment.jitter=0 irm.anneal=2 mixstyle.p=0.8 groupdro.eta=1"
+SMALL += f" {SMALL_METHODS}"
 WITH_XI = "sfa.enabled=true sfa.adaptive=true sfa.warmup=1 sfa.update_every=2"
 
 
@@ -109,12 +110,14 @@ def test_resuming_is_exact(name):
         for number in (3, 4):
             trainer.train_step(make_batch(number, 16, CPU))
     torch.testing.assert_close(snapshot(resumed), snapshot(whole), atol=0, rtol=0)
-    assert snapshot(whole)["label/optimizer/head.bias/step"] == (2 if name == "irm" else 4)  # IRM restarts Adam
+    # IRM restarts Adam, CDANN takes turns, MetaReg waits for its warm-up, and MMD-AAE computes its head.
+    steps = {"irm": 2, "cdann": 2, "metareg": 2, "mmd_aae": 0}.get(name, 4)
+    assert snapshot(whole)["label/optimizer/head.bias/step"] == steps
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("precision", ["bf16", "fp16"])
-@pytest.mark.parametrize("name", BASELINES)
+@pytest.mark.parametrize("name", [name for name in BASELINES if name not in OWN_UPDATE])
 def test_a_penalty_is_in_fp32_under_half_precision(name, precision, device):
     (_, full), (_, half) = (make_trainer(device, f"method={name} {SMALL}", each) for each in ("fp32", precision))
     objective, seen = half.learners["label"].objective, []
@@ -144,7 +147,7 @@ def test_each_learns_a_small_problem(name):
     _, trainer = make_trainer(
         CPU, f"method={name} {SMALL} augment.flip=0 groupdro.eta=0.01 irm.anneal=45 mmd.gamma=0.1"
     )
-    for number in range(1, 51):
+    for number in range(1, 100 if name == "cdann" else 51):  # its classifier trains in every other step
         trainer.train_step(batch(number))
     unseen = [batch(number) for number in range(100, 105)]
     assert torch.cat([trainer.final_model(b.images).argmax(dim=1) == b.labels for b in unseen]).float().mean() >= 0.9
@@ -184,6 +187,10 @@ def test_a_sample_of_combinations_trains(digits, tmp_path, number, objective):
     short = (
         "train.steps=4 data.backend=torch data.holdout=0.1 data.target=null data.image_size=32 data.sources=pen,neon"
     )
+    if objective == "mdsdi":
+        short += " model.backbones=2"
+    if objective == "metareg":
+        keys = [key.replace(AVERAGES[2], AVERAGES[1]) for key in keys]  # it refuses SWAD
     result = train(digits, tmp_path, f"method={view} objective.name={objective} {' '.join(keys)} {SMALL} {short}")
     losses = [line["loss"] for line in metrics(tmp_path) if "loss" in line]
     assert (
@@ -198,13 +205,20 @@ def test_a_sample_of_combinations_trains(digits, tmp_path, number, objective):
     [
         *(
             (f"method={name} data.sources=pen", "compares source domains")
-            for name in ("coral", "mmd", "dann", "groupdro")
+            for name in ("coral", "mmd", "dann", "groupdro", "ccsa", *sorted({*OWN_UPDATE} - {"jigen", "eisnet"}))
         ),
         *((f"method={name} data.batch_per_domain=1", "needs 2 images of each") for name in ("coral", "irm")),
         ("method=mixstyle train.micro_batch=2", "would change the result"),
         ("method=mixstyle mixstyle.layers=blocks.3 data.image_size=16", "gives a single pixel"),
         ("method=mixstyle mixstyle.layers=block.1", "unknown mixstyle.layers 'block.1'"),
         ("objective.name=mixstyle sfa.layer=blocks.2.0", "is inside 'blocks.2'"),
+        ("method=mldg sam.kind=sam", "so sam.kind cannot act"),
+        ("method=jigen miro.enabled=true", "so miro.enabled cannot act"),
+        ("objective.name=mdsdi", "Set model.backbones=2"),
+        ("model.backbones=2 model.tune=last:1", "needs the stages of one backbone"),
+        ("method=mmd_aae probe.enabled=true", "would discard a trained one"),
+        ("method=metareg swad.enabled=true", "would take that for its valley"),
+        *((f"method={name} data.multilabel=true", "needs one class") for name in ("eisnet", "cdann", "masf", "ccsa")),
         ("swad.enabled=true", "each name the model to keep"),
         ("method=swad train.retrain=true", "leaves no images"),
         ("objective.name=corral", "Did you mean 'coral'"),

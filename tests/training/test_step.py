@@ -16,7 +16,7 @@ from fastdg.runtime.device import Runtime
 from fastdg.runtime.ranks import ALONE
 from fastdg.runtime.transfer import upload_together
 from fastdg.training.capture import capture
-from tests.support.runs import make_batch, make_trainer
+from tests.support.runs import SMALL_METHODS, make_batch, make_trainer
 from tests.support.weights import relative_error
 
 CPU = torch.device("cpu")
@@ -50,7 +50,10 @@ def run_without_values(settings, precision):
     [
         (EVERYTHING, "bf16"),
         *(
-            (f"method={name} augment.jitter=0 mixstyle.p=1 irm.anneal=1 swad.enabled=true", "bf16")
+            (
+                f"method={name} augment.jitter=0 mixstyle.p=1 irm.anneal=1 swad.enabled={name != 'metareg'} {SMALL_METHODS}",
+                "bf16",
+            )
             for name in BASELINES
         ),
         (f"method=teach_dcaug_sfa {SFA} optim.name=sgd augment.policy=autoaugment augment.space=default", "fp16"),
@@ -92,9 +95,8 @@ def test_a_read_would_be_caught(monkeypatch):
 )
 def test_step_never_synchronises_on_cuda(precision, compiled, objective):
     device = torch.device("cuda", 0)
-    _, trainer = make_trainer(
-        device, f"{EVERYTHING} objective.name={objective} data.image_size=32", precision, compiled
-    )
+    keys = f"objective.name={objective} model.backbones={2 if objective == 'mdsdi' else 1} {SMALL_METHODS}"
+    _, trainer = make_trainer(device, f"{EVERYTHING} {keys} data.image_size=32", precision, compiled)
     batches = [make_batch(number, 32, device) for number in range(1, 13)]
     for batch in batches[:8]:
         trainer.train_step(batch)

@@ -17,11 +17,20 @@ class DANN(Objective):
     def __init__(self, setup: Setup, lam: float, width: int, depth: int) -> None:
         super().__init__(setup)
         setup.require("DANN", domains=2)
-        sizes = pairwise([setup.features, *[width] * (depth - 1), setup.domains])
-        layers = [layer for size in sizes for layer in (nn.Linear(*size), nn.ReLU())]
-        self.lam, self.discriminator = lam, nn.Sequential(*layers[:-1])
+        self.lam, self.discriminator = lam, perceptron([setup.features, *[width] * (depth - 1), setup.domains])
 
     def loss(self, features: Tensor, head: nn.Linear, batch: Samples) -> Loss:
-        reversing = features.detach() - self.lam * (features - features.detach())
-        domain_loss = F.cross_entropy(self.discriminator(reversing), batch.domains)
+        domain_loss = F.cross_entropy(self.discriminator(reverse_gradient(features, self.lam)), batch.domains)
         return {"risk": self.risk(features, head, batch), "discriminator": domain_loss}
+
+
+def reverse_gradient(features: Tensor, lam: float = 1.0) -> Tensor:
+    return features.detach() - lam * (features - features.detach())
+
+
+def perceptron(sizes: list[int], dropout: float = 0.0) -> nn.Sequential:
+    """Linear layers with ReLU between them."""
+    layers: list[nn.Module] = []
+    for size in pairwise(sizes):
+        layers += [nn.Linear(*size), nn.Sequential(nn.Dropout(dropout), nn.ReLU()) if dropout else nn.ReLU()]
+    return nn.Sequential(*layers[:-1])

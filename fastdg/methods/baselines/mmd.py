@@ -3,6 +3,8 @@
 penalty = the mean over pairs of domains of  E k(a, a′) + E k(b, b′) − 2 E k(a, b)
 """
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor, nn
 
@@ -20,11 +22,15 @@ class MMD(Objective):
         self.gamma = gamma
 
     def loss(self, features: Tensor, head: nn.Linear, batch: Samples) -> Loss:
-        centred = features - features.mean(dim=0)  # the same distances, with less lost to rounding
-        distances = squared_distances(centred @ centred.T).clamp(min=0)
-        kernel = torch.stack([torch.exp(-bandwidth * distances) for bandwidth in BANDWIDTHS]).sum(dim=0)
-        penalty = mean_over_pairs(block_sums(kernel, batch) / batch.per_domain**2)
+        penalty = mean_discrepancy(features, batch, BANDWIDTHS)
         return {"risk": self.risk(features, head, batch), "penalty": self.gamma * penalty}
+
+
+def mean_discrepancy(features: Tensor, batch: Samples, bandwidths: Sequence[float]) -> Tensor:
+    centred = features - features.mean(dim=0)  # the same distances, with less lost to rounding
+    distances = squared_distances(centred @ centred.T).clamp(min=0)
+    kernel = torch.stack([torch.exp(-bandwidth * distances) for bandwidth in bandwidths]).sum(dim=0)
+    return mean_over_pairs(block_sums(kernel, batch) / batch.per_domain**2)
 
 
 def squared_distances(products: Tensor) -> Tensor:

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 from timm.layers.norm_act import BatchNormAct2d
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
 from fastdg.common.errors import UserError
@@ -49,6 +49,12 @@ def synchronize_bn(model: Classifier, ranks: Ranks) -> None:
             )
         norm.__class__ = SYNCED[type(norm).forward]
         norm.ranks = ranks  # type: ignore[assignment]
+
+
+def has_unshared_statistics(network: nn.Module, in_micro_batches: bool) -> bool:
+    """Whether a batch norm in it would take its statistics from only a part of a batch that is split."""
+    live = [module for module in network.modules() if isinstance(module, _BatchNorm) and module.training]
+    return any(in_micro_batches or not isinstance(norm, SyncedNorm | SyncedNormAct) for norm in live)
 
 
 def _normalize(norm: Any, x: Tensor) -> Tensor:

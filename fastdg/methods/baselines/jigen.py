@@ -1,0 +1,75 @@
+"""JiGen (Carlucci, D'Innocente, Bucci, Caputo and Tommasi, CVPR 2019): learn to solve jigsaw puzzles beside the class.
+
+loss = CE(class head, y) + weight · CE(puzzle head, p),       p = 0 for tiles in their own order
+"""
+
+from functools import cache
+from itertools import permutations as all_orders
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from kornia.color import rgb_to_grayscale
+from torch import Tensor, nn
+
+from fastdg.methods.loss import classification_loss
+from fastdg.methods.objective import Loss, Objective, Samples, Setup
+from fastdg.methods.update import Step
+
+GRID = 3
+
+
+class JiGen(Objective):
+    def __init__(
+        self, setup: Setup, weight: float, ordered: float, permutations: int, gray: float, classify: str
+    ) -> None:
+        super().__init__(setup)
+        self.weight, self.ordered, self.gray, self.classify = weight, ordered, gray, classify
+        self.orders = distant_orders(permutations)
+        self.puzzle_head = nn.Linear(setup.features, len(self.orders))
+
+    def update(self, step: Step) -> Loss:
+        _, terms = self.solve(step)
+        step.descend(torch.stack([*terms.values()]).sum())
+        return terms
+
+    def solve(self, step: Step) -> tuple[Tensor, dict[str, Tensor]]:
+        """The puzzles' features, and the two terms of the loss."""
+        batch = step.batch
+        images, puzzles = self.draw(step.images, batch)
+        features, sfa = step.features_and_sfa(images)
+        losses = classification_loss(step.head(features), batch.labels, batch.multilabel, reduction="none")
+        counts = puzzles == 0 if self.classify == "ordered" else torch.ones_like(puzzles)
+        risk = (losses * counts).sum() / counts.sum().clamp(min=1) + sfa
+        return features, {"risk": risk, "puzzle": self.weight * F.cross_entropy(self.puzzle_head(features), puzzles)}
+
+    def draw(self, images: Tensor, batch: Samples) -> tuple[Tensor, Tensor]:
+        count, rng = len(images), batch.rng
+        puzzles = np.where(rng.random(count) < self.ordered, 0, rng.integers(len(self.orders), size=count))
+        is_gray = rng.random((count, GRID**2)) < self.gray
+        return jigsaw(images, batch.tensor(self.orders[puzzles]), batch.tensor(is_gray)), batch.tensor(puzzles)
+
+
+def jigsaw(images: Tensor, orders: Tensor, is_gray: Tensor) -> Tensor:
+    """Place k of an image gets its tile `orders[k]`. What is left over at the borders stays where it is."""
+    count, _, height, width = images.shape
+    rows, columns = (slice(side % GRID // 2, side % GRID // 2 + side // GRID * GRID) for side in (height, width))
+    grid = images[:, :, rows, columns].reshape(count, 3, GRID, height // GRID, GRID, width // GRID)
+    tiles = grid.permute(0, 2, 4, 1, 3, 5).flatten(1, 2)  # [N, 9, 3, h, w]
+    gray = rgb_to_grayscale(tiles)
+    tiles = torch.where(is_gray[:, :, None, None, None], gray, tiles).take_along_dim(orders[:, :, None, None, None], 1)
+    puzzles = images.clone()
+    puzzles[:, :, rows, columns] = tiles.unflatten(1, (GRID, GRID)).permute(0, 3, 1, 4, 2, 5).flatten(4).flatten(2, 3)
+    return puzzles
+
+
+@cache
+def distant_orders(count: int) -> np.ndarray:
+    """The tiles' own order, and then `count` more. Each is as far from the earlier ones as can be, by Hamming."""
+    candidates = np.array(list(all_orders(range(GRID**2))), dtype=np.int8)
+    places = candidates[[0, *1 + np.random.default_rng(0).permutation(len(candidates) - 1)]].T.copy()  # to break ties
+    chosen, nearest = [0], np.full(len(candidates), GRID**2, dtype=np.int8)
+    for _ in range(count):
+        nearest = np.minimum(nearest, (places != places[:, chosen[-1], None]).sum(axis=0, dtype=np.int8))
+        chosen.append(int(nearest.argmax()))
+    return places[:, chosen].T.astype(np.int64)

@@ -1,0 +1,62 @@
+"""MASF (Dou et al., NeurIPS 2019): after an inner step, the classes should relate alike everywhere.
+
+One source is held out, g is the gradient of the others' CE, and θ′ = θ − rate · clip(g). The classifier steps on g, and
+again on the clipped gradient of L_global + weight · L_local at θ′. The metric network steps on L_local.
+"""
+
+import torch
+from torch import Tensor, nn
+
+from fastdg.methods.baselines.mmd import squared_distances
+from fastdg.methods.objective import Loss, Objective, OwnOptimizer, Samples, Setup
+from fastdg.methods.update import Step
+
+TEMPERATURE = 2
+LEAK = 0.2
+
+
+class MASF(Objective):
+    def __init__(self, setup: Setup, local: float, margin: float, inner_lr: float, clip: float) -> None:
+        super().__init__(setup)
+        setup.require("MASF", domains=2)
+        self.local, self.margin, self.inner_lr, self.clip = local, margin, inner_lr, clip
+        layers = nn.Linear(setup.features, 1024), nn.LeakyReLU(LEAK), nn.Linear(1024, 256), nn.LeakyReLU(LEAK)
+        self.metric = nn.Sequential(*layers)
+
+    def optimizers(self) -> dict[str, OwnOptimizer]:
+        return {"meta": self.setup.optimizer(self.setup.classifier), "metric": self.setup.optimizer(self.metric)}
+
+    def update(self, step: Step) -> Loss:
+        held_out, *others = step.batch.rng.permutation(self.setup.domains)
+        risk = step.domain_risk(*others)
+        g = step.gradient(risk)
+        with step.inner_step(g.clipped(self.clip), rate=self.inner_lr):
+            features = step.features(step.images)
+            alignment = self.global_loss(step.head(features), step.batch, held_out)
+            local = self.local * self.local_loss(self.metric(features), step.batch.labels)
+            meta = step.gradient(alignment + local, "meta", "metric")
+        step.apply(g + step.sfa_gradient())
+        step.apply(meta.clipped(self.clip), "meta")
+        step.apply(meta, "metric")
+        return {"risk": risk, "global": alignment, "local": local}
+
+    def global_loss(self, logits: Tensor, batch: Samples, held_out: int) -> Tensor:
+        """For each class, half the symmetric KL between the held-out source's soft labels and each other one's."""
+        is_of_class = batch.by_domain(batch.labels[:, None] == torch.arange(logits.shape[1], device=logits.device))
+        counts = is_of_class.sum(dim=1)  # [S, C]
+        means = is_of_class.float().mT @ batch.by_domain(logits) / counts.clamp(min=1)[:, :, None]
+        log_p = (means / TEMPERATURE).log_softmax(dim=2)
+        divergence = ((log_p.exp() - log_p[held_out].exp()) * (log_p - log_p[held_out])).sum(dim=2) / 2
+        return (divergence * (counts * counts[held_out] > 0)).mean(dim=1).sum() / (len(counts) - 1)
+
+    def local_loss(self, embeddings: Tensor, labels: Tensor) -> Tensor:
+        """The triplet loss. A pair's negative is the nearest one beyond its positive, or else the farthest of all."""
+        distance = squared_distances(embeddings @ embeddings.T)
+        is_negative = labels[:, None] != labels
+        is_pair = (~is_negative & is_negative.any(dim=1, keepdim=True)).fill_diagonal_(False)
+        with torch.no_grad():
+            is_beyond = is_negative[:, None, :] & (distance[:, None, :] > distance[:, :, None])  # [anchor, positive, n]
+            nearest = distance[:, None, :].where(is_beyond, torch.inf).argmin(dim=2)
+            farthest = distance.where(is_negative, -torch.inf).argmax(dim=1, keepdim=True)
+        negative = distance.gather(1, nearest.where(is_beyond.any(dim=2), farthest))
+        return ((self.margin + distance - negative).relu() * is_pair).sum() / is_pair.sum().clamp(min=1)

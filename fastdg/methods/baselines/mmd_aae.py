@@ -1,0 +1,52 @@
+"""MMD-AAE (Li, Pan, Wang and Kot, CVPR 2018): classify an autoencoder's code, which is alike in every domain.
+
+With h the code of the features z, and D a least-squares discriminator between codes and draws from a Laplace prior:
+
+the model steps on   CE(classify(h), y) + λ₀ · (decode(h) − z)² + λ₁ · MMD²(the sources' h) + λ₂ · (D(h) − 1)²
+D steps on           (D(prior) − 1)² + D(h)²
+"""
+
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+from fastdg.methods.baselines.dann import perceptron
+from fastdg.methods.baselines.mmd import mean_discrepancy
+from fastdg.methods.objective import Loss, Objective, OwnOptimizer, Setup
+from fastdg.methods.update import Step
+
+BANDWIDTHS = (1 / 2, 1 / 10, 1 / 20)  # 1 / 2σ, for σ = 1, 5 and 10
+
+
+class MMDAAE(Objective):
+    def __init__(self, setup: Setup, width: int, reconstruction: float, mmd: float, adversary: float) -> None:
+        super().__init__(setup)
+        setup.require("MMD-AAE", domains=2)
+        self.reconstruction, self.mmd, self.adversary = reconstruction, mmd, adversary
+        self.encode, self.decode = nn.Linear(setup.features, width), nn.Linear(width, setup.features)
+        self.classify = nn.Linear(width, setup.classes)
+        self.discriminator = perceptron([width, width, 1])
+
+    def optimizers(self) -> dict[str, OwnOptimizer]:
+        return {"discriminator": self.setup.optimizer(self.discriminator)}
+
+    def update(self, step: Step) -> Loss:
+        batch = step.batch
+        z, sfa = step.features_and_sfa(step.images, head=lambda noisy: self.classify(self.encode(noisy)))
+        h = self.encode(z)
+        terms = {
+            "risk": batch.cross_entropy(self.classify(h)) + sfa,
+            "reconstruction": self.reconstruction * F.mse_loss(self.decode(h), z.detach()),
+            "mmd": self.mmd * mean_discrepancy(h, batch, BANDWIDTHS) / len(BANDWIDTHS),
+            "adversary": self.adversary * (self.discriminator(h) - 1).square().mean(),
+        }
+        step.descend(torch.stack([*terms.values()]).sum())
+
+        prior = batch.tensor(batch.rng.laplace(size=h.shape))
+        discriminator = ((self.discriminator(prior) - 1).square() + self.discriminator(h.detach()).square()).mean()
+        step.descend(discriminator, "discriminator")
+
+        with torch.no_grad():  # two linear layers are one, so the saved model is an ordinary classifier
+            step.head.weight.copy_(self.classify.weight @ self.encode.weight)
+            step.head.bias.copy_(self.classify(self.encode.bias))
+        return terms | {"discriminator": discriminator}

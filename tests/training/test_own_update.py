@@ -1,0 +1,211 @@
+"""An objective that takes the step into its own hands: its networks, its optimisers and its mistakes."""
+
+import os
+from functools import partial
+
+import pytest
+import torch
+import torch.distributed as dist
+from safetensors import safe_open
+from safetensors.torch import load_file, save_file
+
+import fastdg
+from fastdg.cli import main
+from fastdg.runtime.ranks import Ranks
+from tests.support.jobs import Job, last_state
+from tests.support.runs import OWN_UPDATE, SMALL_METHODS, make_batch, make_trainer, short_run, train
+from tests.support.weights import relative_error
+from tests.training.test_objectives import WITH_XI, snapshot
+from tests.training.test_ranks import by_part, smooth
+
+CPU = torch.device("cpu")
+SMALL = f"data.image_size=16 augment.jitter=0 {SMALL_METHODS}"
+
+
+@pytest.fixture
+def plugin(tmp_path):
+    def written(update="return super().update(step)", more=""):
+        lines = "\n        ".join(update.split("; "))
+        (tmp_path / "own.py").write_text(
+            "import fastdg, torch\n"
+            "class Own(fastdg.Objective):\n"
+            "    def __init__(self, setup):\n"
+            "        super().__init__(setup)\n"
+            "        self.view = torch.nn.Sequential(torch.nn.Conv2d(3, 3, 1), torch.nn.BatchNorm2d(3))\n"
+            f"    {more}\n" + (f"    def update(self, step):\n        {lines}\n" if update else "")
+        )
+        return f"method=erm objective.name={tmp_path}/own.py:Own"
+
+    return written
+
+
+def trained(keys, steps=4, precision="fp32", device=CPU):
+    _, trainer = make_trainer(device, f"{SMALL} {keys}", precision)
+    for number in range(1, steps + 1):
+        trainer.train_step(make_batch(number, 16, device))
+    return trainer
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "keys",
+    [
+        f"{WITH_XI} model.dropout=0.2 train.head_warmup=1 optim.schedule=cosine train.steps=5 teacher.final=true",
+        f"{WITH_XI} model.name=test_resnet model.freeze_bn=false data.image_size=32 sfa.layer=layer2",
+        f"{WITH_XI} sfa.alpha=false sfa.beta=false train.micro_batch=4 model.tune=last:2",
+        "dcaug.reward=label augment.policy=trivial dcaug.lam=0.2 optim.layer_decay=0.5",
+    ],
+)
+def test_the_plain_update_is_the_usual_step(plugin, keys):
+    keys += " optim.name=sgd optim.lr=0.01"
+    ours, usual = (snapshot(trained(f"{method} {keys}")) for method in (plugin(), "method=erm"))
+    for part, values in by_part(usual).items():
+        if any(value.any() for value in values):
+            assert relative_error(by_part({name: ours[name] for name in usual})[part], values) < 1e-4, part
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("precision", ["bf16", "fp16"])
+@pytest.mark.parametrize("name", OWN_UPDATE)
+def test_half_precision_moves_the_weights_as_fp32_does(name, precision, device):
+    moves = []
+    for each in ("fp32", precision):
+        _, trainer = make_trainer(device, f"method={name} {SMALL} optim.name=sgd optim.lr=0.01", each)
+        trainer.scaler = torch.amp.GradScaler(device.type, 256, enabled=each == "fp16")
+        start = snapshot(trainer)
+        for number in (1, 2, 3):
+            trainer.train_step(make_batch(number, 16, device))
+        moves.append([value - start[key] for key, value in snapshot(trainer).items() if key.startswith("label/model/")])
+    assert 0 < relative_error(*moves) < 0.3
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["mldg", "crossgrad", "masf"])
+def test_an_overflow_skips_the_step_and_leaves_the_losses_finite(name):
+    _, trainer = make_trainer(CPU, f"method={name} {SMALL}", "fp16")
+    trainer.scaler = torch.amp.GradScaler("cpu", 2.0**40)
+    before = [parameter.clone() for parameter in trainer.final_model.parameters()]
+    assert trainer.train_step(make_batch(1, 16, CPU)).values.isfinite().all()
+    assert all(map(torch.equal, before, trainer.final_model.parameters())) and trainer.scaler.get_scale() == 2.0**39
+
+
+def test_own_optimisers_follow_the_schedule_and_the_backbones_share():
+    trainer = trained("method=crossgrad optim.lr=0.1 optim.backbone_lr_scale=0.5 optim.warmup=10", steps=2)
+    groups = trainer.learners["label"].own_optimizers["domain"].param_groups
+    assert [(len(group["params"]), group["lr"]) for group in groups] == [
+        (8, pytest.approx(0.01)),
+        (2, pytest.approx(0.02)),
+    ]
+
+
+@pytest.mark.slow
+def test_while_only_the_head_trains_a_generator_still_learns_through_the_backbone():
+    start, held, free = (
+        snapshot(trained(f"method=ddaig train.head_warmup={warmup}", steps))
+        for warmup, steps in ((1, 0), (1, 1), (0, 1))
+    )
+    backbone, generator = "label/model/backbone.blocks.0.0.weight", "label/objective/generator.local.0.weight"
+    assert torch.equal(held[backbone], start[backbone]) and not torch.equal(free[backbone], start[backbone])
+    assert torch.equal(held[generator], free[generator]) and not torch.equal(held[generator], start[generator])
+
+
+@pytest.mark.slow
+def test_an_inner_step_leaves_no_trace_in_batch_norm():
+    trainer = trained("method=mldg model.name=test_resnet model.freeze_bn=false", steps=1)
+    assert trainer.final_model.backbone.bn1.num_batches_tracked == 3  # of its six passes
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["metareg", "cdann", "mldg"])
+def test_sfa_counts_one_batch_in_every_step(name):
+    trainer = trained(f"method={name} {WITH_XI} sfa.warmup=0 sfa.update_every=3", steps=3)
+    sfa = trainer.learners["label"].sfa
+    assert torch.equal(sfa.window_labels, torch.cat([make_batch(number, 16, CPU).labels for number in (1, 2, 3)]))
+    assert sfa.window.any(dim=1).all() and sfa.covariance.matrix(1).any()
+
+
+def with_live_batch_norm(folder, rank):
+    smooth(rank)
+    ranks = Ranks(rank, int(os.environ["WORLD_SIZE"]))
+    dist.init_process_group("gloo")
+    for name in ("ddaig", "mldg"):
+        keys = f"method={name} {SMALL} model.name=test_resnet model.freeze_bn=false data.image_size=32"
+        _, trainer = make_trainer(CPU, f"{keys} optim.name=sgd optim.lr=1e-3", ranks=ranks)
+        for number in (1, 2):
+            trainer.train_step(make_batch(number, 32, CPU, ranks))
+        save_file(snapshot(trainer), folder / f"{name}-{ranks.count}-{rank}")
+    os._exit(0)
+
+
+@pytest.mark.slow
+def test_two_processes_share_the_batch_norm_of_every_network(tmp_path):
+    for count in (1, 2):
+        Job(count, [], tmp_path, partial(with_live_batch_norm, tmp_path)).succeeds()
+    for name in ("ddaig", "mldg"):
+        one, two = (by_part(load_file(tmp_path / f"{name}-{count}-0")) for count in (1, 2))
+        for part in one:
+            assert relative_error(two[part], one[part]) < (5e-3 if "optimizer" in part else 1e-4), (name, part)
+
+
+@pytest.mark.slow
+def test_too_few_images_for_the_processes_are_refused(digits, tmp_path):
+    job = Job(2, [*short_run(digits, tmp_path / "run"), "method=mldg", "data.batch_per_domain=1"], tmp_path)
+    assert set(job.wait()) == {2} and "too few for 2 processes" in job.stderr()
+
+
+@pytest.mark.slow
+def test_a_run_with_tuned_extra_networks_resumes_and_stores_only_what_trains(digits, tmp_path):
+    keys = f"method=epi_fcr {SMALL} model.tune=last:1 data.backend=torch"
+    for out, steps in (("whole", 6), ("pieces", 3), ("pieces", 6)):
+        train(digits, tmp_path / out, f"{keys} train.steps={steps}")
+    whole = last_state(tmp_path / "whole")
+    torch.testing.assert_close(last_state(tmp_path / "pieces"), whole, atol=0, rtol=0)
+    assert "label/optimizers/specialists/objective.specialists.2.head.bias/exp_avg" in whole
+    assert any("specialists.0.backbone.blocks.3" in name for name in whole)
+    assert not any("blocks.2" in name for name in whole)
+
+
+@pytest.mark.slow
+def test_a_model_of_two_backbones_is_saved_used_and_trained_on(digits, tmp_path, capsys):
+    onnxruntime = pytest.importorskip("onnxruntime")
+    keys = "method=mdsdi model.name=test_resnet train.steps=2 data.backend=torch"
+    result = train(digits, run := tmp_path / "run", keys)
+    with safe_open(run / "model.safetensors", "pt") as file:
+        assert file.metadata()["fastdg_format"] == "3"
+        assert not torch.equal(*(file.get_tensor(f"{part}.conv1.0.weight") for part in ("first", "second")))
+    model, images = fastdg.load(run), torch.rand(2, 3, 32, 32)
+    assert main(["export", str(run), "--onnx", str(tmp_path / "m.onnx")]) == 0
+    session = onnxruntime.InferenceSession(tmp_path / "m.onnx")
+    (logits,) = session.run(None, {session.get_inputs()[0].name: images.numpy()})
+    torch.testing.assert_close(torch.from_numpy(logits), model(images), atol=1e-4, rtol=1e-4)
+
+    train(digits, tmp_path / "more", f"{keys} model.init={run} train.steps=1")
+    first_line = (tmp_path / "more/metrics.jsonl").read_text().splitlines()[0]
+    assert f'"val_accuracy": {result["val_accuracy"]}' in first_line
+    assert main(["train", *short_run(digits, tmp_path / "one"), "model.name=test_resnet", f"model.init={run}"]) == 2
+    assert "set model.backbones=2" in capsys.readouterr().err
+
+
+VIEW = "def optimizers(self): return {'view': self.setup.optimizer(self.view%s)}"
+
+
+@pytest.mark.parametrize(
+    ("update", "more", "keys", "reason"),
+    [
+        ("", VIEW % "", "", "they would never step"),
+        ("return super().update(step)", VIEW % ", rate=1", "", "has no key 'rate'"),
+        ("return super().update(step)", VIEW % ", lr=-1", "", "optim.lr=-1 is out of range"),
+        ("return super().update(step)", "def optimizers(self): return {'view': None}", "", "from `setup.optimizer`"),
+        ("return super().update(step)", "def mix(self, *given): pass", "", "`mix` would not be called"),
+        ("step.descend(step.risk(step.images), 'veiw')", VIEW % "", "", "Did you mean 'view'"),
+        ("step.descend(step.risk(step.images), 'view')", VIEW % "", "", "for none of its parameters"),
+        ("super().update(step); super().update(step)", "", "", "steps twice"),
+        ("super().update(step)", "", "", "must give a scalar tensor"),
+        ("loss = step.domain_risk(0); step.descend(loss); return loss", "", "sfa.enabled=true", "without SFA's noise"),
+        ("step.run(self.view, step.images)", "", "train.micro_batch=2", "would see only a part of the batch"),
+        ("step.run(self.veiw, step.images)", "", "", "own.py, line 8"),
+    ],
+)
+def test_a_mistake_is_named_before_anything_is_written(digits, tmp_path, capsys, plugin, update, more, keys, reason):
+    assert main(["train", *short_run(digits, tmp_path / "run"), *plugin(update, more).split(), *keys.split()]) == 2
+    assert reason in capsys.readouterr().err and not (tmp_path / "run").exists()
