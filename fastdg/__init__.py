@@ -4,10 +4,11 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 __version__ = "0.1.0"
-__all__ = ["SFA", "Objective", "augment", "data", "load", "select_views"]
+__all__ = ["SFA", "Algorithm", "Objective", "augment", "data", "load", "select_views"]
 
 if TYPE_CHECKING:
     from fastdg import augment, data
+    from fastdg.methods.algorithm import Algorithm
     from fastdg.methods.dcaug import select_views
     from fastdg.methods.objective import Objective
     from fastdg.methods.sfa import SFA
@@ -15,6 +16,7 @@ if TYPE_CHECKING:
 
 _HOMES = {
     "SFA": "methods.sfa",
+    "Algorithm": "methods.algorithm",
     "Objective": "methods.objective",
     "select_views": "methods.dcaug",
     "load": "results.model_file",

@@ -15,6 +15,7 @@ from fastdg.config import load_config
 from fastdg.config.presets import PRESETS
 from fastdg.methods.dcaug import Scores
 from fastdg.sweep.recipes import load_recipe
+from tests.support.jobs import last_state
 from tests.support.runs import CHECKOUT, metrics, train
 
 
@@ -68,6 +69,14 @@ def test_the_example_of_an_objective(with_example):
     _, light, _ = with_example("vrex.py", "train.steps=1")
     _, heavy, _ = with_example("vrex.py", "train.steps=1 objective.name=vrex:VREx objective.options.weight=10", "heavy")
     assert heavy[0]["loss_penalty"] == pytest.approx(10 * light[0]["loss_penalty"]) and light[0]["loss_penalty"] > 0
+
+
+@pytest.mark.slow
+def test_the_example_of_an_algorithm(with_example, tmp_path):
+    _, lines, _ = with_example("tint.py")
+    assert lines[0]["loss"] == lines[0]["loss_risk"] != lines[0]["loss_tinted"]
+    state = last_state(tmp_path / "run")
+    assert state["label/optimizers/tint/objective.tint.0.bias/step"] == state["label/optimizer/head.bias/step"] == 6
 
 
 @pytest.mark.slow

@@ -11,6 +11,8 @@ arms:
   - {name: groupdro, grid: {method: groupdro}}
   - {name: dann, grid: {method: dann}}
   - {name: coral, grid: {method: coral}}
+  - {name: mdsdi, grid: {method: mdsdi}}
+  - {name: ddaig, grid: {method: ddaig}}
   - {name: mixstyle, grid: {method: mixstyle}}
   - {name: rsc, grid: {method: rsc}}
   - {name: mixup, grid: {method: mixup}}

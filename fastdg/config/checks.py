@@ -60,6 +60,7 @@ def types_of(key: str) -> tuple[Any, ...]:
     if key not in KEYS:
         # `lr=…` or `train.lr=…` means the key that ends so, and `optim=…` one of that section's.
         related = [known for known in KEYS if known.split(".")[-1] == key.split(".")[-1]]
+        related = [known for known in related if known.split(".")[0] not in BASELINES] or related
         related = related or [known for known in KEYS if known.startswith(f"{key}.")]
         raise UserError(f"unknown key '{key}'. {suggest(key, related or KEYS)}")
     return get_args(KEYS[key].type) or (KEYS[key].type,)

@@ -7,9 +7,11 @@ from typing import Any
 
 from fastdg.common.errors import UserError
 from fastdg.config import Config
+from fastdg.methods.algorithm import Algorithm, OwnOptimizer
 from fastdg.methods.baselines import BY_NAME, mixstyle
-from fastdg.methods.objective import CLASSIFIER, Objective, OwnOptimizer, Setup, overrides
+from fastdg.methods.objective import Objective, Setup, overrides
 from fastdg.methods.plugins import blamed, find, typed_options
+from fastdg.methods.update import CLASSIFIER
 
 log = logging.getLogger(__name__)
 
@@ -23,25 +25,26 @@ def build_objective(config: Config, setup: Setup) -> Objective:
         if config.objective.options:
             hint = "" if name == "erm" else f" Its own keys begin with '{name}.'."
             log.warning("objective.options is for a class of your own, and has no effect on %s.%s", name, hint)
-    _check_update(objective, config)
+    if isinstance(objective, Algorithm):
+        _check_algorithm(objective, config)
     return objective
 
 
-def _check_update(objective: Objective, config: Config) -> None:
-    """Refuses what an objective's own `update` would pass over in silence, and what has no use without one."""
-    name, optimizers = config.objective.name, objective.optimizers()
-    if not overrides(objective, "update"):
-        if optimizers:
-            raise UserError(f"{name} has `optimizers` and no `update`, so they would never step.")
-        return
+def _check_algorithm(algorithm: Algorithm, config: Config) -> None:
+    """Refuses what its step would pass over in silence."""
+    name = config.objective.name
+    with blamed(f"objective.name={name}"):
+        optimizers = algorithm.optimizers()
+    if optimizers and type(algorithm).update is Algorithm.update:
+        raise UserError(f"{name} has `optimizers` and no `update`, so they would never step.")
     for key, own in optimizers.items():
         if key == CLASSIFIER or not (isinstance(own, OwnOptimizer) and own.parameters):
             raise UserError(
-                f"{name}: the optimiser '{key}' must come from `setup.optimizer`, have something to train, "
+                f"{name}: the optimiser '{key}' must come from `optimizer_for`, have something to train, "
                 f"and have another name than '{CLASSIFIER}'."
             )
-    if unused := [method for method in ("loss", "mix", "at_layer") if overrides(objective, method)]:
-        raise UserError(f"{name} has its own `update`, so its `{unused[0]}` would not be called. Keep one of the two.")
+    if unused := [method for method in ("loss", "mix", "at_layer") if overrides(algorithm, method)]:
+        raise UserError(f"{name} is an Algorithm, so its `{unused[0]}` would not be called. Move that into `update`.")
     in_use = {
         "sam.kind": config.sam.kind != "none",
         "miro.enabled": config.miro.enabled,

@@ -1,7 +1,7 @@
 """What a classifier minimises. This class is ERM. A baseline, or a user's own method, overrides a part of it."""
 
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
@@ -14,16 +14,7 @@ from fastdg.models.classifier import Classifier
 from fastdg.runtime.ranks import Shard
 from fastdg.runtime.transfer import upload
 
-if TYPE_CHECKING:
-    from fastdg.methods.update import Step
-
 Loss = Tensor | dict[str, Tensor]  # named terms are added up, and each is logged
-CLASSIFIER = "classifier"  # the name of the run's own optimiser
-
-
-class OwnOptimizer(NamedTuple):
-    parameters: list[nn.Parameter]
-    keys: dict[str, Any]  # those of `optim` in which it differs from the run's
 
 
 @dataclass(frozen=True)
@@ -47,16 +38,6 @@ class Setup:
     def network(self, outputs: int) -> Classifier:
         """A second network: a copy of the untrained backbone, with a new head of that many outputs."""
         return self.classifier.with_new_head(outputs)
-
-    @staticmethod
-    def optimizer(*parts: nn.Module | nn.Parameter, **keys: Any) -> OwnOptimizer:
-        """An optimiser for `Objective.optimizers`. It is like the run's, but for the keys of `optim` that are given.
-
-        A key whose value is `None` stays as the run has it.
-        """
-        parameters = [p for part in parts for p in (part.parameters() if isinstance(part, nn.Module) else [part])]
-        given = {key: value for key, value in keys.items() if value is not None}
-        return OwnOptimizer([parameter for parameter in parameters if parameter.requires_grad], given)
 
     def require(self, method: str, domains: int = 1, per_domain: int = 1) -> None:
         """Refuses a run that has fewer source domains, or fewer images of each in a step, than `method` needs."""
@@ -127,7 +108,7 @@ class Samples:
 class Objective(nn.Module):
     """What the classifier minimises. This class is ERM: subclass it, and override what differs.
 
-    Its parameters train with the head, unless `optimizers` names them. A checkpoint holds them and its buffers.
+    Its parameters train with the head, and a checkpoint holds them and its buffers.
 
     Attributes:
         setup: The sizes that it was built from.
@@ -176,20 +157,6 @@ class Objective(nn.Module):
     def restarts_optimizer(self, step: int) -> bool:
         """Whether to clear the optimiser's moments before that step."""
         return False
-
-    def optimizers(self) -> dict[str, OwnOptimizer]:
-        """Further optimisers for `update`, by name. Make each one with `self.setup.optimizer`."""
-        return {}
-
-    def update(self, step: "Step") -> Loss:
-        """Takes a whole training step, for a method that needs more than one loss and one optimiser step.
-
-        If you override this, `loss`, `mix` and `at_layer` are not used. Return what is to be logged: a scalar, or a
-        dict of scalars, of which the first is also logged as `loss`.
-        """
-        risk = step.risk(step.images)
-        step.descend(risk)
-        return risk
 
 
 def is_capturable(objective: Objective) -> bool:

@@ -1,6 +1,6 @@
-"""What `Objective.update` works with, when a method takes the step into its own hands.
+"""What `Algorithm.update` works with.
 
-Such a method is written as if one process held the whole batch. Every process runs the same lines on the same values.
+An algorithm is written as if one process held the whole batch. Every process runs the same lines on the same values.
 Only a pass through a network is shared out, and its outputs are gathered again.
 """
 
@@ -18,12 +18,13 @@ from torch.utils.checkpoint import checkpoint
 from fastdg.common.errors import UserError, suggest
 from fastdg.common.tracking import tracked
 from fastdg.methods.gradient import Gradient
-from fastdg.methods.objective import CLASSIFIER, Samples
+from fastdg.methods.objective import Samples
 from fastdg.models.classifier import Classifier
 from fastdg.models.transforms.synced_norm import has_unshared_statistics
 from fastdg.runtime.device import Runtime
 
 Network = Callable[..., Tensor]
+CLASSIFIER = "classifier"  # the name of the run's own optimiser
 
 
 class ClassifierPasses(Protocol):
@@ -36,7 +37,8 @@ class ClassifierPasses(Protocol):
     def clean_and_noisy(self, images: Tensor, labels: Tensor) -> Tensor:
         """The features without and with SFA's noise, as [N, 2, F]."""
 
-    def before_noise(self) -> None: ...
+    def before_noise(self, images: Tensor) -> None:
+        """It gets the whole batch."""
 
 
 @dataclass(frozen=True)
@@ -107,7 +109,7 @@ class Step:
         """
         if self._passes.sfa_weight is None:
             return self.features(images), images.new_zeros(())
-        self._passes.before_noise()
+        self._passes.before_noise(images)
         clean, noisy = self.run(self._passes.clean_and_noisy, images, self.batch.labels).unbind(dim=1)
         return clean, self._passes.sfa_weight * self.batch.cross_entropy((head or self.head)(noisy))
 
@@ -179,10 +181,9 @@ class Step:
             before = [tensor.clone() for tensor in (*moved, *statistics)]
             if rate is None:
                 like = self._optimizers[optimizer]
+                groups = [group | {"capturable": False} for group in like.param_groups]
                 with _as_grads(moved, values):
-                    type(like)(
-                        [group | {"capturable": False} for group in like.param_groups], like.defaults["lr"]
-                    ).step()
+                    type(like)(groups, like.defaults["lr"]).step()
             else:
                 torch._foreach_add_(moved, values, alpha=-rate)
         yield

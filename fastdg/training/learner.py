@@ -11,13 +11,15 @@ from fastdg.common.errors import UserError
 from fastdg.config import Config
 from fastdg.config.schema import OptimConfig
 from fastdg.data.split import Split
+from fastdg.methods.algorithm import Algorithm, OwnOptimizer
 from fastdg.methods.dcaug import SCORERS, Scorer, Task
 from fastdg.methods.ema import EMA
 from fastdg.methods.hooks import ViewLoss
 from fastdg.methods.lookup import build_objective
 from fastdg.methods.miro import MIRO, RATE_SCALE, find_taps
-from fastdg.methods.objective import CLASSIFIER, Objective, Setup, overrides
+from fastdg.methods.objective import Objective, Setup, overrides
 from fastdg.methods.sfa import SFA, build_sfa
+from fastdg.methods.update import CLASSIFIER
 from fastdg.models.classifier import Classifier, domain_model_config
 from fastdg.models.transforms.cutting import Layer, default_layers, find_layer
 from fastdg.models.transforms.folding import fold_frozen_bn
@@ -45,7 +47,7 @@ class Learner:
             model.head.in_features, len(model.classes), len(split.train), config.data.batch_per_domain, model
         )
         self.objective = self.new_objective()
-        self.has_own_update = overrides(self.objective, "update")
+        self.has_own_update = isinstance(self.objective, Algorithm)
 
         places = _places(task, model, self.objective, config)
         _prepare(model, runtime, keep=[layer.module for layer in places.all_layers])
@@ -69,7 +71,7 @@ class Learner:
 
         self.linear = model.head.linear()
         self.own_optimizers = self.optimizers_for(self.objective)
-        apart = {parameter for own in self.objective.optimizers().values() for parameter in own.parameters}
+        apart = {parameter for own in _wanted_optimizers(self.objective).values() for parameter in own.parameters}
         beside = [*model.head.parameters(), *(p for p in self.objective.parameters() if p not in apart)]
         self.beside_backbone = [parameter for parameter in beside if parameter.requires_grad]
         optim = _optim_config(task, config)
@@ -89,7 +91,7 @@ class Learner:
 
     def optimizers_for(self, objective: Objective) -> dict[str, Optimizer]:
         networks, optim = [self.model, *_networks(objective).values()], self.config.optim
-        return {name: build_own_optimizer(own, networks, optim) for name, own in objective.optimizers().items()}
+        return {name: build_own_optimizer(own, networks, optim) for name, own in _wanted_optimizers(objective).items()}
 
     @property
     def optimizers(self) -> dict[str, Optimizer]:
@@ -188,6 +190,10 @@ def _prepare(model: Classifier, runtime: Runtime, keep: Collection[nn.Module] = 
     model.to(runtime.device, memory_format=torch.channels_last)  # type: ignore[call-overload]
     if runtime.device.type == "cpu":
         unstride_narrow_convolutions(model)
+
+
+def _wanted_optimizers(objective: Objective) -> dict[str, OwnOptimizer]:
+    return objective.optimizers() if isinstance(objective, Algorithm) else {}
 
 
 def _networks(module: nn.Module) -> dict[str, Classifier]:

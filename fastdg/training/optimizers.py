@@ -13,7 +13,7 @@ from torch.optim import SGD, Adam, AdamW, Optimizer
 from fastdg.common.errors import UserError, suggest
 from fastdg.config.checks import checked
 from fastdg.config.schema import OptimConfig
-from fastdg.methods.objective import OwnOptimizer
+from fastdg.methods.algorithm import OwnOptimizer
 from fastdg.models.classifier import Classifier
 from fastdg.models.stages import find_stages
 
@@ -42,9 +42,9 @@ def backbone_groups(model: Classifier, config: OptimConfig) -> list[Group]:
 
 
 def build_own_optimizer(own: OwnOptimizer, networks: list[Classifier], config: OptimConfig) -> Optimizer:
-    """An objective's. A backbone's weights have the same share of the rate as they do in the run's optimiser."""
+    """An algorithm's. A backbone's weights have the same share of the rate as they do in the run's optimiser."""
     if unknown := [key for key in own.keys if key not in OWN_KEYS]:
-        raise UserError(f"an objective's optimiser has no key '{unknown[0]}'. {suggest(unknown[0], OWN_KEYS)}")
+        raise UserError(f"an algorithm's optimiser has no key '{unknown[0]}'. {suggest(unknown[0], OWN_KEYS)}")
     config = replace(config, **{key: checked(f"optim.{key}", value) for key, value in own.keys.items()})
     groups = [group for network in networks for group in backbone_groups(network, config)]
     scales = {parameter: group.rate_scale for group in groups for parameter in group.parameters}

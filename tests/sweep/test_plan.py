@@ -100,10 +100,10 @@ def test_the_shipped_sweeps_are_the_papers_tables(tmp_path):
     # 22 targets in the five benchmarks and 4 in each of SFA's. A DCAug row tries three values of λ.
     assert [len(each) for each in runs.values()] == [
         22 * 5,
-        22 * 19,
+        22 * 21,
         22 * 13,
         4 * 12,
-        *(4 * rows for rows in (3, 3, 3, 4, 5, 7, 7)),
+        *(4 * rows for rows in (9, 11, 11, 4, 5, 7, 7, 4)),
     ]
     by_table = {name: {repr(run.keys) for run in each} for name, each in runs.items()}
     assert by_table["dcaug_table3"] < by_table["dcaug_table1"] | by_table["dcaug_table2"]

@@ -36,6 +36,7 @@ def every_baseline(folder, rank):
     ranks = Ranks(rank, int(os.environ["WORLD_SIZE"]))
     dist.init_process_group("gloo")
     exact = f"{SMALL} {WITH_XI} sfa.alpha=false sfa.beta=false optim.name=sgd optim.lr=0.003 train.head_warmup=1"
+    exact += " l2a_ot.lr=1e-6"  # its generator has Adam, which magnifies rounding. Its moments are compared too
     for name in BASELINES:
         for micro_batch in (
             ("null", 4) if name != "mixstyle" else ("null",)
@@ -145,7 +146,7 @@ def test_each_learns_a_small_problem(name):
 
     # With three images a domain, MMD's estimate is mostly its bias, which is least when all features are equal.
     _, trainer = make_trainer(
-        CPU, f"method={name} {SMALL} augment.flip=0 groupdro.eta=0.01 irm.anneal=45 mmd.gamma=0.1"
+        CPU, f"method={name} {SMALL} augment.flip=0 groupdro.eta=0.01 irm.anneal=45 mmd.gamma=0.1 mmd_aae.mmd=0.2"
     )
     for number in range(1, 100 if name == "cdann" else 51):  # its classifier trains in every other step
         trainer.train_step(batch(number))

@@ -1,4 +1,4 @@
-"""An objective that takes the step into its own hands: its networks, its optimisers and its mistakes."""
+"""An algorithm, which takes the step into its own hands: its networks, its optimisers and its mistakes."""
 
 import os
 from functools import partial
@@ -28,7 +28,7 @@ def plugin(tmp_path):
         lines = "\n        ".join(update.split("; "))
         (tmp_path / "own.py").write_text(
             "import fastdg, torch\n"
-            "class Own(fastdg.Objective):\n"
+            "class Own(fastdg.Algorithm):\n"
             "    def __init__(self, setup):\n"
             "        super().__init__(setup)\n"
             "        self.view = torch.nn.Sequential(torch.nn.Conv2d(3, 3, 1), torch.nn.BatchNorm2d(3))\n"
@@ -186,7 +186,17 @@ def test_a_model_of_two_backbones_is_saved_used_and_trained_on(digits, tmp_path,
     assert "set model.backbones=2" in capsys.readouterr().err
 
 
-VIEW = "def optimizers(self): return {'view': self.setup.optimizer(self.view%s)}"
+def test_an_objective_may_still_have_helpers_of_these_names(tmp_path):
+    (tmp_path / "old.py").write_text(
+        "import fastdg\nclass Old(fastdg.Objective):\n    optimizers = 3\n    def update(self): raise ValueError\n"
+    )
+    ours, usual = (
+        snapshot(trained(f"method=erm objective.name={name}", 1)) for name in (f"{tmp_path}/old.py:Old", "erm")
+    )
+    torch.testing.assert_close(ours, usual)
+
+
+VIEW = "def optimizers(self): return {'view': self.optimizer_for(self.view%s)}"
 
 
 @pytest.mark.parametrize(
@@ -195,7 +205,7 @@ VIEW = "def optimizers(self): return {'view': self.setup.optimizer(self.view%s)}
         ("", VIEW % "", "", "they would never step"),
         ("return super().update(step)", VIEW % ", rate=1", "", "has no key 'rate'"),
         ("return super().update(step)", VIEW % ", lr=-1", "", "optim.lr=-1 is out of range"),
-        ("return super().update(step)", "def optimizers(self): return {'view': None}", "", "from `setup.optimizer`"),
+        ("return super().update(step)", "def optimizers(self): return {'view': None}", "", "from `optimizer_for`"),
         ("return super().update(step)", "def mix(self, *given): pass", "", "`mix` would not be called"),
         ("step.descend(step.risk(step.images), 'veiw')", VIEW % "", "", "Did you mean 'view'"),
         ("step.descend(step.risk(step.images), 'view')", VIEW % "", "", "for none of its parameters"),

@@ -9,12 +9,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from fastdg.methods.algorithm import Algorithm, OwnOptimizer
 from fastdg.methods.baselines.dann import perceptron
-from fastdg.methods.objective import Loss, Objective, OwnOptimizer, Samples, Setup
+from fastdg.methods.objective import Loss, Samples, Setup
 from fastdg.methods.update import Step
 
 
-class CDANN(Objective):
+class CDANN(Algorithm):
     def __init__(
         self,
         setup: Setup,
@@ -33,7 +34,7 @@ class CDANN(Objective):
         self.class_embedding = nn.Parameter(torch.randn(setup.classes, setup.features))
 
     def optimizers(self) -> dict[str, OwnOptimizer]:
-        return {"discriminator": self.setup.optimizer(self.discriminator, self.class_embedding, **self.optimizer)}
+        return {"discriminator": self.optimizer_for(self.discriminator, self.class_embedding, **self.optimizer)}
 
     def update(self, step: Step) -> Loss:
         batch = step.batch

@@ -9,13 +9,14 @@ from collections.abc import Callable
 import torch.nn.functional as F
 from torch import Tensor
 
-from fastdg.methods.objective import Loss, Objective, OwnOptimizer, Setup
+from fastdg.methods.algorithm import Algorithm, OwnOptimizer
+from fastdg.methods.objective import Loss, Setup
 from fastdg.methods.update import Step
 
 CLIP = 0.1  # as in Dassl
 
 
-class CrossGrad(Objective):
+class CrossGrad(Algorithm):
     def __init__(self, setup: Setup, eps: float, alpha: float) -> None:
         super().__init__(setup)
         setup.require("CrossGrad", domains=2)
@@ -23,7 +24,7 @@ class CrossGrad(Objective):
         self.domain_classifier = setup.network(setup.domains)
 
     def optimizers(self) -> dict[str, OwnOptimizer]:
-        return {"domain": self.setup.optimizer(self.domain_classifier)}
+        return {"domain": self.optimizer_for(self.domain_classifier)}
 
     def update(self, step: Step) -> Loss:
         def label_loss(images: Tensor) -> Tensor:

@@ -8,24 +8,24 @@ D steps on   CE(D(x), d)
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import Tensor
 
+from fastdg.methods.algorithm import Algorithm, OwnOptimizer
 from fastdg.methods.baselines.generators import Perturbation
-from fastdg.methods.objective import Loss, Objective, OwnOptimizer, Setup
+from fastdg.methods.objective import Loss, Setup
 from fastdg.methods.update import Step
 
 
-class DDAIG(Objective):
+class DDAIG(Algorithm):
     def __init__(self, setup: Setup, lam: float, alpha: float, width: int, warmup: int) -> None:
         super().__init__(setup)
         setup.require("DDAIG", domains=2)
         self.lam, self.alpha, self.warmup = lam, alpha, warmup
-        self.generator: nn.Module = Perturbation(width)
+        self.generator = Perturbation(width)
         self.domain_classifier = setup.network(setup.domains)
 
     def optimizers(self) -> dict[str, OwnOptimizer]:
-        optimizer = self.setup.optimizer
-        return {"generator": optimizer(self.generator), "domain": optimizer(self.domain_classifier)}
+        return {"generator": self.optimizer_for(self.generator), "domain": self.optimizer_for(self.domain_classifier)}
 
     def update(self, step: Step) -> Loss:
         def perturbed() -> Tensor:

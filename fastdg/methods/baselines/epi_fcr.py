@@ -11,12 +11,13 @@ from typing import cast
 import torch
 from torch import nn
 
-from fastdg.methods.objective import Loss, Objective, OwnOptimizer, Setup
+from fastdg.methods.algorithm import Algorithm, OwnOptimizer
+from fastdg.methods.objective import Loss, Setup
 from fastdg.methods.update import Step
 from fastdg.models.classifier import Classifier
 
 
-class EpiFCR(Objective):
+class EpiFCR(Algorithm):
     def __init__(self, setup: Setup, features: float, classifier: float, random: float, warmup: int) -> None:
         super().__init__(setup)
         setup.require("Epi-FCR", domains=2)
@@ -25,7 +26,7 @@ class EpiFCR(Objective):
         self.random_head = nn.Linear(setup.features, setup.classes).requires_grad_(False)
 
     def optimizers(self) -> dict[str, OwnOptimizer]:
-        return {"specialists": self.setup.optimizer(self.specialists)}
+        return {"specialists": self.optimizer_for(self.specialists)}
 
     def update(self, step: Step) -> Loss:
         batch, sources = step.batch, self.setup.domains

@@ -12,14 +12,15 @@ import torch.nn.functional as F
 from kornia.color import rgb_to_grayscale
 from torch import Tensor, nn
 
+from fastdg.methods.algorithm import Algorithm
 from fastdg.methods.loss import classification_loss
-from fastdg.methods.objective import Loss, Objective, Samples, Setup
+from fastdg.methods.objective import Loss, Samples, Setup
 from fastdg.methods.update import Step
 
 GRID = 3
 
 
-class JiGen(Objective):
+class JiGen(Algorithm):
     def __init__(
         self, setup: Setup, weight: float, ordered: float, permutations: int, gray: float, classify: str
     ) -> None:

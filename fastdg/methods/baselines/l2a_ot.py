@@ -12,14 +12,15 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from fastdg.methods.algorithm import Algorithm, OwnOptimizer
 from fastdg.methods.baselines.generators import Translator
-from fastdg.methods.objective import Loss, Objective, OwnOptimizer, Setup
+from fastdg.methods.objective import Loss, Setup
 from fastdg.methods.update import Step
 
 BLUR, ITERATIONS = 0.1, 30  # of Sinkhorn's algorithm
 
 
-class L2AOT(Objective):
+class L2AOT(Algorithm):
     def __init__(
         self, setup: Setup, domain: float, cycle: float, label: float, alpha: float, width: int, lr: float, warmup: int
     ) -> None:
@@ -32,7 +33,7 @@ class L2AOT(Objective):
 
     def optimizers(self) -> dict[str, OwnOptimizer]:
         adam = {"name": "adam", "lr": self.lr, "beta1": 0.5, "beta2": 0.999, "weight_decay": 0}
-        return {"generator": self.setup.optimizer(self.generator, **adam), "critic": self.setup.optimizer(self.critic)}
+        return {"generator": self.optimizer_for(self.generator, **adam), "critic": self.optimizer_for(self.critic)}
 
     def update(self, step: Step) -> Loss:
         x, batch, sources = step.images, step.batch, self.setup.domains

@@ -7,15 +7,16 @@ again on the clipped gradient of L_global + weight · L_local at θ′. The metr
 import torch
 from torch import Tensor, nn
 
+from fastdg.methods.algorithm import Algorithm, OwnOptimizer
 from fastdg.methods.baselines.mmd import squared_distances
-from fastdg.methods.objective import Loss, Objective, OwnOptimizer, Samples, Setup
+from fastdg.methods.objective import Loss, Samples, Setup
 from fastdg.methods.update import Step
 
 TEMPERATURE = 2
 LEAK = 0.2
 
 
-class MASF(Objective):
+class MASF(Algorithm):
     def __init__(self, setup: Setup, local: float, margin: float, inner_lr: float, clip: float) -> None:
         super().__init__(setup)
         setup.require("MASF", domains=2)
@@ -24,7 +25,7 @@ class MASF(Objective):
         self.metric = nn.Sequential(*layers)
 
     def optimizers(self) -> dict[str, OwnOptimizer]:
-        return {"meta": self.setup.optimizer(self.setup.classifier), "metric": self.setup.optimizer(self.metric)}
+        return {"meta": self.optimizer_for(self.setup.classifier), "metric": self.optimizer_for(self.metric)}
 
     def update(self, step: Step) -> Loss:
         held_out, *others = step.batch.rng.permutation(self.setup.domains)

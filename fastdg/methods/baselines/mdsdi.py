@@ -11,13 +11,14 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from fastdg.methods.algorithm import Algorithm, OwnOptimizer
 from fastdg.methods.baselines.dann import perceptron, reverse_gradient
 from fastdg.methods.gradient import Gradient
-from fastdg.methods.objective import Loss, Objective, OwnOptimizer, Setup
+from fastdg.methods.objective import Loss, Setup
 from fastdg.methods.update import Step
 
 
-class MDSDI(Objective):
+class MDSDI(Algorithm):
     def __init__(self, setup: Setup, disentangle: str) -> None:
         super().__init__(setup)
         setup.require("mDSDI", domains=2)
@@ -28,7 +29,7 @@ class MDSDI(Objective):
 
     def optimizers(self) -> dict[str, OwnOptimizer]:
         classifier = self.setup.classifier
-        return {"meta": self.setup.optimizer(classifier.backbone.get_submodule("second"), classifier.head)}
+        return {"meta": self.optimizer_for(classifier.backbone.get_submodule("second"), classifier.head)}
 
     def update(self, step: Step) -> Loss:
         features, sfa = step.features_and_sfa(step.images)

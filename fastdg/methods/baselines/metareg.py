@@ -10,11 +10,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from fastdg.methods.objective import Loss, Objective, OwnOptimizer, Setup
+from fastdg.methods.algorithm import Algorithm, OwnOptimizer
+from fastdg.methods.objective import Loss, Setup
 from fastdg.methods.update import Step
 
 
-class MetaReg(Objective):
+class MetaReg(Algorithm):
     def __init__(self, setup: Setup, warmup: int, inner_steps: int, inner_lr: float, lr: float) -> None:
         super().__init__(setup)
         setup.require("MetaReg", domains=2)
@@ -23,8 +24,8 @@ class MetaReg(Objective):
         self.phi = nn.Parameter(torch.zeros(setup.classes, setup.features))
 
     def optimizers(self) -> dict[str, OwnOptimizer]:
-        phi = self.setup.optimizer(self.phi, name="adam", lr=self.lr, weight_decay=0)
-        return {"network": self.setup.optimizer(self.network), "phi": phi}
+        phi = self.optimizer_for(self.phi, name="adam", lr=self.lr, weight_decay=0)
+        return {"network": self.optimizer_for(self.network), "phi": phi}
 
     def update(self, step: Step) -> Loss:
         if step.batch.step <= self.warmup:

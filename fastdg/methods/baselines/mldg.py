@@ -8,12 +8,13 @@ As in DomainBed, it is first-order, and each source is paired with the next in a
 import numpy as np
 import torch
 
+from fastdg.methods.algorithm import Algorithm
 from fastdg.methods.gradient import Gradient
-from fastdg.methods.objective import Loss, Objective, Setup
+from fastdg.methods.objective import Loss, Setup
 from fastdg.methods.update import Step
 
 
-class MLDG(Objective):
+class MLDG(Algorithm):
     def __init__(self, setup: Setup, beta: float) -> None:
         super().__init__(setup)
         setup.require("MLDG", domains=2)

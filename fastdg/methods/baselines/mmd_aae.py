@@ -10,15 +10,16 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
+from fastdg.methods.algorithm import Algorithm, OwnOptimizer
 from fastdg.methods.baselines.dann import perceptron
 from fastdg.methods.baselines.mmd import mean_discrepancy
-from fastdg.methods.objective import Loss, Objective, OwnOptimizer, Setup
+from fastdg.methods.objective import Loss, Setup
 from fastdg.methods.update import Step
 
 BANDWIDTHS = (1 / 2, 1 / 10, 1 / 20)  # 1 / 2σ, for σ = 1, 5 and 10
 
 
-class MMDAAE(Objective):
+class MMDAAE(Algorithm):
     def __init__(self, setup: Setup, width: int, reconstruction: float, mmd: float, adversary: float) -> None:
         super().__init__(setup)
         setup.require("MMD-AAE", domains=2)
@@ -28,7 +29,7 @@ class MMDAAE(Objective):
         self.discriminator = perceptron([width, width, 1])
 
     def optimizers(self) -> dict[str, OwnOptimizer]:
-        return {"discriminator": self.setup.optimizer(self.discriminator)}
+        return {"discriminator": self.optimizer_for(self.discriminator)}
 
     def update(self, step: Step) -> Loss:
         batch = step.batch
