@@ -47,6 +47,9 @@ nav:
       - extending.md
       - python.md
       - sweeps.md
+      - search.md
+      - selection.md
+      - reports.md
       - baselines.md
       - benchmarks.md
       - clusters.md

@@ -11,7 +11,7 @@ setup(
     package_data={
         "fastdg": ["py.typed"],
         "fastdg.data.loading": ["blank.png"],
-        "fastdg.configs": ["*.yaml", "sweeps/*.yaml"],
+        "fastdg.configs": ["*.yaml", "search/*.yaml", "sweeps/*.yaml"],
         "fastdg.report": ["*.css", "*.html"],
     },
 )

@@ -4,6 +4,7 @@ import csv
 import pkgutil
 import re
 import sys
+from dataclasses import replace
 
 import pytest
 import timm
@@ -14,6 +15,7 @@ from fastdg.cli import main
 from fastdg.config import load_config
 from fastdg.config.presets import PRESETS
 from fastdg.methods.dcaug import Scores
+from fastdg.sweep.plan import plan_runs
 from fastdg.sweep.recipes import load_recipe
 from tests.support.runs import CHECKOUT, metrics, train
 
@@ -142,6 +144,13 @@ def test_a_model_works_without_fastdg(digits, tmp_path):
 def test_the_sweep_example(tmp_path):
     (tmp_path / "mine.yaml").write_text(*examples("sweeps.md", "yaml"))
     assert load_recipe(str(tmp_path / "mine.yaml")).arms[1].grid["dcaug.lam"] == ["0.2", "0.8"]
+
+
+def test_the_search_example(tmp_path, digits):
+    (tmp_path / "mine.yaml").write_text(*examples("search.md", "yaml"))
+    given = {"data.root": [str(digits)], "data.target": ["pen"], "seed": ["0"]}
+    runs = plan_runs(replace(load_recipe(str(tmp_path / "mine.yaml")), trials=2), given, None)
+    assert [run.searched for run in runs] == [["optim.lr"], ["optim.lr", "dcaug.lam"]] * 2
 
 
 def test_the_config_example(tmp_path):

@@ -1,4 +1,4 @@
-"""What the commands that take a trained model have in common."""
+"""The arguments that several commands have in common."""
 
 import argparse
 import math
@@ -9,6 +9,8 @@ from fastdg.common.errors import UserError
 from fastdg.common.paths import user_path
 
 AddParser = Callable[..., argparse.ArgumentParser]
+
+SELECTION_RULES = ("source", "leave_one_out", "oracle")
 
 
 def model_command(

@@ -1,28 +1,36 @@
-"""`fastdg report DIR [--format markdown|latex|csv|html] [--out FILE]`"""
+"""`fastdg report DIR [--select RULE] [--format markdown|latex|csv|html] [--out FILE]`"""
 
 import argparse
 import logging
 import sys
 from collections.abc import Callable
+from typing import TYPE_CHECKING
 
+from fastdg.cli.arguments import SELECTION_RULES
 from fastdg.common.atomic import write_atomically
-from fastdg.common.errors import UserError
+from fastdg.common.errors import UserError, suggest
 from fastdg.common.paths import user_path
-from fastdg.config.checks import types_of
+from fastdg.config.checks import types_of, whole_key
+
+if TYPE_CHECKING:
+    from fastdg.report.runs import Run
 
 log = logging.getLogger(__name__)
 
 FORMATS = {".md": "markdown", ".tex": "latex", ".csv": "csv", ".html": "html"}
 NOT_REPORTS = (".json", ".jsonl", ".yaml", ".safetensors")
+NEVER_ROWS = ("seed", "data.target")
 
 
 def register(add_parser: Callable[..., argparse.ArgumentParser]) -> None:
     about = "tables and figures for a run or a sweep"
-    parser = add_parser("report", help=about, description=f"T{about[1:]}. Settings are chosen by source validation.")
+    parser = add_parser("report", help=about, description=f"T{about[1:]}.")
     parser.add_argument("folder", metavar="DIR", type=user_path, help="a run's folder, or any folder above runs")
     parser.add_argument("--format", choices=FORMATS.values(), help="default: by --out's ending, or markdown")
     parser.add_argument("--out", metavar="FILE", type=user_path, help="default: stdout, or DIR/report.html for a page")
     parser.add_argument("--by", metavar="KEY", action="append", default=[], help="a row for each value of this key")
+    about = "what chooses the settings: source validation (the default), each source held out in turn, or the target"
+    parser.add_argument("--select", choices=SELECTION_RULES, default="source", help=about)
     parser.add_argument("--oracle", action="store_true", help="add a column with settings chosen by the target")
     parser.add_argument("--figures", metavar="DIR", type=user_path, help="also save each figure, as PDF and SVG")
     parser.add_argument("--target", help="the one for the figures that need a model. Default: the first")
@@ -39,19 +47,22 @@ def run(arguments: argparse.Namespace) -> None:
     from fastdg.report.tables import tables
 
     for key in arguments.by:
-        types_of(key)
+        types_of(whole_key(key))
     out = arguments.out
     if out and (out.is_dir() or out.suffix in NOT_REPORTS):
         raise UserError(f"--out {out} is not a name for a report. End it in {', '.join(FORMATS)}.")
     kind = arguments.format or FORMATS.get(out.suffix.lower() if out else "", "markdown")
     adapted = adapted_tables(arguments.folder)
     runs = find_runs(arguments.folder, may_be_none=bool(adapted))
-    found = studies(runs, [key for key in arguments.by if key not in ("seed", "data.target")])
-    made = [*tables(found, arguments.oracle), *adapted]
-    if missing := sum(not run.result for study in found for run in study.runs):
+    rule = arguments.select
+    _check_rule(rule, runs)
+    found = studies(runs, _row_keys(arguments.by, runs))
+    made = [*tables(found, arguments.oracle, rule), *adapted]
+    needed = (run for study in found for run in (study.runs_and_folds if rule == "leave_one_out" else study.runs))
+    if missing := sum(not run.result for run in needed):
         log.warning("%d of the runs have not finished, and their cells are marked", missing)
     for study in found:
-        for warning in warnings_of(study):
+        for warning in warnings_of(study, rule):
             log.warning("%s", warning)
 
     if kind == "html" or arguments.figures:
@@ -61,7 +72,7 @@ def run(arguments: argparse.Namespace) -> None:
         if arguments.figures:
             page.save_charts(charts, arguments.figures)
     if kind == "html":
-        content = page.render(arguments.folder.resolve().name, found, made, charts)
+        content = page.render(arguments.folder.resolve().name, found, made, charts, rule)
         out = out or arguments.folder / "report.html"
     else:
         content = {"markdown": text.markdown, "latex": text.latex, "csv": text.as_csv}[kind](made)
@@ -70,3 +81,25 @@ def run(arguments: argparse.Namespace) -> None:
         print(out)
     else:
         sys.stdout.write(content)
+
+
+def _check_rule(rule: str, runs: "list[Run]") -> None:
+    if rule != "source" and not any(run.keys["data.target"] for run in runs):
+        raise UserError(f"--select {rule} needs runs that have a data.target, and these have none. Leave it out.")
+    if rule == "leave_one_out" and not any(run.folds for run in runs):
+        raise UserError(
+            "--select leave_one_out needs further runs, in which each source is held out too. "
+            "To train them, run the sweep again with --select leave_one_out."
+        )
+
+
+def _row_keys(given: list[str], runs: "list[Run]") -> list[str]:
+    from fastdg.report.study import entries_of
+
+    for key in given:
+        if key in NEVER_ROWS:
+            log.warning("--by %s has no effect: seeds are averaged, and targets are the columns", key)
+        elif (mapping := whole_key(key)) != key and key not in (known := entries_of(mapping, runs)):
+            cure = suggest(key, known) if known else f"None has any entry in {mapping}."
+            raise UserError(f"--by {key}: no run here sets that key. {cure}")
+    return [key for key in given if key not in NEVER_ROWS]

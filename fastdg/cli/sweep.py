@@ -2,17 +2,19 @@
 
 import argparse
 import logging
+import shlex
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 from textwrap import fill
 
+from fastdg.cli.arguments import SELECTION_RULES, check_range
 from fastdg.common.errors import TrainingError, UserError, suggest
 from fastdg.common.paths import user_path
 from fastdg.sweep.jobs import Job, PlannedRun, step_reached
 from fastdg.sweep.local import run_here, slots
 from fastdg.sweep.manifest import Entries, editing_manifest, place, read_manifest
-from fastdg.sweep.recipes import Grid, Recipe, load_recipe, parse_grid, sweep_names
+from fastdg.sweep.recipes import SPACES, Grid, Recipe, load_recipe, parse_grid, sweep_names
 
 log = logging.getLogger(__name__)
 
@@ -23,12 +25,19 @@ def register(add_parser: Callable[..., argparse.ArgumentParser]) -> None:
         help="train the runs of a table",
         description="Train every combination of the lists, with each domain as the target unless data.target is given.",
         epilog=fill(f"shipped sweeps: {', '.join(sweep_names())}", subsequent_indent="  ")
-        + "\n\nexample:\n  fastdg sweep pacs method=erm,teach_dcaug dcaug.lam=0.2,0.5 seed=0,1,2 out=runs/pacs"
+        + "\n\nexamples:\n  fastdg sweep pacs method=erm,teach_dcaug dcaug.lam=0.2,0.5 seed=0,1,2 out=runs/pacs"
+        + "\n  fastdg sweep pacs method=erm,coral 'optim.lr=loguniform(1e-5,1e-4)' --trials 20 out=runs/search"
         + "\n\nThe same command does only what is missing.",
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
     parser.add_argument("config", metavar="CONFIG", help="a run's config or a sweep file, or the name of a shipped one")
     parser.add_argument("settings", metavar="key=a,b", nargs="*", default=[], help="keys and their values, and out=DIR")
+    about = "a random search: trial 0 is the defaults, and the others draw their settings"
+    parser.add_argument("--trials", metavar="N", type=int, help=about)
+    about = "what a search draws besides your distributions. Default: shipped, which is DomainBed's where it has one"
+    parser.add_argument("--space", choices=SPACES, help=about)
+    about = "the rule that the report will use. Only leave_one_out needs further runs"
+    parser.add_argument("--select", choices=SELECTION_RULES, default="source", help=about)
     parser.add_argument("--dry-run", action="store_true", help="list the runs and their state, and start none")
     parser.add_argument("--forget", action="store_true", help="drop earlier commands' runs that have no folder")
     parser.add_argument("--per-gpu", metavar="N", type=int, default=1, help="runs at once on each GPU, or on the CPU")
@@ -47,7 +56,10 @@ def run(arguments: argparse.Namespace) -> None:
     if arguments.per_gpu < 1:
         raise UserError(f"--per-gpu must be at least 1, not {arguments.per_gpu}.")
     options = _slurm_options(arguments.slurm or "")
-    runs = plan_runs(_chosen_recipe(arguments.config, arguments.only, "data.root" in grid), grid, arguments.data)
+    check_range("--trials", arguments.trials, 1)
+    recipe = _chosen_recipe(arguments.config, arguments.only, "data.root" in grid)
+    recipe = replace(recipe, trials=arguments.trials or recipe.trials, space=arguments.space or recipe.space)
+    runs = plan_runs(recipe, grid, arguments.data, leave_one_out=arguments.select == "leave_one_out")
     entries = read_manifest(out)
     if arguments.dry_run:
         place(runs, entries, out)
@@ -65,7 +77,8 @@ def run(arguments: argparse.Namespace) -> None:
         _print_caveats(out)
         return
     run_or_fail(runs, left, arguments.per_gpu, at_the_end=lambda: _print_caveats(out))
-    print(f"all {len(jobs)} runs are done. For the table: fastdg report {out}")
+    rule = "" if arguments.select == "source" else f" --select {arguments.select}"
+    print(f"all {len(jobs)} runs are done. For the table: fastdg report {shlex.quote(str(out))}{rule}")
 
 
 def sweep_folder(grid: Grid, what: str) -> Path:

@@ -33,6 +33,7 @@ def _leaves(schema: Any, prefix: str = "") -> Iterator[tuple[str, Field[Any]]]:
 KEYS = dict(_leaves(Config))
 NAME_KEYS = {key for key, item in KEYS.items() if {list[str], dict[str, str]} & set(get_args(item.type))}
 TEXT_KEYS = NAME_KEYS | {key for key, item in KEYS.items() if item.type in (str, str | None)}
+MAPPING_KEYS = {key for key, item in KEYS.items() if dict[str, str] in get_args(item.type)}
 RANGE_KEY, SIZE_KEY = "data.pixel_range", "data.image_size"
 COLUMN_ROLES = ("path", "label", "domain", "split", "group")
 PART_NAMES = ("train", "val", "test", NULL)
@@ -46,6 +47,17 @@ def flatten(tree: Mapping[Any, Any], prefix: str = "") -> Settings:
         key = f"{prefix}{name}"
         flat |= flatten(value, f"{key}.") if isinstance(value, Mapping) and key not in NAME_KEYS else {key: value}
     return flat
+
+
+def whole_key(key: str) -> str:
+    """objective.options for objective.options.weight. Any key but a mapping's entry is whole already."""
+    return next((mapping for mapping in MAPPING_KEYS if key.startswith(f"{mapping}.")), key)
+
+
+def value_of(keys: Mapping[str, Any], key: str) -> Any:
+    """`key` may be a mapping's entry. None if it is not there."""
+    mapping = whole_key(key)
+    return keys.get(key) if mapping == key else (keys.get(mapping) or {}).get(key.removeprefix(f"{mapping}."))
 
 
 def types_of(key: str) -> tuple[Any, ...]:

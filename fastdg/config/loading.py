@@ -30,11 +30,14 @@ from fastdg.config.checks import (
     checked,
     flatten,
     types_of,
+    value_of,
+    whole_key,
 )
 from fastdg.config.limits import MOST_COMBINATIONS, MOST_LEVELS, check_references, read_yaml_text
 from fastdg.config.names import parse_names, quote_names
 from fastdg.config.presets import METHOD_KEYS, PRESETS, Settings
 from fastdg.config.schema import Config
+from fastdg.config.spelling import named
 
 log = logging.getLogger(__name__)
 
@@ -89,11 +92,11 @@ def to_yaml(config: Config) -> str:
 def _resolve(overrides: list[Override]) -> Settings:
     unconditional = _merge([override for override in overrides if not override.when])
     facts = {key: item.default for key, item in KEYS.items()} | unconditional
-    active = [override for override in overrides if all(facts[key] == value for key, value in override.when.items())]
+    active = [override for override in overrides if all(value_of(facts, k) == v for k, v in override.when.items())]
     settings = _merge(active)
 
     from_rows = _merge([override for override in active if override.when])
-    if used := [f"{key}={value}" for key, value in from_rows.items() if settings.get(key) == value]:
+    if used := [text for key, value in from_rows.items() if settings.get(key) == value for text in named(key, value)]:
         log.info("from the config's rows: %s", " ".join(used))
     return settings
 
@@ -185,7 +188,13 @@ def _parse_file(text: str) -> tuple[object, list[Override]]:
 def _row_overrides(row: dict[str, Any]) -> list[Override]:
     settings, choices = _settings(row["set"]), _choices(row)
     conditions = (dict(zip(choices, values, strict=True)) for values in product(*choices.values()))
-    return [Override(settings, _settings(condition)) for condition in conditions]
+    return [Override(settings, _condition(condition)) for condition in conditions]
+
+
+def _condition(when: dict[str, Any]) -> Settings:
+    """An entry of a mapping stays a key of its own, so that the mapping's other entries do not matter."""
+    settings = _settings(when)
+    return {key: value_of(settings, key) for key in when}
 
 
 def _choices(row: dict[str, Any]) -> dict[str, list[Any]]:
@@ -204,7 +213,11 @@ def _settings(tree: dict[Any, Any]) -> Settings:
     sections = {key.partition(".")[0] for key in KEYS if "." in key}
     # A section whose keys are all commented out reads as null.
     flat = {key: value for key, value in flatten(tree).items() if not (key in sections and value is None)}
-    return {key: checked(key, value) for key, value in flat.items()}
+    settings: Settings = {}
+    for key, value in flat.items():
+        mapping = whole_key(key)
+        _set(settings, mapping, checked(mapping, value if mapping == key else {key.removeprefix(f"{mapping}."): value}))
+    return settings
 
 
 def _read_yaml(text: str) -> dict[Any, Any]:

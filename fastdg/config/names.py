@@ -54,7 +54,7 @@ def _is_name(value: object) -> bool:
 
 
 def _named(node: Any, key: str, keys: Collection[str]) -> Iterator[Any]:
-    if isinstance(node, yaml.ScalarNode) and key in keys:
+    if isinstance(node, yaml.ScalarNode) and ".".join(key.split(".")[:2]) in keys:  # or an entry, as data.rename.X is
         yield node
     elif isinstance(node, yaml.SequenceNode):
         for item in node.value:

@@ -2,6 +2,8 @@
 
 from collections.abc import Mapping
 
+from fastdg.config.spelling import named
+
 Settings = dict[str, object]
 
 BASELINES = ("coral", "mmd", "irm", "groupdro", "dann", "mixup", "mixstyle", "rsc", "sagnet")
@@ -49,7 +51,6 @@ def full_name(keys: Mapping[str, object]) -> str:
     preset = METHOD_PARTS | PRESETS.get(str(keys["method"]), {})
     parts = [str(keys["method"])]
     for key in METHOD_PARTS:
-        value = keys[key]
-        if value != preset[key]:
-            parts.append(f"{key}={'+'.join(value) if isinstance(value, list) else value}")
+        if keys[key] != preset[key]:
+            parts += named(key, keys[key])
     return ", ".join(parts)

@@ -120,6 +120,7 @@ class TrainConfig:
         "accuracy", "balanced_accuracy", "macro_f1", "worst_domain", "loss", "mean_average_precision"
     )
     full_weight_at: int = at_least(1, default=1)
+    record_target: bool = False
 
 
 @dataclass

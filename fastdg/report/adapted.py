@@ -7,8 +7,9 @@ from typing import Any, NamedTuple
 
 from fastdg.common.errors import UserError
 from fastdg.common.text import parse_json
-from fastdg.report.study import ROW_KEYS
+from fastdg.config.spelling import named, respelled
 from fastdg.report.tables import SeedScores, Table, TableRow
+from fastdg.results.differences import ROW_KEYS
 from fastdg.results.formats import ADAPTATION, ADAPTATION_FORMAT, POOLED_FIGURES, check_format
 
 log = logging.getLogger(__name__)
@@ -59,7 +60,8 @@ def _rows(models: list[Adapted], root: Path) -> dict[str, Cells]:
     varied = [key for key in ROW_KEYS if len({repr(model.keys.get(key)) for model in models}) > 1]
     rows: dict[str, Cells] = defaultdict(dict)
     for model in models:
-        name, cell = ", ".join([model.trained_by, *(f"{key}={model.keys.get(key)}" for key in varied)]), model.cell
+        parts = [text for key in varied for text in named(key, model.keys.get(key))]
+        name, cell = ", ".join([respelled(model.trained_by), *parts]), model.cell
         is_other_run = rows[f"{name}, as trained"].get(cell, model.before) != model.before
         if is_other_run or cell in rows[f"{name}, with {model.adapted_by}"]:
             name += f" ({model.folder.relative_to(root)})"  # other settings of the same methods

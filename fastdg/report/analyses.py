@@ -4,7 +4,6 @@ import logging
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
-from statistics import fmean
 
 import numpy as np
 import torch
@@ -18,7 +17,8 @@ from fastdg.data.loading.batches import Batch
 from fastdg.methods.sfa import build_sfa
 from fastdg.models.classifier import Classifier
 from fastdg.models.transforms.cutting import Layer, find_layer
-from fastdg.report.drawing import COLOURS, WIDTH, Chart, Unavailable, colour, legend, marker, panels, short
+from fastdg.report.affinity import affinity_against_diversity
+from fastdg.report.drawing import COLOURS, WIDTH, Chart, Unavailable, colour, legend, panels, short
 from fastdg.report.probe import Probe
 from fastdg.report.runs import Run
 from fastdg.report.study import Study, is_plain_erm
@@ -45,7 +45,7 @@ def analyses(study: Study, target: str) -> Iterator[Chart]:
     if with_dcaug:
         wanted[f"Kept and rejected views: {with_dcaug[0]}"] = partial(_gallery, runs[with_dcaug[0]])
     if any(run.keys["augment.policy"] != "none" for run in plain.values()):
-        wanted["Affinity against diversity"] = partial(_affinity, plain, erm)
+        wanted["Affinity against diversity"] = partial(affinity_against_diversity, plain, erm, IMAGES)
     if noisy:
         compared = {name: runs[name] for name in (erm, noisy[0]) if name}
         wanted[f"Features with and without SFA's noise: {noisy[0]}"] = partial(_features, compared)
@@ -84,45 +84,6 @@ def _gallery(run: Run) -> tuple[str, Figure]:
                 axes.set_title(title, fontsize=8)
     caption = "Training images at random, as the last step's models judge them. The weak view is above the wider one."
     return f"{caption} The higher reward R is trained on.", figure
-
-
-def _affinity(runs: dict[str, Run], erm: str | None) -> tuple[str, Figure]:
-    if erm is None:
-        raise Unavailable("affinity is measured with ERM's model. Add method=erm to the sweep.")
-    erm_model = Probe(runs[erm]).model
-    figure, (axes,) = panels(1, height=3.6)
-    names: list[str] = []
-    points: list[tuple[float, float]] = []
-    for number, (name, run) in enumerate(runs.items()):
-        probe = Probe(run)
-        gains = []
-        if (probe.model.classes, probe.model.image_size) != (erm_model.classes, erm_model.image_size):
-            raise Unavailable("these runs do not all have ERM's classes and image size.")
-        for batch in probe.batches("validation", IMAGES):
-            weak, views = probe.views(batch)
-            if probe.dcaug:
-                views, _, _ = probe.choose(batch, weak, views)
-            clean = (erm_model(batch.images).argmax(dim=1) == batch.labels).float()
-            augmented = (erm_model(views).argmax(dim=1) == batch.labels).float()
-            gains += (augmented - clean).tolist()
-        losses = [line["loss"] for line in run.metrics if "loss" in line]
-        if not losses:
-            raise Unavailable(f"{run.folder} has no metrics.")
-        point = 100 * fmean(gains), fmean(losses[-max(1, len(losses) // 10) :])
-        # Methods that train alike and keep different models land on one point. The later is smaller, so both show.
-        axes.plot(*point, marker(number), color=colour(number), markersize=11 * 0.55 ** points.count(point))
-        points.append(point)
-        shown = run.result["target_accuracy" if run.result["target"] else "val_accuracy"]
-        names.append(f"{short(name, 40)}: {shown:.1%}")
-    axes.set(xlabel="affinity (points)", ylabel="diversity (final training loss)")
-    axes.margins(0.2)
-    axes.grid(alpha=0.25)
-    legend(figure, names, dots=True)
-    return (
-        f"Affinity is ERM's accuracy on a method's views of {len(gains)} validation images, less that on clean ones. "
-        "Diversity is the method's loss over the last tenth of training. Beside each name is its accuracy.",
-        figure,
-    )
 
 
 def _features(runs: dict[str, Run]) -> tuple[str, Figure]:

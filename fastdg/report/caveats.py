@@ -6,8 +6,10 @@ from typing import NamedTuple
 from fastdg.common.errors import listed
 from fastdg.data.caveats import Caveat
 from fastdg.report.runs import NO_TARGET
+from fastdg.report.selection import LEAVE_ONE_OUT, SOURCE, choose
 from fastdg.report.study import Study
 from fastdg.results.caveats import of_result
+from fastdg.results.images import saw_the_same
 
 
 class RunCaveat(NamedTuple):
@@ -17,30 +19,36 @@ class RunCaveat(NamedTuple):
     caveat: Caveat
 
 
-def warnings_of(study: Study) -> list[str]:
-    return of_comparison(study) + in_words(of_chosen_runs(study))
+def warnings_of(study: Study, rule: str = SOURCE) -> list[str]:
+    return of_comparison(study, rule) + in_words(of_chosen_runs(study, rule))
 
 
-def of_chosen_runs(study: Study) -> list[RunCaveat]:
+def of_chosen_runs(study: Study, rule: str) -> list[RunCaveat]:
     return [
         RunCaveat(group.name, target, seed, caveat)
         for group in study.groups
         for target in study.targets
-        for seed, run in group.chosen(target).items()
-        for caveat in of_result(run.result)
+        for seed, choice in choose(group, target, rule).items()
+        for caveat in of_result(choice.run.result)
     ]
 
 
-def of_comparison(study: Study) -> list[str]:
+def of_comparison(study: Study, rule: str) -> list[str]:
     """These hold for the whole table."""
     found = []
     alike = [[other for other in study.groups if other.split_by == group.split_by] for group in study.groups]
     if any(study.saw_other_images(*groups) for groups in alike):
         found.append("runs with the same target did not see the same images, so they cannot be compared.")
+    with_folds = ([each.result for each in (run, *run.folds.values())] for run in study.runs)
+    if rule == LEAVE_ONE_OUT and not all(map(saw_the_same, with_folds)):
+        found.append("some folds did not see the same images as the runs that they choose among.")
+    trials = {max(map(group.trial_of, group.runs)) + 1 for group in study.groups}
+    if len(trials) > 1 and all(group.has_whole_trials for group in study.groups):
+        found.append(f"the number of trials is not the same in every row: {', '.join(map(str, sorted(trials)))}.")
     targets = [target for target in study.targets if target != NO_TARGET] or study.targets
     for key in ("train.steps", "train.minutes", "data.batch_per_domain"):
         budgets = {
-            frozenset(run.keys[key] for run in group.runs if run.target == target)
+            frozenset(run.keys[key] for run in group.runs if run.target == target and not run.draws)
             for group in study.groups
             for target in targets
         }

@@ -82,6 +82,15 @@ def legend(figure: Figure, names: Sequence[str], dots: bool = False) -> None:
         handles = [Line2D([], [], color=colour(n), linestyle="", marker=marker(n)) for n in range(len(names))]
     else:
         handles = [Line2D([], [], color=colour(n), linestyle=dashes(n), linewidth=2) for n in range(len(names))]
+    _place_legend(figure, handles, names)
+
+
+def legend_of_shapes(figure: Figure, names: Sequence[str], shapes: Sequence[str]) -> None:
+    """For a figure whose colours stand for something else."""
+    _place_legend(figure, [Line2D([], [], color=colour(0), linestyle="", marker=shape) for shape in shapes], names)
+
+
+def _place_legend(figure: Figure, handles: list[Line2D], names: Sequence[str]) -> None:
     labels = [f" {short(name, 60)}" for name in names]  # matplotlib hides a label that begins with an underscore
     for across in range(min(len(names), 12), 0, -1):
         drawn = figure.legend(handles, labels, loc="outside lower center", ncols=across)

@@ -2,17 +2,22 @@
 
 import re
 from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
 
 from fastdg import __version__
 from fastdg.common.atomic import write_atomically
-from fastdg.common.errors import UserError, suggest
+from fastdg.common.errors import UserError, listed, suggest
+from fastdg.config.checks import value_of
+from fastdg.config.spelling import named
 from fastdg.report import curves
 from fastdg.report.drawing import Chart, rendered, styled
 from fastdg.report.html import template
-from fastdg.report.study import NO_SETTING, Study
+from fastdg.report.selection import SOURCE, choose
+from fastdg.report.study import Study
 from fastdg.report.tables import Table
 from fastdg.report.text import cells
+from fastdg.results.differences import NO_SETTING
 
 Charts = dict[str, list[Chart]]  # by study
 
@@ -29,8 +34,8 @@ def draw_charts(studies: list[Study], tables: list[Table], target: str | None, w
 def _charts_of(study: Study, tables: list[Table], target: str | None, with_models: bool) -> Iterator[Chart]:
     if not any(run.result for run in study.runs):
         return
-    table = next(table for table in tables if table.data == study.name)
-    if any(score.complete for row in table.rows for score in row.scores):
+    table = next((table for table in tables if table.data == study.name), None)
+    if table and any(score.complete for row in table.rows for score in row.scores):
         yield curves.accuracy(table)
     yield from curves.learning(study)
     yield from curves.by_class(study)
@@ -50,28 +55,38 @@ def save_charts(charts: Charts, folder: Path) -> None:
                     write_atomically(folder / f"{stem}.{kind}", rendered(chart.figure, kind))
 
 
-def render(title: str, studies: list[Study], tables: list[Table], charts: Charts) -> str:
+def render(title: str, studies: list[Study], tables: list[Table], charts: Charts, rule: str) -> str:
     runs = [run for study in studies for run in study.runs]
     devices = sorted({run.result["device_name"] for run in runs if run.result})
-    return template("page.html", cells=cells, cell_styles=_cell_styles, settings=_settings).render(
-        title=title, version=__version__, runs=runs, devices=devices, studies=studies, tables=tables, charts=charts
-    )
+    filters = {"cell_styles": _cell_styles, "settings": _settings, "choices": partial(_choices, rule=rule)}
+    about = {"title": title, "version": __version__, "runs": runs, "devices": devices, "by_source": rule == SOURCE}
+    return template("page.html", cells=cells, **filters).render(studies=studies, tables=tables, charts=charts, **about)
 
 
 def _cell_styles(table: Table) -> dict[tuple[int, int], str]:
     """The CSS classes by (row, column). They mark each column's best scores and its missing ones."""
-    styles = {}
-    for column, scores in enumerate(zip(*(row.shown_scores for row in table.rows), strict=True), 1):
-        best = max((round(score.mean, 1) for score in scores if score.complete), default=None)
-        for row, score in enumerate(scores):
-            if score.complete and round(score.mean, 1) == best and len(scores) > 1:
-                styles[row, column] = "best"
-            elif score.wanted and not score.complete:
-                styles[row, column] = "missing"
+    styles = {(row, column + 1): "best" for row, column in table.best}
+    for number, row in enumerate(table.rows):
+        for column, score in enumerate(row.shown_scores, 1):
+            if score.wanted and not score.complete:
+                styles[number, column] = "missing"
     return styles
 
 
 def _settings(study: Study) -> list[list[str]]:
     keys = [key for key in study.runs[0].keys if key not in NO_SETTING]
-    rows = [[key, *(", ".join(group.values_of(key)) for group in study.groups)] for key in keys]
+    rows = [[key, *(listed(group.values_of(key)) for group in study.groups)] for key in keys]
     return [["key", *(group.name for group in study.groups)], *rows]
+
+
+def _choices(study: Study, rule: str) -> list[list[str]]:
+    rows = [["method", "target", "seed", "step", "settings", "folder"]]
+    for group in study.groups:
+        keys = [*group.tuned_keys(), *group.drawn_keys]
+        for target in study.targets:
+            for seed, (run, step, _) in choose(group, target, rule).items():
+                settings = [f"trial {group.trial_of(run)}"] if group.draws else []
+                settings += [text for key in keys for text in named(key, value_of(run.keys, key))]
+                at = "" if step is None else str(step)
+                rows.append([group.name, target, str(seed), at, ", ".join(settings), str(run.folder)])
+    return rows

@@ -99,6 +99,12 @@ class Probe:
                 batches.append(Batch(step, images[read], labels, domains, ALONE.shard(len(read))))
         return batches
 
+    def as_sources(self, batch: Batch) -> Batch:
+        """A domain reward needs each image's source. A target's image gets the one that it is taken for."""
+        models = self.dcaug.models if self.dcaug else {}
+        model = next((model for scorer, model in models.items() if scorer.task == "domain"), None)
+        return replace(batch, domains=model(batch.images).argmax(dim=1)) if model else batch
+
     def choose(self, batch: Batch, weak: Tensor, wider: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """DCAug's images, choices and rewards."""
         dcaug, is_copy = self.dcaug, torch.tensor(False, device=self.device)

@@ -2,8 +2,10 @@
 
 import logging
 import os
-from dataclasses import asdict, dataclass, field
-from functools import cached_property
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import asdict, dataclass, field, replace
+from functools import cache, cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -13,12 +15,19 @@ from fastdg.config import Config
 from fastdg.config.checks import KEYS, build, flatten
 from fastdg.config.sizing import AUTO, AUTO_KEYS
 from fastdg.results.caveats import of_result
+from fastdg.results.differences import NO_SETTING
 from fastdg.results.formats import BEFORE_RETRAINING, RESULT_FORMAT, check_format, chosen_keys, stored_keys
-from fastdg.sweep.manifest import read_manifest
+from fastdg.sweep.jobs import Draw
+from fastdg.sweep.manifest import Entries, draws_of, read_manifest
 
 log = logging.getLogger(__name__)
 
 NO_TARGET = "none held out"
+SWEEP_DEPTH = 4  # a run's folder is this far below its sweep's
+DEFAULTS: dict[str, Any] = flatten(asdict(Config()))
+UNPLANNED: dict[str, Any] = {"keys": {}, "rows": []}
+
+Planned = dict[Path, dict[str, Any]]  # the entries of sweep.json, by folder
 
 
 @dataclass(frozen=True)
@@ -28,10 +37,21 @@ class Run:
     result: dict[str, Any]  # empty until the run has finished
     rows: list[str]  # the names that a sweep file gave it
     chosen: dict[str, Any] = field(default_factory=dict)  # what those became
+    draws: list[Draw] = field(default_factory=list)
+    folds: dict[str, "Run"] = field(default_factory=dict)  # by the source that each holds out
 
     @cached_property
     def config(self) -> Config:
         return build({key: value for key, value in (self.keys | self.chosen).items() if key in KEYS})
+
+    @cached_property
+    def setting_keys(self) -> list[str]:
+        return [key for key in self.keys if key not in NO_SETTING and not self.config.ignores(key)]
+
+    @cached_property
+    def setting(self) -> str:
+        """It is the same in runs that differ only in their seed, their target or where they ran."""
+        return repr(sorted((key, repr(self.keys[key])) for key in self.setting_keys))
 
     @property
     def target(self) -> str:
@@ -48,10 +68,10 @@ class Run:
 
 
 def find_runs(root: Path, may_be_none: bool = False) -> list[Run]:
+    """The folds of leave-one-domain-out selection are not among them, but inside the runs that they serve."""
     if not root.is_dir():
         raise UserError(f"{root} is not a folder. Name a run's folder, or one that holds runs.")
-    defaults: dict[str, Any] = flatten(asdict(Config()))
-    planned: dict[Path, dict[str, Any]] = {}
+    planned, whole_sweep = _planned_above(root)
     keys = {}
     seen = set()
     for parent, folders, _ in os.walk(root, followlinks=True):
@@ -60,26 +80,65 @@ def find_runs(root: Path, may_be_none: bool = False) -> list[Run]:
             folders.clear()
             continue
         seen.add(folder.resolve())
-        planned |= {folder / name: entry for name, entry in read_manifest(folder).items()}
+        planned |= _by_folder(read_manifest(folder), folder.joinpath)
         if own := stored_keys(folder):
             keys[folder] = own
             folders.clear()
         folders[:] = sorted(name for name in folders if name != BEFORE_RETRAINING and not name.startswith("."))
-    runs = []
-    for folder in {**planned, **keys}:
-        entry = planned.get(folder, {"keys": {}, "rows": []})
-        own = defaults | keys.get(folder, entry["keys"])
-        if isinstance(wanted := entry["keys"].get("train.steps"), int):
-            own["train.steps"] = max(own["train.steps"], wanted)  # the sweep may want more
-        result = _result_of(folder, own["train.steps"]) if folder in keys else {}
-        # A sweep takes a run whose release lacked a key for one in which that key is `auto`.
-        lacked = [key for key, value in entry["keys"].items() if value == AUTO and key in AUTO_KEYS]
-        lacked = [key for key in lacked if folder in keys and key not in keys[folder]]
-        chosen = {key: own[key] for key in (*chosen_keys(folder), *lacked)}
-        runs.append(Run(folder, own | dict.fromkeys(chosen, AUTO), result, entry["rows"], chosen))
+
+    entries = whole_sweep | planned
+
+    @cache
+    def run_in(folder: Path) -> Run:
+        return _run(folder, entries.get(folder, UNPLANNED), keys.get(folder) or stored_keys(folder))
+
+    def with_folds(folder: Path) -> Run:
+        folds = entries.get(folder, UNPLANNED).get("folds", {})
+        is_whole = all(fold in entries for fold in folds.values())  # `sweep --forget` may have dropped some
+        return replace(run_in(folder), folds={source: run_in(fold) for source, fold in folds.items() if is_whole})
+
+    every = list({**planned, **keys})
+    only_folds = {folder for folder, entry in planned.items() if entry.get("is_fold") and not entry["rows"]}
+    runs = list(map(with_folds, [folder for folder in every if folder not in only_folds] or every))
     if not (runs or may_be_none):
         raise UserError(f"there is no run in {root}. Name the `out` of `fastdg train` or `fastdg sweep`.")
     return runs
+
+
+def _by_folder(entries: Entries, locate: Callable[[str], Path]) -> Planned:
+    return {
+        locate(name): entry | {"folds": {source: locate(fold) for source, fold in entry.get("folds", {}).items()}}
+        for name, entry in entries.items()
+    }
+
+
+def _planned_above(root: Path) -> tuple[Planned, Planned]:
+    """If `root` is a part of a sweep with trials or folds, which only sweep.json marks: its runs, and all."""
+    whole = root.resolve()
+
+    def locate(sweep: Path, name: str) -> Path:
+        path = sweep / name
+        return root / path.relative_to(whole) if path.is_relative_to(whole) else path
+
+    for above in whole.parents[:SWEEP_DEPTH]:
+        with suppress(UserError, OSError):  # it may be another program's file
+            entries = read_manifest(above)
+            if any("draws" in entry or "folds" in entry for entry in entries.values()):
+                inside = {name: entry for name, entry in entries.items() if (above / name).is_relative_to(whole)}
+                return _by_folder(inside, partial(locate, above)), _by_folder(entries, partial(locate, above))
+    return {}, {}
+
+
+def _run(folder: Path, entry: dict[str, Any], stored: dict[str, Any] | None) -> Run:
+    own = DEFAULTS | (stored or entry["keys"])
+    if isinstance(wanted := entry["keys"].get("train.steps"), int):
+        own["train.steps"] = max(own["train.steps"], wanted)  # the sweep may want more
+    result = _result_of(folder, own["train.steps"]) if stored else {}
+    # A sweep takes a run whose release lacked a key for one in which that key is `auto`.
+    lacked = [key for key, value in entry["keys"].items() if value == AUTO and key in AUTO_KEYS]
+    lacked = [key for key in lacked if stored and key not in stored]
+    chosen = {key: own[key] for key in (*chosen_keys(folder), *lacked)}
+    return Run(folder, own | dict.fromkeys(chosen, AUTO), result, entry["rows"], chosen, draws_of(entry))
 
 
 def _result_of(folder: Path, steps: int) -> dict[str, Any]:

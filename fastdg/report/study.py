@@ -1,23 +1,20 @@
-"""Groups one data set's runs by method, and chooses each group's settings by source validation."""
+"""Groups one data set's runs by method, and says which of a group's runs compete for a cell."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from functools import reduce
+from operator import or_
 from pathlib import Path
 from typing import Any
 
+from fastdg.config.checks import MAPPING_KEYS, value_of, whole_key
 from fastdg.config.presets import PRESETS, full_name
+from fastdg.config.spelling import named, spelled
 from fastdg.report.runs import Run
-from fastdg.results.differences import MAY_CHANGE
+from fastdg.results.differences import ROW_KEYS
 from fastdg.results.images import saw_the_same
-
-# Runs that differ in these keys are separate experiments, so validation never chooses between them.
-ROW_KEYS = ["model.name", "model.pretrained", "model.tune", "probe.enabled", "train.minutes"]
-ROW_KEYS += ["data.image_size", "data.sources", "data.split", "data.holdout"]
-ROW_KEYS += ["data.pixels", "data.pixel_range", "data.rename", "data.columns", "data.parts", "data.legend"]
-ROW_KEYS += ["data.group_pattern", "data.min_domain_size", "data.small_domains"]
-ROW_KEYS += ["data.fit", "data.multilabel", "data.separator", "model.init", "train.select_by", "train.full_weight_at"]
-NO_SETTING = (MAY_CHANGE - {"train.steps"}) | {"seed", "data.target", "train.log_every"}
+from fastdg.sweep.jobs import Draw
 
 
 @dataclass(frozen=True)
@@ -25,6 +22,7 @@ class RunGroup:
     """The runs behind one line of a table: every target, seed and tuned value."""
 
     name: str
+    row: str  # the method or the arm, with which the name begins
     split_by: dict[str, Any]  # the keys, other than the method, that set it apart
     runs: list[Run]
 
@@ -32,29 +30,63 @@ class RunGroup:
     def seeds(self) -> list[int]:
         return sorted({run.keys["seed"] for run in self.runs})
 
+    @property
+    def draws(self) -> list[Draw]:
+        return [draw for run in self.runs for draw in self.draws_of(run)]
+
+    @property
+    def drawn_keys(self) -> list[str]:
+        return sorted({key for draw in self.draws for key in draw.ranges})
+
+    @property
+    def has_whole_trials(self) -> bool:
+        """False if `--by` has dealt a search's trials out among several rows."""
+        return not any({key, whole_key(key)} & self.split_by.keys() for key in self.drawn_keys)
+
+    def draws_of(self, run: Run) -> list[Draw]:
+        return [draw for draw in run.draws if draw.row == self.row]
+
+    def trial_of(self, run: Run) -> int:
+        return max((draw.trial for draw in self.draws_of(run)), default=0)
+
     def values_of(self, key: str) -> list[str]:
-        return sorted({str(run.keys.get(key)) for run in self.runs})
+        return sorted({spelled(key, value_of(run.keys, key)) for run in self.runs})
 
     def tuned_keys(self) -> list[str]:
-        """The keys that vary within one target. A key that varies only between targets was set by the config."""
-        by_target = _grouped(self.runs, lambda run: run.target).values()
-        return [key for key in _setting_keys(self.runs[0]) if any(_varies(key, runs) for runs in by_target)]
+        """The keys whose listed values vary within one target. One that varies only between targets is the config's."""
+        by_target = _grouped((run for run in self.runs if not self.draws_of(run)), lambda run: run.target).values()
+        keys = [each for key in self.runs[0].setting_keys for each in entries_of(key, self.runs)]
+        drawn = self.drawn_keys
+        return [key for key in keys if key not in drawn and any(_varies(key, runs) for runs in by_target)]
+
+    def candidates(self, target: str, is_ready: Callable[[Run], bool]) -> dict[int, list[Run]]:
+        """Each seed's runs, in the order in which they win a tie. That is the last trial first, as in DomainBed.
+
+        A seed is left out if it lacks a setting or a trial that another has, or a run is not ready: it might have won.
+        """
+        runs = sorted((run for run in self.runs if run.target == target), key=lambda run: run.folder, reverse=True)
+        by_seed = {seed: [run for run in runs if run.keys["seed"] == seed] for seed in self.seeds}
+        in_every_seed = {run.setting for run in runs if not self.draws_of(run)}
+        trials = {seed: self._trials(own) for seed, own in by_seed.items()}
+        wanted: Counter[str] = reduce(or_, trials.values()) if self.has_whole_trials else Counter()
+        found = {}
+        for seed, own in by_seed.items():
+            ready = {run.setting: run for run in own if is_ready(run)}  # of two copies, the first folder counts
+            if ready and ready.keys() == in_every_seed | {run.setting for run in own} and trials[seed] >= wanted:
+                found[seed] = sorted(ready.values(), key=lambda run: (-self.trial_of(run), run.setting))
+        return found
 
     def chosen(self, target: str, by: str = "val_score") -> dict[int, Run]:
-        """Each seed's best run. A seed with an unfinished run is left out, because that run might have won."""
-        runs = [run for run in self.runs if run.target == target]
-        wanted = set(map(_setting, runs))
-        chosen = {}
-        for seed in self.seeds:
-            finished = {}
-            for run in sorted(runs, key=lambda run: run.folder, reverse=True):  # of two copies, the first counts
-                if run.keys["seed"] == seed and run.result:
-                    finished[_setting(run)] = run
-            if finished and set(finished) == wanted:
-                in_order = (finished[setting] for setting in sorted(finished))
-                # An older run has no score, and selected by accuracy.
-                chosen[seed] = max(in_order, key=lambda run: run.result.get(by, run.result["val_accuracy"]))
-        return chosen
+        """Each seed's best run. An older run has no score, and selected by accuracy."""
+        return {
+            seed: max(runs, key=lambda run: run.result.get(by, run.result["val_accuracy"]))
+            for seed, runs in self.candidates(target, is_ready=lambda run: bool(run.result)).items()
+        }
+
+    def _trials(self, runs: list[Run]) -> Counter[str]:
+        """A trial has other values in each seed, so it is known by its number and its ranges."""
+        distinct = {(run.setting, repr([draw.trial, draw.ranges])) for run in runs for draw in self.draws_of(run)}
+        return Counter(trial for _, trial in distinct)
 
 
 @dataclass(frozen=True)
@@ -66,6 +98,10 @@ class Study:
     @property
     def runs(self) -> list[Run]:
         return list({run.folder: run for group in self.groups for run in group.runs}.values())
+
+    @property
+    def runs_and_folds(self) -> list[Run]:
+        return list({each.folder: each for run in self.runs for each in (run, *run.folds.values())}.values())
 
     def baseline(self, group: RunGroup) -> RunGroup | None:
         """ERM under the same conditions, or else the only ERM that there is."""
@@ -96,10 +132,11 @@ def _study(name: str, runs: list[Run], split_by: list[str]) -> Study:
         runs = sorted(runs, key=lambda run: order.get(run.keys["method"], len(order)))
     groups: dict[str, RunGroup] = {}
     for run in runs:
-        values = {key: run.keys[key] for key in keys if key in ROW_KEYS or not run.config.ignores(key)}
+        values = {key: value_of(run.keys, key) for key in keys if key in ROW_KEYS or not run.config.ignores(key)}
         for own in run.rows or [full_name(run.keys)]:
-            title = ", ".join(dict.fromkeys([*own.split(", "), *(f"{key}={value}" for key, value in values.items())]))
-            groups.setdefault(title, RunGroup(title, values, [])).runs.append(run)
+            parts = [*own.split(", "), *(text for key, value in values.items() for text in named(key, value))]
+            title = ", ".join(dict.fromkeys(parts))
+            groups.setdefault(title, RunGroup(title, own, values, [])).runs.append(run)
     return Study(name, list(groups.values()), sorted({run.target for run in runs}))
 
 
@@ -113,16 +150,15 @@ def is_plain_erm(run: Run) -> bool:
     return full_name(run.keys) == "erm"
 
 
-def _setting_keys(run: Run) -> list[str]:
-    return [key for key in run.keys if key not in NO_SETTING and not run.config.ignores(key)]
-
-
-def _setting(run: Run) -> str:
-    return repr(sorted((key, repr(run.keys[key])) for key in _setting_keys(run)))
+def entries_of(key: str, runs: list[Run]) -> list[str]:
+    """A mapping's entries in any of the runs, as keys. Any other key stands for itself."""
+    if key not in MAPPING_KEYS:
+        return [key]
+    return sorted({f"{key}.{name}" for run in runs for name in run.keys[key] or ()})
 
 
 def _varies(key: str, runs: Iterable[Run]) -> bool:
-    return len({repr(run.keys.get(key)) for run in runs}) > 1
+    return len({repr(value_of(run.keys, key)) for run in runs}) > 1
 
 
 def _grouped(runs: Iterable[Run], name: Callable[[Run], str]) -> dict[str, list[Run]]:

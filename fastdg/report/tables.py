@@ -1,21 +1,29 @@
 """The tables' numbers and notes, before any format."""
 
 import math
-from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from statistics import fmean, stdev
 
-from fastdg.common.errors import listed
+from fastdg.report import notes
 from fastdg.report.caveats import in_words, of_chosen_runs, of_comparison
 from fastdg.report.published import published
 from fastdg.report.runs import NO_TARGET
+from fastdg.report.selection import CHOSEN_BY, LEAVE_ONE_OUT, ORACLE, SOURCE, choose
 from fastdg.report.study import RunGroup, Study
 from fastdg.results.formats import POOLED_FIGURES
 
-SHOWN_CHOICES = ("model.name", "model.tune", "train.steps", "probe.images")  # of those that `auto` makes
 OUT_OF_DOMAIN, IN_DOMAIN = "out of domain", "in domain"
 POOLED_MEASURES = {f"{OUT_OF_DOMAIN}, {words}": name for name, words in POOLED_FIGURES.items()}
+MARKS = {
+    SOURCE: "",
+    LEAVE_ONE_OUT: f", by {CHOSEN_BY[LEAVE_ONE_OUT]}",
+    ORACLE: ", by the oracle (a bound, not a result)",
+}
+RULES = {
+    LEAVE_ONE_OUT: "Settings and steps are chosen by the mean accuracy on each source when it is held out too.",
+    ORACLE: "Settings are chosen by the target's own figure, and steps by source validation.",
+}
 
 
 @dataclass(frozen=True)
@@ -95,9 +103,35 @@ class Table:
     rows: list[TableRow]
     explanations: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
+    unit: str = ""  # what a cell holds
+    rule: str = SOURCE
+
+    @property
+    def legend(self) -> list[str]:
+        """How to read the table."""
+        said = [self.unit, RULES.get(self.rule, "")]
+        if gains := [row.gain for row in self.rows if row.gain]:
+            interval = ", with its 95% interval" if any(gain.wanted > 1 for gain in gains) else ""
+            said.append(f"The difference from ERM is paired by seed{interval}.")
+        if self.best:
+            said.append("The best of each column is in bold.")
+        return list(filter(None, said))
+
+    @property
+    def best(self) -> set[tuple[int, int]]:
+        """By row and by shown column. Means that are printed alike are equally good, and one row alone has no best."""
+        cells = set()
+        for column, scores in enumerate(zip(*(row.shown_scores for row in self.rows), strict=True)):
+            means = {row: round(score.mean, 1) for row, score in enumerate(scores) if score.complete}
+            cells |= {(row, column) for row, mean in means.items() if len(means) > 1 and mean == max(means.values())}
+        return cells
 
     @property
     def notes(self) -> list[str]:
+        return [*self.legend, *self.details]
+
+    @property
+    def details(self) -> list[str]:
         """Every table has its own warnings, since it may be pasted alone."""
         return [*self.explanations, *(f"Warning: {warning}" for warning in self.warnings)]
 
@@ -110,14 +144,16 @@ class Table:
         return f"{self.data}: {self.measure}" + (", by source validation" if self.measure == IN_DOMAIN else "")
 
 
-def tables(studies: list[Study], oracle: bool) -> list[Table]:
-    measures = OUT_OF_DOMAIN, IN_DOMAIN, *POOLED_MEASURES
-    made = [table for study in studies for measure in measures if (table := _table(study, measure, oracle))]
-    summaries = [_summary([table for table in made if table.measure == measure]) for measure in measures]
+def tables(studies: list[Study], oracle: bool, rule: str = SOURCE) -> list[Table]:
+    """`oracle` adds its column. At a step that leave-one-domain-out chooses, a run has recorded only accuracy."""
+    measures = {SOURCE: [OUT_OF_DOMAIN, IN_DOMAIN], LEAVE_ONE_OUT: [OUT_OF_DOMAIN], ORACLE: [OUT_OF_DOMAIN]}[rule]
+    measures += [] if rule == LEAVE_ONE_OUT else POOLED_MEASURES
+    made = [table for study in studies for measure in measures if (table := _table(study, measure, oracle, rule))]
+    summaries = [_summary([table for table in made if table.measure == each + MARKS[rule]]) for each in measures]
     return [*filter(None, summaries), *made]
 
 
-def _table(study: Study, measure: str, oracle: bool) -> Table | None:
+def _table(study: Study, measure: str, oracle: bool, rule: str) -> Table | None:
     in_domain = measure == IN_DOMAIN
     figure = POOLED_MEASURES.get(measure, "accuracy")
     field = f"val_{figure}" if in_domain else f"target_{figure}"
@@ -131,17 +167,17 @@ def _table(study: Study, measure: str, oracle: bool) -> Table | None:
         return None
     targets = held_out or [NO_TARGET]
 
-    def scores(group: RunGroup, by: str = "val_score") -> list[SeedScores]:
+    def scores(group: RunGroup, by: str = rule) -> list[SeedScores]:
         # A domain that all its runs train on is never this group's target.
         trained_on = set.intersection(*(set(run.keys["data.sources"] or ()) for run in group.runs))
         found = []
         for target in targets:
-            by_seed = {seed: 100 * run.result[field] for seed, run in group.chosen(target, by).items()}
+            by_seed = {seed: 100 * choice.figure for seed, choice in choose(group, target, by, field).items()}
             found.append(SeedScores(by_seed, wanted=0 if target in trained_on else len(group.seeds)))
         return found
 
-    everywhere = of_comparison(study)
-    of_runs = [each for each in of_chosen_runs(study) if each.target in targets]
+    everywhere = of_comparison(study, rule)
+    of_runs = [each for each in of_chosen_runs(study, rule) if each.target in targets]
 
     def caveats(group: RunGroup, target: str) -> list[str]:
         own = [each for each in of_runs if (each.row, each.target) == (group.name, target)]
@@ -150,13 +186,14 @@ def _table(study: Study, measure: str, oracle: bool) -> Table | None:
     rows = []
     for group in study.groups:
         erm = study.baseline(group)
-        best = average(scores(group, by=field)) if oracle and not in_domain else None
-        in_paper = None if measure in POOLED_MEASURES else published(study, group, in_domain)
+        best = average(scores(group, by=ORACLE)) if oracle and not in_domain else None
+        in_paper = None if measure in POOLED_MEASURES or rule != SOURCE else published(study, group, in_domain)
         by_column = [caveats(group, target) for target in targets]
         rows.append(TableRow(group.name, scores(group), scores(erm) if erm else None, best, in_paper, by_column))
     is_first = measure == (OUT_OF_DOMAIN if held_out else IN_DOMAIN)
-    explanations = _explanations(study, rows, targets) if is_first else []
-    return Table(study.name, measure, targets, rows, explanations, everywhere + in_words(of_runs))
+    explanations = _explanations(study, rows, targets, rule) if is_first else []
+    warnings = everywhere + in_words(of_runs)
+    return Table(study.name, measure + MARKS[rule], targets, rows, explanations, warnings, notes.of_seeds(study), rule)
 
 
 def _summary(parts: list[Table]) -> Table | None:
@@ -172,45 +209,21 @@ def _summary(parts: list[Table]) -> Table | None:
         caveats = [row.all_caveats if row else [] for row in own]
         rows.append(TableRow(name, scores, baselines if len(baselines) == len(parts) else None, caveats=caveats))
     warnings = [f"{table.data}: {warning}" for table in parts for warning in table.warnings]
-    return Table("all data sets", parts[0].measure, [table.data for table in parts], rows, warnings=warnings)
+    first, columns = parts[0], [table.data for table in parts]
+    is_alike = all(table.unit == first.unit for table in parts)
+    unit = first.unit if is_alike else "Percent: the mean ± its standard error, over each data set's own seeds."
+    return Table("all data sets", first.measure, columns, rows, [], warnings, unit, first.rule)
 
 
-def _chosen_by_auto(group: RunGroup) -> str:
-    said = []
-    for key in SHOWN_CHOICES:
-        if values := sorted({run.chosen[key] for run in group.runs if run.chosen.get(key) is not None}):
-            said.append(f"{key}={values[0]}" + (f" to {values[-1]}" if len(values) > 1 else ""))
-    return ", ".join(said)
-
-
-def _explanations(study: Study, rows: list[TableRow], targets: list[str]) -> list[str]:
-    seeds = {group.name: len(group.seeds) for group in study.groups}
-    common = Counter(seeds.values()).most_common(1)[0][0]
-    others = [f"{name}: {count}" for name, count in seeds.items() if count != common]
-    how = f"Percent: the mean ± its standard error over {common} seeds" if common > 1 else "Percent, from one seed"
-    notes = [f"{how} ({listed(others)})." if others else f"{how}."]
-    if any(row.gain for row in rows):
-        interval = ", with its 95% interval" if common > 1 else ""
-        notes.append(f"The difference from ERM is paired by seed{interval}.")
+def _explanations(study: Study, rows: list[TableRow], targets: list[str], rule: str) -> list[str]:
+    said = list(notes.of_search(study))
     for group in study.groups:
-        for key in group.tuned_keys():
-            picks = Counter(str(run.keys.get(key)) for target in targets for run in group.chosen(target).values())
-            times = ", ".join(f"{value} ({picks[value]})" for value in group.values_of(key))
-            how = "is chosen by source validation, for each target and seed"
-            notes.append(f"{group.name}: {key} {how}. Times chosen: {times}.")
-        if chosen := _chosen_by_auto(group):
-            notes.append(f"{group.name}: auto chose {chosen}.")
-        runs = [run for target in targets for run in group.chosen(target).values()]
-        if untuned := sum(run.result.get("selected_step") == 0 for run in runs):
-            start = "the probe" if runs[0].keys["probe.enabled"] else "that of model.init"
-            notes.append(f"{group.name}: in {untuned} of {len(runs)} runs the model is {start}, with no tuning.")
+        said += notes.of_choices(group, targets, rule)
     if any(row.oracle for row in rows):
-        notes.append("The oracle chooses those settings by the target's accuracy. It is a bound, and not a result.")
+        said.append("The oracle chooses those settings by the target's accuracy. It is a bound, and not a result.")
     if any(row.published for row in rows):
-        notes.append("A published figure stands beside a row only if its data and every setting are the paper's.")
-    if missing := [str(run.folder) for run in study.runs if not run.result]:
-        count = f"{len(missing)} of {len(study.runs)}"
-        notes.append(f"{count} runs have not finished, such as {missing[0]}. No mean leaves one out.")
+        said.append("A published figure stands beside a row only if its data and every setting are the paper's.")
+    said += notes.of_missing(study, targets, rule)
     if any(run.result and run.result["synthetic_data"] for run in study.runs):
-        notes.append("The data is synthetic.")
-    return notes
+        said.append("The data is synthetic.")
+    return said

@@ -3,6 +3,8 @@
 import csv
 import io
 import re
+from collections import Counter
+from collections.abc import Callable
 
 from fastdg.common.text import as_text_cell
 from fastdg.report.tables import SeedScores, Table
@@ -10,6 +12,10 @@ from fastdg.report.tables import SeedScores, Table
 LATEX = {"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}", "|": r"\textbar{}"}
 LATEX |= {"<": r"\textless{}", ">": r"\textgreater{}", "±": r"$\pm$", "[": "{[}", "]": "{]}", "*": "{*}", "\n": " "}
 LATEX |= {letter: f"\\{letter}" for letter in "&%$#_{}"}
+# pdfLaTeX has Greek letters only in formulas.
+GREEK = "alpha beta gamma delta epsilon zeta eta theta iota kappa lambda mu nu xi pi rho sigma tau upsilon phi chi psi"
+GREEK += " omega"
+LATEX |= {letter: f"$\\{name}$" for letter, name in zip("αβγδεζηθικλμνξπρστυφχψω", GREEK.split(), strict=True)}
 CSV_COLUMNS = "data measure method target mean standard_error seeds missing_seeds over_erm over_erm_low over_erm_high"
 
 
@@ -35,7 +41,7 @@ def markdown(tables: list[Table]) -> str:
 
     blocks = []
     for table in tables:
-        rows = [list(map(escaped, row)) for row in cells(table)]
+        rows = _marked(table, escaped, "**{}**")
         widths = [max(3, *map(len, column)) for column in zip(*rows, strict=True)]
         rows.insert(1, ["-" * widths[0], *("-" * (width - 1) + ":" for width in widths[1:])])
         padded = [[row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])] for row in rows]
@@ -47,18 +53,41 @@ def markdown(tables: list[Table]) -> str:
 
 
 def latex(tables: list[Table]) -> str:
-    def escaped(text: str) -> str:
-        return "".join(LATEX.get(letter, letter) for letter in text)
-
-    blocks = ["% Needs \\usepackage{booktabs}"]
+    blocks = ["% Needs \\usepackage{booktabs}. With \\usepackage{graphicx}, a table that is too wide is scaled to fit."]
+    labels: Counter[str] = Counter()
     for table in tables:
-        header, *rows = (" & ".join(map(escaped, row)) + r" \\" for row in cells(table))
-        caption = escaped(" ".join([f"{table.title}.", *table.notes]))
-        alignments = "l" + "r" * (len(cells(table)[0]) - 1)
-        opening = [r"\begin{table}", r"\centering", rf"\caption{{{caption}}}", rf"\begin{{tabular}}{{{alignments}}}"]
-        body = [r"\toprule", header, r"\midrule", *rows, r"\bottomrule"]
-        blocks.append("\n".join([*opening, *body, r"\end{tabular}", r"\end{table}"]))
+        label = "-".join(re.findall(r"[a-z0-9]+", f"{table.data} {table.measure.partition(' (')[0]}".lower()))
+        labels[label] += 1
+        header, *rows = (" & ".join(row) + r" \\" for row in _marked(table, _in_latex, r"\textbf{{{}}}"))
+        lines = [
+            r"\begin{table}",
+            r"\centering",
+            rf"\caption{{{_in_latex(' '.join([f'{table.title}.', *table.legend]))}}}",
+            rf"\label{{tab:{label}{f'-{labels[label]}' if labels[label] > 1 else ''}}}",
+            r"\providecommand{\resizebox}[3]{#3}",
+            r"\resizebox{\ifdim\width>\linewidth\linewidth\else\width\fi}{!}{%",
+            rf"\begin{{tabular}}{{l{'r' * (len(cells(table)[0]) - 1)}}}",
+            *(r"\toprule", header, r"\midrule", *rows, r"\bottomrule"),
+            r"\end{tabular}}",
+        ]
+        if table.details:  # LaTeX measures a caption on one line, and fails if that is a few thousand letters long
+            lines.append(rf"\par\smallskip{{\footnotesize\raggedright {_in_latex(' '.join(table.details))}\par}}")
+        blocks.append("\n".join([*lines, r"\end{table}"]))
     return "\n\n".join(blocks) + "\n"
+
+
+def _in_latex(text: str) -> str:
+    escaped = "".join(LATEX.get(letter, letter) for letter in text)
+    return re.sub(
+        r"(?<![^ (])-(?=\d)", "$-$", re.sub(r"-(?=-)", "-{}", escaped)
+    )  # a minus, and no dash from two hyphens
+
+
+def _marked(table: Table, escaped: Callable[[str], str], bold: str) -> list[list[str]]:
+    rows = [list(map(escaped, row)) for row in cells(table)]
+    for row, column in table.best:
+        rows[row + 1][column + 1] = bold.format(rows[row + 1][column + 1])
+    return rows
 
 
 def as_csv(tables: list[Table]) -> str:

@@ -14,6 +14,14 @@ MAY_CHANGE = frozenset(
     | {"train.device", "train.compile", "train.cuda_graphs", "train.reuse_scoring", "train.wandb", "hooks.callbacks"}
 )
 
+# Runs that differ in these keys are separate experiments, so validation never chooses between them.
+ROW_KEYS = ["model.name", "model.pretrained", "model.tune", "probe.enabled", "train.minutes"]
+ROW_KEYS += ["data.image_size", "data.sources", "data.split", "data.holdout"]
+ROW_KEYS += ["data.pixels", "data.pixel_range", "data.rename", "data.columns", "data.parts", "data.legend"]
+ROW_KEYS += ["data.group_pattern", "data.min_domain_size", "data.small_domains"]
+ROW_KEYS += ["data.fit", "data.multilabel", "data.separator", "model.init", "train.select_by", "train.full_weight_at"]
+NO_SETTING = (MAY_CHANGE - {"train.steps"}) | {"seed", "data.target", "train.log_every", "train.record_target"}
+
 
 def changed_keys(old: Mapping[str, Any], new: Mapping[str, Any]) -> str:
     """A key that the old run's release did not have had its default's effect, which `auto` then keeps."""

@@ -20,6 +20,7 @@ from fastdg.results.formats import POOLED_FIGURES, chosen_keys, stored_keys
 from fastdg.sweep.jobs import Job, PlannedRun
 from fastdg.sweep.plan import as_list, plan_runs
 from fastdg.sweep.recipes import Grid, Recipe
+from fastdg.sweep.search import separate
 
 log = logging.getLogger(__name__)
 
@@ -54,6 +55,10 @@ def plan_folds(recipe: Recipe, given: Grid) -> list[Candidate]:
     grids = [recipe.grid | arm.grid | given for arm in recipe.arms]
     if len(recipe.configs) > 1:
         raise UserError("a forecast is for one data set, and this sweep file has several configs.")
+    if recipe.trials or any(separate([grid])[1] for grid in grids):
+        raise UserError(
+            "a forecast has no random search. List the values to compare, or use `fastdg sweep --trials N`."
+        )
     for key in OF_THE_DATA:
         if len({value for grid in grids for value in grid.get(key, [None])}) > 1:
             raise UserError(f"a forecast compares recipes on the same images, so {key} takes one value.")

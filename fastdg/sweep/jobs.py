@@ -8,7 +8,7 @@ import sys
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from fastdg.common.atomic import writing
 from fastdg.common.text import parse_json
@@ -16,6 +16,15 @@ from fastdg.config.presets import Settings
 
 LOG = "log.txt"
 PR_SET_PDEATHSIG = 1  # from Linux's prctl.h
+
+
+class Draw(NamedTuple):
+    """A trial of a random search, other than the defaults."""
+
+    row: str
+    trial: int
+    ranges: dict[str, str]  # each key's distribution
+    sources: dict[str, str]  # and whose that is
 
 
 @dataclass
@@ -26,6 +35,12 @@ class PlannedRun:
     varied: list[str]  # the keys that have several values in its arm
     rows: list[str] = field(default_factory=list)  # the names of the arms that it belongs to
     folder: str = ""  # inside the sweep's
+    name: str = ""  # of its first arm
+    trial: int = 0  # the first that has these keys
+    searched: list[str] = field(default_factory=list)  # the keys that the trials of its arm draw
+    draws: list[Draw] = field(default_factory=list)  # two trials may come out the same
+    folds: dict[str, "PlannedRun"] = field(default_factory=dict)  # by the source that each holds out
+    is_fold: bool = False
 
     @property
     def steps(self) -> int | None:

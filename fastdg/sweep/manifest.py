@@ -6,6 +6,7 @@ import math
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -16,14 +17,16 @@ from fastdg.common.errors import UserError
 from fastdg.common.text import parse_json
 from fastdg.config.checks import build
 from fastdg.config.sizing import AUTO
+from fastdg.config.spelling import named, respelled
 from fastdg.results.differences import changed_keys
-from fastdg.sweep.jobs import PlannedRun, step_reached
+from fastdg.sweep.jobs import Draw, PlannedRun, step_reached
 
 FORMAT = 1
 NAME = "sweep.json"
 LONGEST_NAME = 80
+RECORDS = "train.record_target"
 
-Entries = dict[str, dict[str, Any]]  # by folder: `keys`, `rows`, and `slurm_job` once it has been submitted
+Entries = dict[str, dict[str, Any]]  # by folder. docs/formats.md has the fields
 
 
 def read_manifest(folder: Path) -> Entries:
@@ -33,10 +36,24 @@ def read_manifest(folder: Path) -> Entries:
     try:
         content = parse_json(path.read_bytes())
         if content["format"] <= FORMAT:
-            return {name: entry | {"keys": dict(entry["keys"])} for name, entry in content["runs"].items()}
+            return {name: _checked(entry) for name, entry in content["runs"].items()}
     except (OSError, ValueError, KeyError, TypeError, AttributeError):
         raise UserError(f"{path} is damaged, or is not fastdg's. Move it away, and run the sweep again.") from None
     raise UserError(f"{path} has format {content['format']}, which needs a newer fastdg.")
+
+
+def _checked(entry: dict[str, Any]) -> dict[str, Any]:
+    draws_of(entry)  # raises if they are damaged
+    if not all(isinstance(folder, str) for folder in entry.get("folds", {}).values()):
+        raise TypeError
+    return entry | {"keys": dict(entry["keys"]), "rows": list(map(respelled, entry["rows"]))}
+
+
+def draws_of(entry: dict[str, Any]) -> list[Draw]:
+    return [
+        Draw(str(each["row"]), int(each["trial"]), dict(each["ranges"]), dict(each["sources"]))
+        for each in entry.get("draws", ())
+    ]
 
 
 @contextmanager
@@ -56,16 +73,31 @@ def place(runs: list[PlannedRun], entries: Entries, folder: Path) -> None:
     earlier: dict[str, list[str]] = {}
     for name, entry in entries.items():
         earlier.setdefault(_place_of(entry["keys"]), []).append(name)
-    for run in runs:
+
+    def folders_of(run: PlannedRun) -> list[str]:
         alike = (name for name in earlier.get(_place_of(run.keys), ()) if _is_same(run, entries[name]["keys"]))
         # More steps continue a run. Fewer than it has already trained are another one.
         most = math.inf if run.steps is None else run.steps
         same = [name for name in alike if name not in taken and step_reached(folder / name) <= most]
-        same.sort(key=lambda name: entries[name]["keys"]["train.steps"] != run.steps)
+        return sorted(same, key=lambda name: entries[name]["keys"]["train.steps"] != run.steps)
+
+    for run in runs:
+        same = folders_of(run)
+        # A run that also records its target has learnt the very same, so it need not be trained again.
+        if not same and (same := folders_of(replace(run, keys=run.keys | {RECORDS: True}))):
+            run.keys[RECORDS] = True
+            run.arguments.append(f"{RECORDS}=true")
         run.folder = same[0] if same else _new_folder(run, entries)
         taken.add(run.folder)
         entry = entries.setdefault(run.folder, {"rows": []})
         entry |= {"keys": run.keys, "rows": list(dict.fromkeys([*entry["rows"], *run.rows]))}
+        if fresh := [draw._asdict() for draw in run.draws if draw not in draws_of(entry)]:
+            entry["draws"] = [*entry.get("draws", ()), *fresh]
+        if run.is_fold:
+            entry["is_fold"] = True
+    for run in runs:
+        if run.folds:
+            entries[run.folder]["folds"] = {source: fold.folder for source, fold in run.folds.items()}
 
 
 def _place_of(keys: dict[str, Any]) -> str:
@@ -73,17 +105,21 @@ def _place_of(keys: dict[str, Any]) -> str:
 
 
 def _is_same(run: PlannedRun, old: dict[str, Any]) -> bool:
-    varied_alike = all(old.get(key) == run.keys[key] for key in run.varied)
+    varied_alike = all(old.get(key) == run.keys[key] for key in (*run.varied, *run.searched))
+    if not varied_alike:
+        return False
     steps = {old["train.steps"], run.keys["train.steps"]}
     continues = len(steps) == 1 or not (AUTO in steps or build(run.keys).tied_to_length)
-    return varied_alike and continues and not changed_keys(old, run.keys)
+    return continues and not changed_keys(old, run.keys)
 
 
 def _new_folder(run: PlannedRun, entries: Entries) -> str:
     keys = run.keys
     target = keys["data.target"] or "all"
-    others = [f"{key}={keys[key]}" for key in run.varied if key not in ("method", "seed", "data.target", "data.root")]
-    arm = ",".join(dict.fromkeys([*run.rows[0].split(", "), *others]))
+    shown = [key for key in run.varied if key not in ("method", "seed", "data.target", "data.root")]
+    others = [text for key in shown for text in named(key, keys[key])]
+    others += [f"trial={run.trial}"] if run.trial else []
+    arm = ",".join(dict.fromkeys([*run.name.split(", "), *others]))
     domains = "+".join(target) if isinstance(target, list) else str(target)
     data = Path(str(keys["data.root"])).name
     suffixes = (f"-{number}" if number > 1 else "" for number in range(1, len(entries) + 2))

@@ -8,7 +8,7 @@ from itertools import product
 from pathlib import Path
 
 from fastdg.common.errors import UserError, suggest
-from fastdg.config.checks import as_given, build
+from fastdg.config.checks import as_given, build, whole_key
 from fastdg.config.loading import load_quietly
 from fastdg.config.presets import full_name
 from fastdg.config.schema import Config, DataConfig
@@ -20,23 +20,26 @@ from fastdg.data.synthetic import data_root
 from fastdg.results.differences import changed_keys
 from fastdg.results.formats import chosen_keys, stored_keys
 from fastdg.results.images import as_the_run_had_it
-from fastdg.sweep.jobs import Job, PlannedRun
-from fastdg.sweep.recipes import Grid, Recipe
+from fastdg.sweep.folds import folds_of
+from fastdg.sweep.jobs import Draw, Job, PlannedRun
+from fastdg.sweep.manifest import RECORDS
+from fastdg.sweep.recipes import Arm, Grid, Recipe
+from fastdg.sweep.search import Space, draw, separate, shipped_space
 
 log = logging.getLogger(__name__)
 
 MOST_RUNS = 100_000  # for each target
 
 
-def plan_runs(recipe: Recipe, given: Grid, data_folder: Path | None) -> list[PlannedRun]:
+def plan_runs(recipe: Recipe, given: Grid, data_folder: Path | None, leave_one_out: bool = False) -> list[PlannedRun]:
     """`data_folder` replaces the folder above each config's own data.root."""
     combinations = sum(math.prod(map(len, (recipe.grid | arm.grid | given).values())) for arm in recipe.arms)
-    if combinations * len(recipe.configs) > MOST_RUNS:
-        raise UserError(f"this sweep's lists combine in more than the limit of {MOST_RUNS:,} ways. Shorten them.")
-    planned: dict[str, PlannedRun] = {}
-    known: dict[str, list[str]] = {}
-    sizes: dict[str, list[int]] = {}
-    idle = set()
+    if combinations * len(recipe.configs) * (recipe.trials or 1) > MOST_RUNS:
+        what = "lists and trials" if recipe.trials else "lists"
+        raise UserError(f"this sweep's {what} combine in more than the limit of {MOST_RUNS:,} ways. Shorten them.")
+    if recipe.space and not recipe.trials:
+        raise UserError("the space is that of a random search. Add --trials N.")
+    planner = _Planner(recipe, leave_one_out)
     for source in recipe.configs:
         own_root = load_quietly(source).data.root
         moved = {"data.root": [str(data_folder / Path(own_root).name)]} if data_folder and own_root else {}
@@ -44,25 +47,74 @@ def plan_runs(recipe: Recipe, given: Grid, data_folder: Path | None) -> list[Pla
             if "method" in given and not set(arm.grid.get("method", given["method"])) & set(given["method"]):
                 continue  # on a sweep file, `method=` picks rows
             overrides = {key: values for key, values in given.items() if key != "method" or key not in arm.grid}
-            grid = moved | recipe.grid | arm.grid | overrides
-            for settings in _product(source, grid, known):
-                config = load_quietly(source, _arguments(settings))
-                useless = [key for key in settings if config.ignores(key)]
-                if useless:
-                    settings = {key: value for key, value in settings.items() if key not in useless}
-                    config = load_quietly(source, _arguments(settings))
-                keys = as_given(_sized(config, sizes))
-                idle |= {f"{key} on {config.method}" for key in useless if len(grid[key]) > 1}
-                varied = [".".join(key.split(".")[:2]) for key in settings if len(grid.get(key, ())) > 1]
-                fresh = PlannedRun(source, _arguments(settings), keys | {"out": None}, varied)
-                run = planned.setdefault(repr(keys), fresh)
-                if (name := arm.name or full_name(keys)) not in run.rows:
-                    run.rows.append(name)
-    if idle:
-        log.info("these have no effect, and do not multiply the runs: %s", "; ".join(sorted(idle)))
-    if not planned:
+            planner.add_arm(source, own_root, arm, *separate([moved, recipe.grid, arm.grid, overrides]))
+    if not planner.runs:
         raise UserError(f"no row of this sweep has method={','.join(given['method'])}.")
-    return sorted(planned.values(), key=lambda run: str(run.keys["seed"]).zfill(10))  # a whole table for one seed first
+    if (recipe.trials or 1) > 1 and not planner.searches:
+        raise UserError("this search has no key to draw. Add one, such as 'optim.lr=loguniform(1e-5,1e-3)'.")
+    if planner.idle:
+        log.info("these have no effect, and do not multiply the runs: %s", "; ".join(sorted(planner.idle)))
+    for search in planner.searches:
+        log.info("%s", search)
+    # A whole table for one seed first, and in it for one trial.
+    return sorted(planner.runs.values(), key=lambda run: (str(run.keys["seed"]).zfill(10), run.trial))
+
+
+class _Planner:
+    def __init__(self, recipe: Recipe, leave_one_out: bool) -> None:
+        self.recipe, self.leave_one_out = recipe, leave_one_out
+        self.runs: dict[str, PlannedRun] = {}  # by their keys
+        self.idle: set[str] = set()
+        self.searches: dict[str, None] = {}  # in words
+        self._known: dict[str, list[str]] = {}
+        self._sizes: dict[str, list[int]] = {}
+
+    def add_arm(self, source: str, own_root: str | None, arm: Arm, grid: Grid, given: Space) -> None:
+        if given and not self.recipe.trials:
+            raise UserError(f"{next(iter(given))} is a distribution, which only a random search takes. Add --trials N.")
+        for settings in _product(source, grid, self._known):
+            if self.leave_one_out:
+                settings[RECORDS] = "true"
+            config = load_quietly(source, _arguments(settings))
+            if useless := [key for key in (*settings, *given) if config.ignores(key)]:
+                settings = {key: value for key, value in settings.items() if key not in useless}
+                config = load_quietly(source, _arguments(settings))
+            self.idle |= {f"{key} on {config.method}" for key in useless if key in given or len(grid[key]) > 1}
+            varied = [whole_key(key) for key in settings if len(grid.get(key, ())) > 1]
+            name = arm.name or full_name(as_given(config))
+
+            space = shipped_space(config, own_root) if self.recipe.trials and self.recipe.space != "none" else {}
+            space = {key: each for key, each in space.items() if key not in grid}
+            space |= {key: each for key, each in given.items() if key not in useless}
+            searched = [whole_key(key) for key in space]
+            defaults = PlannedRun(source, _arguments(settings), {}, varied, name=name, searched=searched)
+            self._add(defaults, config)
+            if space:
+                self._add_trials(defaults, settings, space, config.seed)
+
+    def _add_trials(self, defaults: PlannedRun, settings: dict[str, str], space: Space, seed: int) -> None:
+        ranges = {key: str(each.distribution) for key, each in sorted(space.items())}
+        sources = {key: space[key].source for key in ranges}
+        words = (f"{key}={text} ({sources[key]})" for key, text in ranges.items())
+        self.searches[f"{defaults.name} draws {', '.join(words)}"] = None
+        for trial in range(1, self.recipe.trials or 1):
+            arguments = _arguments(settings | draw(space, seed, trial))
+            run = self._add(
+                replace(defaults, arguments=arguments, trial=trial), load_quietly(defaults.config, arguments)
+            )
+            if (own := Draw(defaults.name, trial, ranges, sources)) not in run.draws:
+                run.draws.append(own)
+
+    def _add(self, wanted: PlannedRun, config: Config) -> PlannedRun:
+        """Returns the run that has those keys, which an earlier arm or trial may have brought."""
+        keys = as_given(_sized(config, self._sizes)) | {"out": None}
+        run = self.runs.setdefault(repr(keys), replace(wanted, keys=keys, rows=[], draws=[], folds={}))
+        if wanted.name not in run.rows:
+            run.rows.append(wanted.name)
+        if self.leave_one_out and not run.folds:
+            for source, fold in folds_of(run, config, _domains(config.data, self._known)):
+                run.folds[source] = self.runs.setdefault(repr(fold.keys), fold)
+        return run
 
 
 def _product(source: str, grid: Grid, known: dict[str, list[str]]) -> Iterator[dict[str, str]]:

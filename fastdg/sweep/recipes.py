@@ -1,6 +1,7 @@
 """Sweep files: configs × rows × a grid. The shipped ones are the papers' tables, with their published figures."""
 
 import logging
+import re
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -14,6 +15,8 @@ from fastdg.config.loading import SHIPPED
 log = logging.getLogger(__name__)
 
 SWEEPS = SHIPPED / "sweeps"
+SPACES = ("shipped", "none")
+CALL = re.compile(r"([A-Za-z_]\w*)\(")  # how a distribution begins
 
 Grid = dict[str, list[str]]  # each key's values, written as on the command line
 
@@ -33,6 +36,8 @@ class Recipe:
     configs: list[str]
     grid: Grid = field(default_factory=dict)
     arms: list[Arm] = field(default_factory=lambda: [Arm()])
+    trials: int | None = None  # of a random search
+    space: str | None = None  # what it draws besides the distributions in the grids
 
 
 def sweep_names() -> list[str]:
@@ -54,16 +59,25 @@ def load_recipe(source: str) -> Recipe:
     if not (isinstance(tree, dict) and "configs" in tree):
         return Recipe([str(path.absolute())])
     try:
-        if unknown := set(tree) - {"configs", "grid", "arms"}:
+        if unknown := set(tree) - {"configs", "grid", "arms", "trials", "space"}:
             raise ValueError(f"it has the unknown entry '{unknown.pop()}'")
         beside = [path.parent / name for name in _texts(tree["configs"])]
         configs = [str(file.absolute()) if file.is_file() else file.name for file in beside]
-        return Recipe(configs, _grid(tree.get("grid") or {}), [_arm(**arm) for arm in tree.get("arms") or [{}]])
+        arms = [_arm(**arm) for arm in tree.get("arms") or [{}]]
+        return Recipe(configs, _grid(tree.get("grid") or {}), arms, *_search(tree.get("trials"), tree.get("space")))
     except (TypeError, ValueError, AttributeError) as error:
         raise UserError(
             f"{path} is not a sweep file ({first_line(error)}). One has `configs`, a `grid` of keys, and `arms`, "
-            "each with a `name` and a `grid`."
+            "each with a `name` and a `grid`. A random search also has `trials`."
         ) from None
+
+
+def _search(trials: Any, space: Any) -> tuple[int | None, str | None]:
+    if trials is not None and not re.fullmatch(r"[1-9][0-9]{0,8}", str(trials)):
+        raise ValueError(f"`trials` must be a whole number from 1 up, not '{trials}'")
+    if space not in (None, *SPACES):
+        raise ValueError(f"`space` must be {' or '.join(SPACES)}, not '{space}'")
+    return trials and int(trials), space
 
 
 def _arm(name: str | None = None, grid: Any = None, published: Any = None, published_in_domain: Any = None) -> Arm:
@@ -86,18 +100,23 @@ def _texts(values: Any) -> list[str]:
 
 
 def parse_grid(arguments: list[str]) -> Grid:
-    """A comma separates values, unless it is inside brackets or braces."""
     grid: Grid = {}
     for argument in arguments:
         key, equals, text = argument.partition("=")
         if not equals:
             raise UserError(f"'{argument}' is not key=value. Write lists like seed=0,1,2, with no spaces.")
-        grid[key] = [""]
-        depth = 0
-        for letter in text:
-            depth += {"[": 1, "{": 1, "]": -1, "}": -1}.get(letter, 0)
-            if letter == "," and not depth:
-                grid[key].append("")
-            else:
-                grid[key][-1] += letter
+        grid[key] = split_values(text)
     return grid
+
+
+def split_values(text: str) -> list[str]:
+    """A comma separates values, unless it is inside brackets, braces or a distribution's parentheses."""
+    depths = {"[": 1, "{": 1, "]": -1, "}": -1} | ({"(": 1, ")": -1} if CALL.match(text) and ")" in text else {})
+    values, depth = [""], 0
+    for letter in text:
+        depth += depths.get(letter, 0)
+        if letter == "," and not depth:
+            values.append("")
+        else:
+            values[-1] += letter
+    return values

@@ -69,6 +69,8 @@ def find_inputs(config: Config, folder: RunFolder, ranks: Ranks) -> Inputs:
     images = Images(index, config.data)
     caveats = of_data(index, split) + ranks.from_first(lambda: list(of_init(config, split, images)))
     warn_of(caveats)
+    if config.train.record_target and not split.target:
+        log.warning("train.record_target has no effect, since there is no data.target")
     if ranks.first and (saved := folder.checkpoints.newest_values()):
         images.warn_if_unsure(saved)
     return Inputs(config, folder, index, split, images, caveats)
@@ -136,6 +138,13 @@ class Loaders:
 
     def validate(self, thresholds: Sequence[float] | None = None) -> Evaluation:
         return replace(self._cached, thresholds=thresholds)(self._model, self._inputs.split.validation)
+
+    def record_target(self) -> dict[str, Any]:
+        """Leave-one-domain-out selection needs each held-out domain's accuracy at every evaluation."""
+        target = self._inputs.split.target
+        if not (target and self._inputs.config.train.record_target):
+            return {}
+        return {"target_by_domain": self._cached(self._model, target).by_domain}
 
     def calibrate(self) -> Calibration:
         rows = np.concatenate(list(self._inputs.split.validation.values()))

@@ -77,12 +77,12 @@ class Metrics:
         self.lines.append(line)
         return line
 
-    def add_evaluation(self, step: int, scores: Evaluation) -> Line:
+    def add_evaluation(self, step: int, scores: Evaluation, recorded: Line) -> Line:
         if not math.isfinite(scores.loss):
             raise _diverged("validation loss", scores.loss, step)
         line = {"step": step, "val_accuracy": scores.accuracy, "val_loss": scores.loss}
         line |= {f"val_{name}": value for name, value in scores.figures.items()} | {"val_score": scores.score}
-        self.lines.append(line | {"val_by_domain": scores.by_domain})
+        self.lines.append(line | {"val_by_domain": scores.by_domain} | recorded)
         return self.lines[-1]
 
     def state_dict(self) -> dict[str, Any]:

@@ -30,6 +30,7 @@ class Output:
     folder: RunFolder | None
     progress: Progress
     on_line: Sequence[Callable[[Line], None]]
+    for_the_record: Callable[[], Line] = dict  # further fields of an evaluation's line, which training never reads
     _saved_at: float = field(default_factory=time.monotonic)
 
     def add_line(self, line: Line) -> None:

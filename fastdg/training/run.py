@@ -106,16 +106,15 @@ def _train(inputs: Inputs, process: Process, earlier: Result | None) -> Result:
             if trainer.needs_probe:
                 probe(trainer, inputs.index, inputs.split, loaders.pooled_features)
             with process.show_progress(trainer.last_step) as progress:
-                output = Output(
-                    config, inputs.images.digests, inputs.folder if ranks.first else None, progress, on_line
-                )
+                folder = inputs.folder if ranks.first else None
+                output = Output(config, inputs.images.digests, folder, progress, on_line, loaders.record_target)
                 trainer.fit(batches, None if earlier else loaders.validate, output)
             how["images_per_second"] = trainer.metrics.throughput.rate()
             how["averaged_steps"] = select_final_model(trainer, loaders.validate, output, earlier)
             restore_weights(trainer.final_model, trainer.selection.file)
             calibration = calibrate_final_model(inputs, trainer, loaders, output)
             how["temperature"] = calibration and calibration.temperature
-            # The target is decoded for the first time here, with every choice made and the saved model read back.
+            # The target is measured here, with every choice made and the saved model read back.
             on_target = loaders.measure_on_target(calibration.thresholds if calibration else None)
             loaders.skipped.collect()
         except Stopped as stop:

@@ -180,7 +180,7 @@ class Trainer:
             return
         with self.metrics.throughput.paused(), tracked("evaluation"):
             scores = validate()
-            line = self.metrics.add_evaluation(self.step, scores)
+            line = self.metrics.add_evaluation(self.step, scores, output.for_the_record())
             self.evaluated = self.step
             output.add_line(line)
             if self.step == 0:

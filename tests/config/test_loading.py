@@ -135,3 +135,13 @@ def test_another_method_keeps_your_betas_and_drops_its_presets(tmp_path):
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_an_empty_file_gives_the_defaults(tmp_path, caplog, encoding):
     assert from_text(tmp_path, "", "seed=3", encoding=encoding).seed == 3 and not caplog.text
+
+
+def test_an_entry_of_a_mapping_is_a_key_in_a_file_too(tmp_path):
+    (file := tmp_path / "mine.yaml").write_text(
+        "data.rename.Bond: 007\nobjective: {name: 'a.py:A', options.kind: no}\n"
+        "rows: [{when: {objective.options.weight: [1, 2]}, set: {optim.lr: 0.5, objective.options.depth: 3}}]"
+    )
+    plain, chosen = (load_config(file, [f"objective.options.weight={weight}"]) for weight in (3, 2))
+    assert (plain.data.rename, plain.optim.lr, chosen.optim.lr) == ({"Bond": "007"}, 5e-5, 0.5)
+    assert chosen.objective.options == {"kind": "no", "depth": "3", "weight": "2"}

@@ -6,12 +6,18 @@ from xml.etree import ElementTree
 
 import numpy as np
 import pytest
+import torch
 from PIL import Image, ImageOps
 
+import fastdg
 from fastdg.augment import views
 from fastdg.cli import main
+from fastdg.data.split import hold_out
+from fastdg.report.affinity import measure
+from fastdg.report.runs import find_runs
 from fastdg.training import step
-from tests.support.images import picture
+from tests.support.images import as_batch, picture
+from tests.support.reports import DOMAINS
 from tests.support.runs import metrics, train
 
 
@@ -34,12 +40,42 @@ def test_the_page_holds_every_figure_and_says_why_one_is_missing(digits, tmp_pat
         "Solarize (0 to 255)" in drawn["Wider views by operation: teach_dcaug"]
         and "R = " in drawn["Kept and rejected views: teach_dcaug"]
     )
+    assert re.search("in domain.*out of domain", drawn["Affinity against diversity"], re.DOTALL)
     assert "sfa_a: sources, with noise" in drawn["Features with and without SFA&#39;s noise: sfa_a"]
     assert [file.read_bytes()[:5] for file in (tmp_path / "figures").glob("*.pdf")] == [b"%PDF-"] * 9
 
     shutil.rmtree(root)
     assert main(["report", str(tmp_path / "runs"), "--out", str(out)]) == 0
     assert len(figures(out.read_text())) == 6 and out.read_text().count("Not drawn: no data") == 3
+
+
+@pytest.mark.slow
+def test_affinity_is_erms_loss_of_accuracy_on_the_sources_and_on_the_target(digits, tmp_path):
+    """ERM learns upright digits. The other run's view is the mirror image, which Pillow can make too."""
+    keys = "data.target=pen data.image_size=32 augment.jitter=0 augment.gray=0 data.holdout=0.2"
+    erm = train(
+        digits,
+        tmp_path / "erm",
+        f"method=erm {keys} train.steps=120 train.eval_every=120 optim.lr=3e-3 data.batch_per_domain=10",
+    )
+    train(digits, tmp_path / "mirror", f"method=erm {keys} augment.flip=1")
+    train(digits, tmp_path / "reward", f"method=dcaug_domain {keys}")
+    runs = {run.folder.name: run for run in find_runs(tmp_path)}
+    with torch.no_grad():
+        by_part = measure(runs, runs["erm"], 400)
+    model = fastdg.load(tmp_path / "erm")
+
+    def right(files, change):
+        predicted = model(as_batch([change(Image.open(file).convert("RGB")) for file in files])).argmax(dim=1)
+        return 100 * np.mean([model.classes[i] == file.parent.name for i, file in zip(predicted, files, strict=True)])
+
+    for part, domains, side in (("validation", (0, 1, 3), 0), ("target", (2,), 1)):
+        every = {number: sorted(digits.glob(f"{DOMAINS[number]}/*/*")) for number in domains}
+        files = [own[i] for number, own in every.items() for i in hold_out(len(own), 0, number, 0.2)[side]]
+        upright, mirror, _ = by_part[part]
+        expected = right(files, ImageOps.mirror) - right(files, Image.Image.copy)
+        assert expected < -5 and (upright.affinity, mirror.affinity) == pytest.approx((0, expected))
+        assert upright.accuracy == 100 * erm["target_accuracy" if side else "val_accuracy"]
 
 
 @pytest.mark.slow

@@ -5,6 +5,7 @@ import io
 import json
 import re
 import shutil
+import subprocess
 from html.parser import HTMLParser
 
 import pytest
@@ -14,6 +15,7 @@ from fastdg.config import load_config, to_yaml
 from fastdg.data.benchmarks import BENCHMARKS
 from fastdg.results.formats import CHOSEN_HEADER, CONFIG_HEADER, stored_keys
 from fastdg.sweep.manifest import editing_manifest
+from tests.support.reports import lines
 
 
 def put(root, settings, validation, target, config="demo", **more):
@@ -32,24 +34,6 @@ def put(root, settings, validation, target, config="demo", **more):
         json.dumps(result | {"data_fingerprint": "", "synthetic_data": False, "device_name": "CPU"} | more)
     )
     return folder
-
-
-@pytest.fixture
-def report(tmp_path, capsys):
-    def made(*options):
-        assert main(["report", str(tmp_path), *options]) == 0
-        return capsys.readouterr().out
-
-    return made
-
-
-def lines(markdown, table=0):
-    rows = [
-        [cell.strip() for cell in line.split("|")[1:-1]]
-        for line in markdown.split("###")[table + 1].splitlines()
-        if line.startswith("|")
-    ]
-    return {row[0]: row[1:] for row in rows if not row[0].startswith("-")}
 
 
 @pytest.fixture
@@ -87,9 +71,10 @@ def test_means_errors_the_choice_by_validation_and_the_paired_difference(sweep, 
         "dcaug_label, dcaug.lam=0.2",
         "dcaug_label, dcaug.lam=0.8",
     ]
-    assert r"dcaug\_label & 56.0 $\pm$ 2.6 & 71.0 $\pm$ 1.0 & 63.5 $\pm$ 1.5 & +3.0 (+0.5 to +5.5) \\" in report(
-        "--format", "latex"
-    )
+    assert (
+        r"dcaug\_label & \textbf{56.0 $\pm$ 2.6} & \textbf{71.0 $\pm$ 1.0} & \textbf{63.5 $\pm$ 1.5} "
+        r"& +3.0 (+0.5 to +5.5) \\"
+    ) in report("--format", "latex")
     assert "synthetic:digits,out of domain,dcaug_label,average,63.5,1.5,3,0,3.0,0.5,5.5,\n" in report("--format", "csv")
 
 
@@ -214,3 +199,81 @@ def test_names_stay_text(tmp_path, report):
     parser.handle_starttag, parser.handle_data = lambda tag, _: tags.add(tag), texts.add
     parser.feed((tmp_path / "report.html").read_text())
     assert {*names, "<i>&"} < texts and not tags & {"b", "i"} and "img" in tags
+
+
+def test_the_best_of_each_column_is_bold(tmp_path, report):
+    for method, on_x, on_y in (("erm", 50, 70.04), ("coral", 60, 70), ("mmd", 55, 20)):
+        put(tmp_path, f"method={method} data.target=x", 80, on_x)
+        put(tmp_path, f"method={method} data.target=y", 80, on_y)
+    first = report().split("###")[1]
+    assert re.findall(r"\*\*(.*?)\*\*", first) == ["70.0", "60.0", "70.0", "65.0"]
+    latex = report("--format", "latex")
+    assert r"erm & 50.0 & \textbf{70.0} & 60.0 &" in latex and r"mmd & 55.0 & 20.0 & 37.5 & $-$22.5 \\" in latex
+    assert "**" not in report("--format", "csv")
+
+
+def test_each_table_has_a_label_of_its_own(tmp_path, report):
+    for data in ("A b", "a_b", "{%}"):
+        put(tmp_path, [f"data.root=/d/{data}"], 90, 50)
+    labels = re.findall(r"\\label\{(.*)\}", report("--format", "latex"))
+    assert len(set(labels)) == len(labels) == 8 and all(re.fullmatch(r"tab:[a-z0-9-]+", label) for label in labels)
+    assert labels[0] == "tab:all-data-sets-out-of-domain" and "tab:a-b-in-domain-2" in labels
+
+
+@pytest.mark.parametrize(("own", "key"), [("objective.name", "objective.options"), ("hooks.loss", "hooks.options")])
+def test_an_entry_of_a_mapping_is_a_key(tmp_path, report, capsys, own, key):
+    for weight, validation in ((1, 80), (10, 90)):
+        put(tmp_path, f"method=erm {own}=a.py:A {key}.weight={weight} {key}.kind=x", validation, 40 + weight)
+    name = f"erm, {own}=a.py:A"
+    assert (
+        f"{key}.weight is chosen by source validation, for each target and seed. Times chosen: 1 (0), 10 (1)"
+        in report()
+    )
+    by_weight = lines(report("--by", f"{key}.weight"))
+    assert (by_weight[f"{name}, {key}.weight=1"], by_weight[f"{name}, {key}.weight=10"]) == (["41.0"], ["50.0"])
+    assert f"{name}, {key}.kind=x, {key}.weight=10" in lines(report("--by", key))
+    assert main(["report", str(tmp_path), "--by", f"{key}.wieght"]) == 2
+    assert f"Did you mean '{key}.weight'?" in capsys.readouterr().err
+
+
+@pytest.mark.slow
+def test_values_are_written_as_a_user_writes_them(tmp_path, report):
+    put(tmp_path, "method=erm", 80, 50)
+    others = (
+        "data.rename.Hund=dog data.sources=a,b data.image_size=[16,32] data.pixel_range=[0,9] model.pretrained=true"
+    )
+    for layers in ("null", "a,b"):
+        put(tmp_path, f"method=mixstyle train.retrain=true mixstyle.layers={layers} {others}", 80, 50)
+    assert list(lines(report("--by", "data.rename.Hund")))[2] == (
+        "mixstyle, train.retrain=true, model.pretrained=true, data.image_size=16x32, data.sources=a+b, "
+        "data.pixel_range=0.0 to 9.0, data.rename.Hund=dog"
+    )
+    report("--format", "html")
+    page = re.sub(r"<style>.*</style>|<img.*?>", "", (tmp_path / "report.html").read_text(), flags=re.DOTALL)
+    for text in (report(), report("--format", "csv"), page):
+        assert not re.search(r"None|True|False|[\[\]{}]", text)
+
+
+def test_a_row_that_an_earlier_release_named_with_a_capital_is_one_row(tmp_path, report):
+    with editing_manifest(tmp_path) as entries:
+        for target, value in (("x", "True"), ("y", "true")):
+            folder = put(tmp_path, f"method=erm train.retrain=true data.target={target}", 80, 50)
+            entries[folder.name] = {"keys": stored_keys(folder), "rows": [f"erm, train.retrain={value}"]}
+    assert list(lines(report())) == ["method", "erm, train.retrain=true"]
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not shutil.which("pdflatex"), reason="needs pdflatex, with booktabs")
+@pytest.mark.parametrize("packages", ["booktabs", "booktabs,graphicx"])
+def test_the_latex_compiles(sweep, tmp_path, report, packages):
+    caveats = [{"kind": "long", "text": "A warning that is too long for a caption. " * 120}]
+    put(tmp_path, ["data.root=/d/λ_ξ & 5%", "data.target=[x#$]"], 90, 50, caveats=caveats)
+    (tmp_path / "tables.tex").write_text(report("--format", "latex"))
+    (tmp_path / "paper.tex").write_text(
+        rf"\documentclass{{article}}\usepackage{{{packages}}}\begin{{document}}\input{{tables}}\end{{document}}"
+    )
+    command = ["pdflatex", "-halt-on-error", "-interaction=nonstopmode", "paper"]
+    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, errors="replace")
+    assert done.returncode == 0, done.stdout
+    assert r"\newlabel{tab:synthetic-digits-out-of-domain}" in (tmp_path / "paper.aux").read_text()
+    assert packages == "booktabs" or "Overfull" not in done.stdout

@@ -83,9 +83,9 @@ def test_each_combination_of_parts_is_a_row_of_its_own(digits):
     )
     assert [run.rows for run in plan_runs(load_recipe("demo"), grid, None)] == [
         ["erm"],
-        ["erm, train.retrain=True"],
+        ["erm, train.retrain=true"],
         ["erm, objective.name=rsc"],
-        ["erm, objective.name=rsc, train.retrain=True"],
+        ["erm, objective.name=rsc, train.retrain=true"],
     ]
 
 

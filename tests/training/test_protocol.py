@@ -39,6 +39,20 @@ def test_the_target_changes_neither_weights_nor_the_selected_step(digits, tmp_pa
     assert first["target_accuracy"] != second["target_accuracy"]
 
 
+def test_recording_the_target_changes_nothing_else_and_survives_a_resume(digits, tmp_path):
+    settings = "data.target=neon,pen data.image_size=16 model.dropout=0.1"
+    plain = train(digits, tmp_path / "plain", settings)
+    for steps in (3, 6):
+        train(digits, tmp_path / "recorded", f"{settings} train.record_target=true train.steps={steps}")
+    torch.testing.assert_close(
+        *(load_file(tmp_path / name / "model.safetensors") for name in ("plain", "recorded")), atol=0, rtol=0
+    )
+    lines = [line for line in metrics(tmp_path / "recorded") if "val_accuracy" in line]
+    curve = {line["step"]: line.pop("target_by_domain") for line in lines}
+    assert lines == [line for line in metrics(tmp_path / "plain") if "val_accuracy" in line]
+    assert list(curve) == [2, 4, 6] and curve[plain["selected_step"]] == plain["target_by_domain"]
+
+
 def test_the_sources_do_change_the_weights(digits, tmp_path):
     changed = shutil.copytree(digits, tmp_path / "changed")
     for file in changed.glob("pen/*/00[0-4].jpg"):

@@ -1,0 +1,81 @@
+# What `fastdg sweep --trials N` draws. docs/search.md has the same as a table.
+#
+# A run draws only the keys that it uses, so a method's own keys need no `when`. A later entry replaces an earlier
+# one's distribution, and `null` takes a key out. In `when`, a list means any of its values, and data.root is the
+# folder's name. `source` is DomainBed, or fastdg for ranges of our own.
+spaces:
+  - source: DomainBed
+    draw:
+      optim.lr: loguniform(1e-5, 3.16227766017e-4) # 10^-3.5
+      optim.weight_decay: loguniform(1e-6, 1e-2)
+      model.dropout: choice(0, 0.1, 0.5)
+      data.batch_per_domain: loguniform(8, 45.2548339959) # 2^5.5
+      coral.gamma: loguniform(0.1, 10)
+      mmd.gamma: loguniform(0.1, 10)
+      irm.lam: loguniform(0.1, 1e5)
+      irm.anneal: loguniform(1, 9999)
+      groupdro.eta: loguniform(1e-3, 0.1)
+      dann.lam: loguniform(0.01, 100)
+      dann.width: loguniform(64, 1023)
+      dann.depth: choice(3, 4, 5)
+      mixup.alpha: loguniform(0.1, 10)
+      rsc.feature_drop: uniform(0, 0.5)
+      rsc.batch_drop: uniform(0, 0.5)
+      sagnet.lam: loguniform(0.01, 10)
+  - source: DomainBed
+    when: {objective.name: [dann]}
+    draw:
+      optim.beta1: choice(0, 0.5)
+  - source: DomainBed
+    when: {data.root: [domain_net, DomainNet, domainnet]}
+    draw:
+      data.batch_per_domain: loguniform(8, 31)
+  - source: DomainBed # its ranges for the MNIST sets, whose small network has no dropout
+    when: {model.name: digits_cnn}
+    draw:
+      optim.lr: loguniform(3.16227766017e-5, 3.16227766017e-3) # 10^-4.5 to 10^-2.5
+      optim.weight_decay: null
+      model.dropout: null
+      data.batch_per_domain: loguniform(8, 511)
+
+  - source: fastdg
+    draw:
+      dcaug.lam: choice(0.2, 0.5, 0.8) # the DCAug paper's grid
+      sfa.sigma: loguniform(0.1, 10)
+      sfa.gamma: loguniform(0.3, 3)
+      mixstyle.p: uniform(0.25, 1)
+      mixstyle.alpha: loguniform(0.05, 0.5)
+      swad.ratio: uniform(1.1, 1.5)
+      sam.rho: loguniform(0.01, 0.1)
+      sam.alpha: loguniform(1e-4, 1e-2)
+      miro.lam: loguniform(0.01, 1)
+      wise.alpha: uniform(0.2, 0.8)
+  - source: fastdg
+    when: {augment.policy: randaugment}
+    draw:
+      augment.num_ops: choice(1, 2, 3)
+      augment.magnitude: uniform(3, 15)
+  - source: fastdg # DomainBed's rates are for Adam
+    when: {optim.name: sgd}
+    draw:
+      optim.lr: loguniform(1e-4, 3e-2)
+
+# DomainBed seeds each draw with its own name for the key. With that name here, a trial gets DomainBed's very value.
+names_in_domainbed:
+  optim.lr: lr
+  optim.weight_decay: weight_decay
+  optim.beta1: beta1
+  model.dropout: resnet_dropout
+  data.batch_per_domain: batch_size
+  coral.gamma: mmd_gamma
+  mmd.gamma: mmd_gamma
+  irm.lam: irm_lambda
+  irm.anneal: irm_penalty_anneal_iters
+  groupdro.eta: groupdro_eta
+  dann.lam: lambda
+  dann.width: mlp_width
+  dann.depth: mlp_depth
+  mixup.alpha: mixup_alpha
+  rsc.feature_drop: rsc_f_drop_factor
+  rsc.batch_drop: rsc_b_drop_factor
+  sagnet.lam: sag_w_adv

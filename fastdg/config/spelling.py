@@ -1,0 +1,31 @@
+"""A key's value as a user writes it: in a command, and in the name of a row or a folder."""
+
+import json
+import re
+
+
+def as_argument(key: str, value: object) -> str:
+    """What `fastdg train` reads back as that value."""
+    if isinstance(value, list | dict):
+        return f"{key}={json.dumps(value, ensure_ascii=False)}"
+    return f"{key}={spelled(key, value)}"
+
+
+def spelled(key: str, value: object) -> str:
+    if isinstance(value, dict):
+        return " ".join(f"{name}={each}" for name, each in value.items())
+    if isinstance(value, list):
+        return {"data.image_size": "x", "data.pixel_range": " to "}.get(key, "+").join(map(str, value))
+    return json.dumps(value) if value is None or isinstance(value, bool) else str(value)
+
+
+def named(key: str, value: object) -> list[str]:
+    """`key=value`, once for each entry if it is a mapping."""
+    if isinstance(value, dict):
+        return [f"{key}.{name}={each}" for name, each in sorted(value.items())]
+    return [f"{key}={spelled(key, value)}"]
+
+
+def respelled(name: str) -> str:
+    """A stored row's name. Earlier releases wrote a key's true and false with capitals."""
+    return re.sub(r"(, \w+\.\w+=)(True|False)(?=,|$)", lambda found: found[1] + found[2].lower(), name)

@@ -1,0 +1,72 @@
+"""The sentences under a table: how its settings were searched and chosen, and what it lacks."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+
+from fastdg.common.errors import listed
+from fastdg.config.checks import value_of
+from fastdg.config.spelling import spelled
+from fastdg.report.selection import CHOSEN_BY, LEAVE_ONE_OUT, choose
+from fastdg.report.study import RunGroup, Study
+from fastdg.sweep.search import GIVEN, OURS
+
+SHOWN_CHOICES = ("model.name", "model.tune", "train.steps", "probe.images")  # of those that `auto` makes
+
+
+def of_seeds(study: Study) -> str:
+    seeds = {group.name: len(group.seeds) for group in study.groups}
+    common = Counter(seeds.values()).most_common(1)[0][0]
+    others = [f"{name}: {count}" for name, count in seeds.items() if count != common]
+    how = f"Percent: the mean ± its standard error over {common} seeds" if common > 1 else "Percent, from one seed"
+    return f"{how} ({listed(others)})." if others else f"{how}."
+
+
+def of_search(study: Study) -> Iterator[str]:
+    by_count, by_source = defaultdict(list), defaultdict(list)
+    for group in study.groups:
+        if draws := group.draws:
+            by_count[max(draw.trial for draw in draws) + 1].append(group.name)
+            for draw in draws:
+                for key, source in draw.sources.items():
+                    by_source[source].append(f"{key}={draw.ranges[key]}" if source == GIVEN else key)
+    for count, names in by_count.items():
+        rows = "Each row is" if len(names) == len(study.groups) else f"{listed(names, '; ')}: this is"
+        yield f"{rows} a random search, with {count} trials for each target and seed."
+    for source, keys in by_source.items():
+        whose = {GIVEN: "Ranges that the sweep gave", OURS: "Ranges of fastdg's own, and not DomainBed's"}
+        yield f"{whose.get(source, f'Ranges from {source}')}: {', '.join(sorted(set(keys)))}."
+
+
+def of_choices(group: RunGroup, targets: list[str], rule: str) -> Iterator[str]:
+    choices = [choice for target in targets for choice in choose(group, target, rule).values()]
+    for key in group.tuned_keys():
+        picks = Counter(spelled(key, value_of(choice.run.keys, key)) for choice in choices)
+        times = ", ".join(f"{value} ({picks[value]})" for value in group.values_of(key))
+        yield f"{group.name}: {key} is chosen by {CHOSEN_BY[rule]}, for each target and seed. Times chosen: {times}."
+    if chosen := _chosen_by_auto(group):
+        yield f"{group.name}: auto chose {chosen}."
+    if untuned := sum(choice.step == 0 for choice in choices):
+        start = "the probe" if choices[0].run.keys["probe.enabled"] else "that of model.init"
+        yield f"{group.name}: in {untuned} of {len(choices)} runs the model is {start}, with no tuning."
+
+
+def _chosen_by_auto(group: RunGroup) -> str:
+    said = []
+    for key in SHOWN_CHOICES:
+        if values := sorted({run.chosen[key] for run in group.runs if run.chosen.get(key) is not None}):
+            said.append(f"{key}={values[0]}" + (f" to {values[-1]}" if len(values) > 1 else ""))
+    return ", ".join(said)
+
+
+def of_missing(study: Study, targets: list[str], rule: str) -> Iterator[str]:
+    runs = study.runs_and_folds if rule == LEAVE_ONE_OUT else study.runs
+    if missing := [str(run.folder) for run in runs if not run.result]:
+        yield f"{len(missing)} of {len(runs)} runs have not finished, such as {missing[0]}. No mean leaves one out."
+    if rule == LEAVE_ONE_OUT:
+        lacking = [
+            group.name
+            for group in study.groups
+            if any(group.chosen(target).keys() - choose(group, target, rule).keys() for target in targets)
+        ]
+        if lacking:
+            yield f"{listed(lacking, '; ')}: some folds are missing. Run the sweep with --select leave_one_out."
