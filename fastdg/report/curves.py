@@ -43,7 +43,7 @@ def learning(study: Study) -> Iterator[Chart]:
     figure = _by_target(
         study, {group.name: (group, ("val_accuracy",)) for group in study.groups}, "accuracy (%)", scale=100
     )
-    caption = f"{about} The target has no curve: it is measured once, after the choice."
+    caption = f"{about} The target has no curve, since it has no say in the choice."
     yield Chart("Source validation accuracy", caption, figure)
 
 

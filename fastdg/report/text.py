@@ -64,6 +64,7 @@ def latex(tables: list[Table]) -> str:
             r"\centering",
             rf"\caption{{{_in_latex(' '.join([f'{table.title}.', *table.legend]))}}}",
             rf"\label{{tab:{label}{f'-{labels[label]}' if labels[label] > 1 else ''}}}",
+            r"\smallskip",
             r"\providecommand{\resizebox}[3]{#3}",
             r"\resizebox{\ifdim\width>\linewidth\linewidth\else\width\fi}{!}{%",
             rf"\begin{{tabular}}{{l{'r' * (len(cells(table)[0]) - 1)}}}",

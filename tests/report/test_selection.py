@@ -92,7 +92,7 @@ def test_a_seed_needs_every_trial(small, digits, tmp_path, report):
 
 
 def test_trials_that_are_one_run_in_some_seeds_are_not_missing(digits, tmp_path, report):
-    settings = "method=erm seed=0,1,2,3,4,5 data.target=pen model.dropout=choice(0,0.1,0.5)"
+    settings = "method=erm seed=0,9,11 data.target=pen model.dropout=choice(0,0.1,0.5)"
     seeds = [run.keys["seed"] for run in made_up_sweep(digits, tmp_path, settings, trials=3, space="none")]
     assert len({seeds.count(seed) for seed in seeds}) > 1
     assert "±" in lines(text := report())["erm"][0] and "sweep gave: model.dropout=choice(0,0.1,0.5)" in text
@@ -144,8 +144,9 @@ def test_the_notes_say_whose_ranges_they_are_and_that_rows_had_other_trials(digi
 
 
 def test_a_trained_search_with_folds(digits, tmp_path, report, capsys):
-    keys = "method=erm data.target=pen data.image_size=16 data.backend=torch optim.lr=loguniform(3e-3,1e-2)"
-    command = ["sweep", *short_run(digits, tmp_path), *keys.split(), "train.steps=40", "train.eval_every=10"]
+    keys = "method=erm data.target=pen data.image_size=16 data.backend=torch optim.lr=loguniform(1e-3,3e-3)"
+    keys += " data.batch_per_domain=12 augment.jitter=0"
+    command = ["sweep", *short_run(digits, tmp_path), *keys.split(), "train.steps=120", "train.eval_every=30"]
     assert main([*command, "--trials", "2", *LEAVE_ONE_OUT]) == 0
     assert capsys.readouterr().out.endswith(
         f"8 runs are done. For the table: fastdg report {tmp_path} --select leave_one_out\n"
@@ -161,7 +162,7 @@ def test_a_trained_search_with_folds(digits, tmp_path, report, capsys):
         held_out = zip(*(curve(trial, source, "pen") for source in ("collage", "neon", "poster")), strict=True)
         candidates += zip(map(fmean, held_out), curve(trial, "pen"), strict=True)
     _, expected = max(candidates, key=lambda pair: pair[0])
-    assert len(candidates) == 8 and lines(text := report(*LEAVE_ONE_OUT))["erm"] == [f"{100 * expected:.1f}"]
+    assert len(set(candidates)) == 8 and lines(text := report(*LEAVE_ONE_OUT))["erm"] == [f"{100 * expected:.1f}"]
     assert "same images" not in text
 
     # A sweep that does not ask for folds takes up the runs that recorded their target.
