@@ -2,6 +2,8 @@
 
 from collections.abc import Mapping
 
+from fastdg.config.spelling import named
+
 Settings = dict[str, object]
 
 BASELINES = (
@@ -59,5 +61,5 @@ def full_name(keys: Mapping[str, object]) -> str:
     for key in METHOD_PARTS:
         value = keys.get(key, METHOD_PARTS[key])
         if value != preset[key]:
-            parts.append(f"{key}={'+'.join(value) if isinstance(value, list) else value}")
+            parts += named(key, value)
     return ", ".join(parts)
