@@ -23,12 +23,15 @@ AUTOAUGMENT_LEVELS = 10
 
 
 def draw_weak(config: AugmentConfig, count: int, rng: Rng) -> list[Stage]:
-    """Flip, colour jitter in each image's own order, grey. The loader has already cropped."""
+    """Flip, colour jitter in each image's own order, grey, quarter turns. The loader has already cropped."""
     stages = _sometimes("Flip", config.flip, count, rng)
     if config.jitter:
         for column in rng.random((count, len(JITTER))).argsort(axis=1).T.tolist():
             stages.append(Stage(JITTER, [JITTER[i] for i in column], rng.uniform(-config.jitter, config.jitter, count)))
-    return stages + _sometimes("Gray", config.gray, count, rng)
+    stages += _sometimes("Gray", config.gray, count, rng)
+    if config.quarter_turns:
+        stages.append(Stage(("Rotate",), ["Rotate"] * count, 90.0 * rng.integers(4, size=count)))
+    return stages
 
 
 def draw_policy(

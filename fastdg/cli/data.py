@@ -14,6 +14,7 @@ from fastdg.config.checks import build, check_combination
 from fastdg.config.loading import parse_arguments
 from fastdg.config.schema import DataConfig
 from fastdg.data.benchmarks import BENCHMARKS, differences
+from fastdg.data.wilds import TEST, WHERE_TO_GET, WILDS
 
 log = logging.getLogger(__name__)
 
@@ -47,9 +48,14 @@ def run_check(arguments: argparse.Namespace) -> None:
     from fastdg.data.index.building import build_index
     from fastdg.data.inspect.check import after_decoding, check
     from fastdg.data.inspect.sheet import draw_sheet, picture_format, save_picture
+    from fastdg.data.layouts.wilds_release import wilds_in
     from fastdg.data.synthetic import data_root
 
-    config = build(parse_arguments(arguments.settings))
+    settings = parse_arguments(arguments.settings)
+    config = build(settings)
+    is_wilds = wilds_in(user_path(data_root(arguments.root)), config.data)
+    if is_wilds and config.data.target in (None, TEST) and settings.get("data.split", "official") == "official":
+        config = build({"data.split": "official", "data.target": TEST} | settings)  # as its shipped config has them
     check_combination(config)
     if arguments.sheet:
         picture_format(arguments.sheet)  # refuses a wrong name before the slow part
@@ -70,6 +76,8 @@ def run_download(arguments: argparse.Namespace) -> None:
     from fastdg.data.index.building import build_index
 
     names = {name.replace("_", ""): name for name in BENCHMARKS}
+    if wilds := WILDS.get(arguments.name.lower()):
+        raise UserError(f"fastdg does not download WILDS's data. Get {wilds.folder} from {WHERE_TO_GET}.")
     if not (name := names.get(re.sub(r"[-_ ]", "", arguments.name.lower()))):
         raise UserError(f"unknown benchmark '{arguments.name}'. {suggest(arguments.name, BENCHMARKS)}")
     mirror = arguments.mirror

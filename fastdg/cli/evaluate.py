@@ -42,11 +42,17 @@ def run(arguments: argparse.Namespace) -> None:
 
 
 def _lines(found: dict[str, Any]) -> Iterator[str]:
-    from fastdg.report.evaluation_tables import by_class, overall, rejection
+    from fastdg.report.evaluation_tables import by_class, by_domain, by_region, headline, overall, rejection
 
     for name, own in found["sets"].items():
-        yield f"{name}: {own['accuracy']:.1%}"
-        yield from _by_domain_and_class(own)
+        yield headline(found, name)
+        if "wilds" in found:  # its classes are in the table below
+            for table in (by_region(own), by_domain(own)):
+                yield from aligned(table.rows[: MOST_DOMAINS + 1]) if len(table.rows) > 1 else ()
+            if (more := len(own["by_domain"]) - MOST_DOMAINS) > 0:
+                yield f"and {more:,} more domains, which --json lists"
+        else:
+            yield from _by_domain_and_class(own)
         for table in (overall(own), by_class(own), rejection(own)):
             if len(table.rows) > 1:
                 yield from ("", *aligned(table.rows[: MOST_CLASSES + 1]))

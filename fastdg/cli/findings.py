@@ -5,6 +5,7 @@ from typing import Any
 
 from fastdg.common.errors import MOST_NAMED, listed
 from fastdg.common.text import aligned
+from fastdg.data.wilds import SET_TITLES
 
 MOST_COLUMNS = 8  # domains side by side
 MOST_DOMAINS, MOST_CLASSES = 16, 100  # that are shown
@@ -13,6 +14,9 @@ MOST_DOMAINS, MOST_CLASSES = 16, 100  # that are shown
 def describe(found: dict[str, Any], targets: list[str]) -> str:
     total = sum(found["images"].values())
     lines = [f"{found['root']}: {total:,} images of {len(found['classes'])} classes, laid out as {found['layout']}"]
+    if wilds := found.get("wilds"):
+        rows = [[SET_TITLES[name], *(f"{size:,}" for size in own.values())] for name, own in wilds["sets"].items()]
+        lines += ["", *aligned([["WILDS's set", "images", "domains", "classes"], *rows])]
     domains = list(found["domains"])[:MOST_DOMAINS]
     for start in range(0, len(domains), MOST_COLUMNS):
         lines += ["", *_table(found, domains[start : start + MOST_COLUMNS])]

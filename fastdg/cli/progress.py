@@ -9,6 +9,7 @@ from typing import Any
 
 from fastdg.cli.torchrun import is_first_rank
 from fastdg.common.tracking import Advance, Work
+from fastdg.results.formats import POOLED_FIGURES
 
 SECONDS_BETWEEN_LINES = 10
 
@@ -32,9 +33,11 @@ class TrainingProgress:
             return
         step = f"step {line['step']}/{self.steps}"
         if "val_accuracy" in line:
-            # With several labels, accuracy is strict and says little.
-            ranking = line.get("val_mean_average_precision")
-            more = "" if ranking is None else f", mean average precision {ranking:.1%}"
+            # With several labels, accuracy is strict and says little. WILDS has figures of its own.
+            shown = ("mean_average_precision", "worst_region" if "val_worst_region" in line else "present_macro_f1")
+            more = "".join(
+                f", {POOLED_FIGURES[name]} {line[f'val_{name}']:.1%}" for name in shown if f"val_{name}" in line
+            )
             print(f"{step}  source validation {line['val_accuracy']:.1%}{more}", file=sys.stderr)
             return
         wider = f"  wider {line['wider_fraction']:.0%}" if "wider_fraction" in line else ""

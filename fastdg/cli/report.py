@@ -37,6 +37,7 @@ def run(arguments: argparse.Namespace) -> None:
     from fastdg.report.runs import find_runs
     from fastdg.report.study import studies
     from fastdg.report.tables import tables
+    from fastdg.report.wilds import with_wilds_tables
 
     for key in arguments.by:
         types_of(key)
@@ -47,7 +48,7 @@ def run(arguments: argparse.Namespace) -> None:
     adapted = adapted_tables(arguments.folder)
     runs = find_runs(arguments.folder, may_be_none=bool(adapted))
     found = studies(runs, [key for key in arguments.by if key not in ("seed", "data.target")])
-    made = [*tables(found, arguments.oracle), *adapted]
+    made = [*with_wilds_tables(found, lambda some: tables(some, arguments.oracle), arguments.oracle), *adapted]
     if missing := sum(not run.result for study in found for run in study.runs):
         log.warning("%d of the runs have not finished, and their cells are marked", missing)
     for study in found:

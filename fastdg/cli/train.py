@@ -11,9 +11,11 @@ from fastdg.common.errors import listed
 from fastdg.config import load_config
 from fastdg.config.loading import shipped_names
 from fastdg.config.presets import PRESETS
+from fastdg.data.wilds import ACCURACY, SET_TITLES, WILDS
 
 NO_FORECAST = "Source validation is no forecast: a new domain may do far worse. `fastdg forecast` shows what to expect."
 SHORT_NAMES = {"balanced_accuracy": "balanced accuracy", "macro_f1": "macro F1", "mean_average_precision": "mAP"}
+SHORT_NAMES |= {"present_macro_f1": "macro F1", "worst_region": "worst region"}
 
 
 def register(add_parser: Callable[..., argparse.ArgumentParser]) -> None:
@@ -67,20 +69,32 @@ def summary(result: dict[str, Any], folder: str, is_forecast: bool = False) -> s
     step = f"the mean of {span[0]} to {span[1]}" if span else str(result["selected_step"] or start)
     selected_by = result.get("selected_by", "accuracy")
     shown = "mean_average_precision" if result.get("multilabel") and selected_by not in SHORT_NAMES else selected_by
+    of_probe = {"the probe's": None if probe is None or not result["selected_step"] else f"{probe:.1%}"}
+    figures = {
+        "source validation": f"{validation}, before retraining" if result.get("retrained") else validation,
+        **of_probe,
+        "target accuracy": target,
+        SHORT_NAMES.get(shown, ""): _pooled(result, shown),
+    }
     rows = {
         "method": f"{method}, seed {result['seed']}" + (", on synthetic data" if result["synthetic_data"] else ""),
         "selected step": step if selected_by == "accuracy" or span else f"{step}, by {selected_by}",
-        "source validation": f"{validation}, before retraining" if result.get("retrained") else validation,
-        "the probe's": None if probe is None or not result["selected_step"] else f"{probe:.1%}",
-        "target accuracy": target,
-        SHORT_NAMES.get(shown, ""): _pooled(result, shown),
+        **(_wilds_sets(result["wilds"]) | of_probe if "wilds" in result else figures),
         "speed": f"{result['images_per_second']:,.1f} images/s ({how})" if result["images_per_second"] else how,
         "skipped files": f"{skipped:,}, named in skipped.jsonl" if skipped else None,
         "saved in": folder,
-        "note": None if is_forecast else NO_FORECAST,
+        "note": None if is_forecast or "wilds" in result else NO_FORECAST,
     }
     caveats = [("caveat", caveat.text) for caveat in of_result(result)]
     return "\n".join(f"{name:<19}{value}" for name, value in (*rows.items(), *caveats) if value)
+
+
+def _wilds_sets(wilds: dict[str, Any]) -> dict[str, str | None]:
+    metrics = dict([WILDS[wilds["name"]].metric, ACCURACY])
+    return {
+        SET_TITLES[name]: ", ".join(f"{title} {own[metric]:.1%}" for metric, title in metrics.items())
+        for name, own in wilds["sets"].items()
+    }
 
 
 def _pooled(result: dict[str, Any], figure: str) -> str:

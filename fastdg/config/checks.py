@@ -15,7 +15,8 @@ from omegaconf.errors import OmegaConfBaseException
 from fastdg.common.errors import UserError, suggest
 from fastdg.config.names import NULL, checked_names
 from fastdg.config.presets import BASELINES, Settings
-from fastdg.config.schema import Config, DataConfig, Size
+from fastdg.config.sampling import check_sampling
+from fastdg.config.schema import Config, DataConfig, Size, as_shape
 from fastdg.config.sizing import AUTO, AUTO_KEYS, is_left_to_the_run, with_steps
 from fastdg.config.tuning import parse_tuning
 
@@ -140,6 +141,11 @@ def check_combination(config: Config) -> None:
     _check_data(config.data)
     _check_tuning(config)
     _check_labels(config)
+    check_sampling(config)
+    if augment.quarter_turns and len(set(as_shape(config.data.image_size))) > 1:
+        raise UserError(
+            "augment.quarter_turns needs a square data.image_size. Make it square, or set that key to false."
+        )
     if config.dcaug.reward != "none" and augment.policy == "none":
         raise UserError(
             f"dcaug.reward={config.dcaug.reward} chooses between two views, but augment.policy=none makes only one. "
@@ -178,7 +184,7 @@ def _check_labels(config: Config) -> None:
         "SFA's ξ": config.sfa.enabled and config.sfa.adaptive,
         "RSC": config.objective.name == "rsc",
         "SagNet": config.objective.name == "sagnet",
-        "train.select_by=balanced_accuracy": select_by == "balanced_accuracy",
+        f"train.select_by={select_by}": select_by in ("balanced_accuracy", "present_macro_f1", "worst_region"),
     }
     cures = {"SFA's ξ": "Set sfa.adaptive=false", "RSC": "Choose another method", "SagNet": "Choose another method"}
     if name := next((name for name, is_used in needs_one_class.items() if is_used), None):

@@ -10,6 +10,9 @@ from fastdg.config.tuning import Tuning, parse_tuning
 
 Size = int | list[int]  # a square's side, or [height, width]
 
+LAYOUTS = ("domainbed", "dassl", "lists", "table", "parquet", "webdataset", "single")  # for any data
+CRITERIA = ("accuracy", "balanced_accuracy", "macro_f1", "worst_domain", "loss", "mean_average_precision")
+
 
 def as_shape(size: Size) -> tuple[int, int]:
     return (size, size) if isinstance(size, int) else (size[0], size[1])
@@ -18,7 +21,7 @@ def as_shape(size: Size) -> tuple[int, int]:
 @dataclass
 class DataConfig:
     root: str | None = None
-    layout: str = one_of("auto", "domainbed", "dassl", "lists", "table", "parquet", "webdataset", "single")
+    layout: str = one_of("auto", *LAYOUTS, "camelyon17", "iwildcam", "fmow", "rxrx1")
     columns: dict[str, str] | None = None
     parts: dict[str, str] | None = None
     legend: str | None = None
@@ -45,6 +48,16 @@ class DataConfig:
     multilabel: bool = False
     separator: str | None = None
     added: list[str] | None = None
+    sampling: str = one_of("domains", "images")
+    domains_per_step: int | None = at_least(1, default=None)
+
+    @property
+    def takes_every_source(self) -> bool:
+        return self.sampling == "domains" and self.domains_per_step is None
+
+    def domains_in_step(self, sources: int) -> int:
+        """How many times a step takes `batch_per_domain` images. With `images`, all the sources count as one."""
+        return 1 if self.sampling == "images" else self.domains_per_step or sources
 
     @property
     def pixels_per_image(self) -> int:
@@ -66,6 +79,7 @@ class AugmentConfig:
     space: str = one_of("wider", "wide", "default")
     num_ops: int = between(1, 16, default=1)
     magnitude: int = between(0, 30, default=9)
+    quarter_turns: bool = False
 
 
 @dataclass
@@ -77,6 +91,7 @@ class ModelConfig:
     feature_scale: float | None = positive(None)
     tune: str = "all"
     init: str | None = None
+    standardize: bool = False
 
     @property
     def tuning(self) -> Tuning:
@@ -116,9 +131,7 @@ class TrainConfig:
     wandb: bool = False
     minutes: float | None = between(0.1, 10**6, default=None)
     share_frozen: bool = True
-    select_by: str = one_of(
-        "accuracy", "balanced_accuracy", "macro_f1", "worst_domain", "loss", "mean_average_precision"
-    )
+    select_by: str = one_of(*CRITERIA, "present_macro_f1", "worst_region")
     full_weight_at: int = at_least(1, default=1)
 
 
@@ -131,9 +144,11 @@ class OptimConfig:
     momentum: float = below_one(0.9)
     beta1: float = below_one(0.9)
     beta2: float = below_one(0.999)
-    schedule: str = one_of("constant", "cosine")
+    schedule: str = one_of("constant", "cosine", "step")
     warmup: int = at_least(0, default=0)
     layer_decay: float = bounded(1.0, "above 0 and at most 1", lambda value: 0 < value <= 1)
+    step_size: int = at_least(1, default=1000)
+    step_factor: float = bounded(0.1, "above 0 and at most 1", lambda value: 0 < value <= 1)
 
 
 @dataclass
@@ -266,7 +281,7 @@ class Config:
     @property
     def tied_to_length(self) -> str | None:
         """The setting, if any, by which a longer run is not this one continued."""
-        if self.optim.schedule != "constant":
+        if self.optim.schedule == "cosine":
             return f"optim.schedule={self.optim.schedule}"
         return "train.retrain=true" if self.train.retrain else None
 
@@ -286,6 +301,8 @@ class Config:
         has_dcaug = self.dcaug.reward != "none"
         has = {
             "data.added": bool(self.data.added),
+            "optim.step_size": self.optim.schedule == "step",
+            "optim.step_factor": self.optim.schedule == "step",
             "dcaug": has_dcaug,
             "teacher": has_dcaug or self.teacher.final or bool(self.hooks.loss),
             "sfa": self.sfa.enabled,

@@ -46,7 +46,7 @@ def with_steps(config: Config, steps: int) -> Config:
 
 def steps_for(config: Config, images: list[int]) -> int:
     """`images` holds the number of training images in each source domain."""
-    steps = PASSES * sum(images) / (len(images) * config.data.batch_per_domain)
+    steps = PASSES * sum(images) / (config.data.domains_in_step(len(images)) * config.data.batch_per_domain)
     return min(max(100 * math.ceil(steps / 100), FEWEST_STEPS), MOST_STEPS)
 
 

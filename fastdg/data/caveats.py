@@ -13,6 +13,8 @@ from fastdg.data.benchmarks import recognise
 from fastdg.data.images import Unreadable, value_span
 from fastdg.data.index import NO_GROUP, Index, Ints, Skipped
 from fastdg.data.split import Split
+from fastdg.data.wilds import WILDS
+from fastdg.data.wilds_split import rows_by_set
 
 log = logging.getLogger(__name__)
 
@@ -38,11 +40,13 @@ def of_data(index: Index, split: Split) -> list[Caveat]:
         *_of_leaks(index, split, sources, measured),
         *_of_the_split(index, split, train, validation),
         *_of_pixels(index, split),
+        *_of_wilds(index, split),
     ]
 
 
-def of_skipped(skipped: Sequence[Skipped], split: Split) -> list[Caveat]:
-    if count := sum(file.domain in split.target for file in skipped):
+def of_skipped(index: Index, skipped: Sequence[Skipped], split: Split) -> list[Caveat]:
+    targets = _target_domains(index, split)
+    if count := sum(file.domain in targets for file in skipped):
         files = f"{count:,} of the target's files"
         return [Caveat("target_skipped", f"{files} could not be read, and its accuracy leaves them out.")]
     return []
@@ -80,7 +84,9 @@ def _of_labels(index: Index, rows: Ints) -> Iterator[Caveat]:
 def _of_leaks(index: Index, split: Split, sources: Ints, measured: Ints) -> Iterator[Caveat]:
     if not (len(measured) and len(sources)):
         return
-    target = np.flatnonzero(np.isin(index.domain, [index.domains.index(name) for name in split.target]))
+    target = measured
+    if not split.wilds:  # a target may have images that are not measured
+        target = np.flatnonzero(np.isin(index.domain, [index.domains.index(name) for name in split.target]))
     if len(leaked := _copies(index, target, sources)):
         counted = f"{np.isin(leaked, measured).sum():,} of the {len(measured):,} that are measured"
         text = f"{len(leaked):,} of the target's files are also in a source, such as {index.files[leaked[0]]}."
@@ -99,7 +105,10 @@ def _of_the_split(index: Index, split: Split, train: Ints, validation: Ints) -> 
         yield Caveat("copies_in_validation", f"{text} {KEEP_TOGETHER}.")
     if count := len(_in_the_same_groups(index, validation, train)):
         yield Caveat("group_in_validation", f"{count:,} {of_all} are of a group that is trained on. {KEEP_TOGETHER}.")
-    for side, rows in (("validation", validation), ("training", train)):
+    sides = {"validation": validation, "training": train}
+    if split.wilds:  # iWildCam's validation set is published without many of the species
+        del sides["validation"]
+    for side, rows in sides.items():
         sizes = split.class_sizes(rows)
         if lacking := [name for name, size in zip(split.classes, sizes, strict=True) if not size]:
             yield Caveat(f"class_without_{side}", f"These classes have no {side} image: {listed(lacking)}.")
@@ -113,12 +122,27 @@ def _of_pixels(index: Index, split: Split) -> Iterator[Caveat]:
     for number in np.unique(index.domain[deep])[:SAMPLED_DOMAINS]:
         name, (least, most, levels) = index.domains[number], _span(index, deep[index.domain[deep] == number])
         if 0 < levels < FEW_LEVELS:
-            is_secret = bool(split.train) and name in split.target  # a target's values must not guide a setting
+            is_secret = bool(split.train) and name in _target_domains(index, split)  # its values must guide nothing
             narrow.append(name if is_secret else f"{name} (from {least:g} to {most:g})")
             most_levels = max(most_levels, levels)
     if narrow:
         text = f"The 16-bit or deeper images of {listed(narrow)} keep only {most_levels} of 256 levels."
         yield Caveat("narrow_range", f"{text} Set data.pixel_range to the values of black and white, as in [0,4095].")
+
+
+def _of_wilds(index: Index, split: Split) -> Iterator[Caveat]:
+    if not split.wilds:
+        return
+    data = WILDS[index.layout]
+    if unlike := data.differences({name: len(rows) for name, rows in rows_by_set(index).items()}):
+        text = f"This is not {data.title} as published, so its figures do not compare with WILDS's"
+        yield Caveat("unlike_wilds", f"{text}: {'; '.join(unlike)}.")
+
+
+def _target_domains(index: Index, split: Split) -> set[str]:
+    if split.wilds:
+        return {index.domains[number] for number in np.unique(index.domain[_joined(split.target)])}
+    return set(split.target)
 
 
 def _span(index: Index, rows: Ints) -> tuple[float, float, int]:

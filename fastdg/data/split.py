@@ -3,7 +3,7 @@
 import hashlib
 import logging
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -14,6 +14,8 @@ from fastdg.config.schema import DataConfig
 from fastdg.data.index import Index, Ints
 from fastdg.data.layouts.parts import SplitPart
 from fastdg.data.stratified import hold_out_in_turn
+from fastdg.data.wilds import TEST, TRAIN, VAL, WILDS
+from fastdg.data.wilds_split import wilds_sets
 
 log = logging.getLogger(__name__)
 
@@ -31,6 +33,8 @@ class Split:
     target: dict[str, Ints]  # empty when no domain is left out
     official: list[str]  # the domains that are split by their own parts
     members: NDArray[np.bool_] | None = None  # with several labels, the classes in each combination
+    # With WILDS's split, the sets that are measured. `validation` and `target` then each hold one of them, as a whole.
+    wilds: dict[str, Ints] = field(default_factory=dict)
 
     @staticmethod
     def of_every_image(index: Index, classes: list[str], numbers: Mapping[str, int]) -> "Split":
@@ -70,6 +74,25 @@ def source_domains(index: Index, config: DataConfig) -> list[str]:
 
 
 def split_index(index: Index, config: DataConfig, seed: int) -> Split:
+    split = _split(index, config, seed)
+    if (config.domains_per_step or 0) > len(split.train):
+        raise UserError(
+            f"data.domains_per_step={config.domains_per_step} is more than the {len(split.train)} source domains. "
+            "Lower it, or set it to null for all of them."
+        )
+    return split
+
+
+def _split(index: Index, config: DataConfig, seed: int) -> Split:
+    if config.added and config.split != "stratified":
+        raise UserError(f"data.added needs data.split=stratified, and the split is {config.split}.")
+    if index.layout in WILDS and config.split == "official":
+        return _as_wilds_has_it(index, config)
+    if index.layout in WILDS and TEST in config.targets:
+        raise UserError(
+            f"data.target={TEST} is a set of WILDS's own split, and data.split is {config.split}. "
+            f"Set data.split=official, or make a domain the target, such as {index.domains[0]}."
+        )
     sources = source_domains(index, config)
     if not sources:
         raise UserError(f"with {listed(config.targets)} left out, no domain is left to train on. Set data.target=null.")
@@ -82,8 +105,6 @@ def split_index(index: Index, config: DataConfig, seed: int) -> Split:
     if is_stratified := config.split == "stratified":
         in_sources = np.flatnonzero(np.isin(index.domain, [index.domains.index(name) for name in sources]))
         is_held[in_sources] = hold_out_in_turn(index, in_sources, config.holdout, seed, config.added or ())
-    elif config.added:
-        raise UserError(f"data.added needs data.split=stratified, and the split is {config.split}.")
     for number, name in enumerate(index.domains):
         rows = np.flatnonzero(index.domain == number)
         own = _own_split(index.part[rows], name in config.targets) if config.split == "official" else None
@@ -99,7 +120,20 @@ def split_index(index: Index, config: DataConfig, seed: int) -> Split:
             train[name], validation[name] = rows[rest], rows[held]
         elif name in (*sources, *config.targets):
             raise _too_small(name, len(rows), config)
+    return _with_classes(index, train, validation, test, official)
 
+
+def _as_wilds_has_it(index: Index, config: DataConfig) -> Split:
+    sets = wilds_sets(index, config)
+    rows = sets.pop(TRAIN)
+    train = {index.domains[number]: rows[index.domain[rows] == number] for number in np.unique(index.domain[rows])}
+    target = {name: sets[name] for name in config.targets}
+    return replace(_with_classes(index, train, {VAL: sets[VAL]}, target, index.domains), wilds=sets)
+
+
+def _with_classes(
+    index: Index, train: dict[str, Ints], validation: dict[str, Ints], test: dict[str, Ints], official: list[str]
+) -> Split:
     # The sources alone decide the classes: one that only the target has would change the model's shape.
     in_sources = np.concatenate([*train.values(), *validation.values()])
     if len(known := np.unique(index.label[in_sources])) < 2:
@@ -155,6 +189,11 @@ def _own_split(parts: Ints, is_target: bool) -> tuple[Ints, Ints] | None:
 
 def say_which(split: Split) -> None:
     """Logs which domains use their official split."""
+    if split.wilds:
+        log.info(
+            "split as in WILDS. The step is selected on its OOD validation set, which stands for source validation"
+        )
+        return
     if split.official:
         log.info("split by the data's own parts: %s", listed(split.official))
     if others := [name for name in (*split.train, *split.target) if name not in split.official]:

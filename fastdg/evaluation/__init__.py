@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from statistics import fmean
+from typing import Any
 
 import numpy as np
 import torch
@@ -15,8 +16,10 @@ from fastdg.data.index import Index, Ints
 from fastdg.data.loading.loader import Source
 from fastdg.data.loading.requests import evaluation_requests
 from fastdg.data.split import UNSEEN, Split
+from fastdg.data.wilds import WILDS
 from fastdg.evaluation.criterion import Criterion
 from fastdg.evaluation.metrics import Answers, pooled_figures
+from fastdg.evaluation.wilds import breakdown, domains_of, wilds_figures
 from fastdg.runtime.device import Runtime
 from fastdg.runtime.transfer import upload
 
@@ -30,6 +33,7 @@ class Evaluation:
     by_class: dict[str, dict[str, float]]  # by domain first
     figures: dict[str, float]  # those of all the images together, by their names in train.select_by
     score: float  # what selects a step. Higher is better
+    breakdown: dict[str, Any] = field(default_factory=dict)  # of a set of WILDS's split, by its domains and regions
 
     @property
     def accuracy(self) -> float:
@@ -93,9 +97,19 @@ class Evaluator:
         by_domain = {name: float(own.right.mean()) for name, own in domains.items()}
         weights = self.criterion.weights([len(own) for own in domains.values()])
         loss = fmean([float(own.loss.mean()) for own in domains.values()], weights)
-        figures = pooled_figures(answers)
-        score = self.criterion.score(list(by_domain.values()), weights, loss, figures)
-        return Evaluation(by_domain, loss, {name: self._recalls(own) for name, own in domains.items()}, figures, score)
+        figures, accuracies = self.figures(answers), list(by_domain.values())
+        parts = breakdown(answers, self.index) if self.split.wilds else {}
+        if parts and self.criterion.select_by == "worst_domain":
+            accuracies = list(parts["by_domain"].values())
+            weights = self.criterion.weights(np.unique(domains_of(answers, self.index), return_counts=True)[1].tolist())
+        score = self.criterion.score(accuracies, weights, loss, figures)
+        by_class = {name: self._recalls(own) for name, own in domains.items()}
+        return Evaluation(by_domain, loss, by_class, figures, score, parts)
+
+    def figures(self, answers: Answers) -> dict[str, float]:
+        """Those of all the images together."""
+        has_wilds_figures = self.index.layout in WILDS or self.criterion.select_by == "present_macro_f1"
+        return pooled_figures(answers) | (wilds_figures(answers, self.index) if has_wilds_figures else {})
 
     @torch.no_grad()
     def for_each(self, rows: Ints, measure: Callable[[Tensor, Ints], Tensor], width: int) -> Tensor:

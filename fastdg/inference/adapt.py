@@ -23,6 +23,7 @@ from fastdg.config.schema import TrainConfig
 from fastdg.config.sizing import AUTO
 from fastdg.data.index.files import BLOCK, Files
 from fastdg.data.layouts.walk import image_paths
+from fastdg.data.wilds import TEST
 from fastdg.inference.labelled import evaluator, labelled_data
 from fastdg.inference.reading import image_batches
 from fastdg.methods.adaptation.adabn import adabn
@@ -173,14 +174,15 @@ def _on_target(run: Path, out: Path, runtime: Runtime) -> dict[str, Any] | None:
             return None
         keys: Settings = {"train.device": runtime.device.type, "train.precision": runtime.precision}
         model, runtime, config, index, split, sets = labelled_data(out, keys, "evaluate")
+        target = sets[TEST if split.wilds else "target"]
         with evaluator(config, index, split, runtime, model) as (measure, _):
-            found = measure(for_inference(model, runtime, measure.batch_size), sets["target"])
+            found = measure(for_inference(model, runtime, measure.batch_size), target)
         # With several labels, accuracy depends on thresholds, which only the original has.
         figure = "mean_average_precision" if model.multilabel else "accuracy"
         before, after = result[f"target_{figure}"], found.figures.get(figure, found.accuracy)
         folder = model_path(run).parent
         trained_with = (stored_keys(folder) or {}) | dict.fromkeys(chosen_keys(folder), AUTO)
         about = {"data": index.root.name, "method": result["method"], "seed": result["seed"], "keys": trained_with}
-        return about | {"target": " + ".join(sets["target"]), "figure": figure, "before": before, "after": after}
+        return about | {"target": " + ".join(target), "figure": figure, "before": before, "after": after}
     log.info("the run's result or its data is not at hand, so the new model is not measured")
     return None

@@ -80,6 +80,7 @@ def _facts(run: Path) -> dict[str, object]:
     return {
         "model.name": model.config.name,
         "model.feature_scale": model.config.feature_scale,
+        "model.standardize": model.config.standardize,
         "data.fit": model.fit,
         "data.multilabel": model.multilabel,
         **{key: origin["keys"].get(key) for key in SAME_KEYS},

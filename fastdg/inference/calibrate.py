@@ -9,6 +9,7 @@ import numpy as np
 from fastdg.common.errors import UserError, listed
 from fastdg.config.presets import Settings
 from fastdg.data.split import UNSEEN
+from fastdg.data.wilds import VAL
 from fastdg.evaluation.calibration import SOURCE_VALIDATION, Calibration, calibrate
 from fastdg.inference.labelled import ALL_IMAGES, evaluator, labelled_data
 from fastdg.models.inference import for_inference
@@ -23,16 +24,16 @@ FEWEST_IMAGES = 10
 def calibrate_run(run: Path, out: Path, given: Settings) -> Calibration:
     refuse_taken(out)
     model, runtime, config, index, split, sets = labelled_data(run, given, "calibrate")
-    if not (parts := sets.get(SOURCE_VALIDATION) or sets.get(ALL_IMAGES)):
+    if not (parts := sets.get(SOURCE_VALIDATION) or sets.get(VAL) or sets.get(ALL_IMAGES)):
         raise UserError(f"{run} was trained on its validation images. Name other labelled ones with data.root=ROOT.")
     rows = np.concatenate([*parts.values()])
     known = rows[split.label[rows] != UNSEEN]
     if ALL_IMAGES in sets and len(known) < FEWEST_IMAGES:
         raise UserError(f"calibrating needs {FEWEST_IMAGES} images of the model's classes, and has {len(known)}.")
     origin = carried_origin(run)
-    if SOURCE_VALIDATION in sets and "adapted" in origin:
+    if ALL_IMAGES not in sets and "adapted" in origin:
         log.warning("an adapted model no longer suits its sources. Better name labelled images of its new domain")
-    fitted_on = SOURCE_VALIDATION if SOURCE_VALIDATION in sets else f"the images of {index.root}"
+    fitted_on = SOURCE_VALIDATION if ALL_IMAGES not in sets else f"the images of {index.root}"
     with evaluator(config, index, split, runtime, model) as (measure, _):
         network = for_inference(model, runtime, measure.batch_size)
         calibration = calibrate(measure, network.features, model.head, rows, fitted_on)

@@ -13,6 +13,7 @@ from fastdg.common.tracking import Advance, tracked
 from fastdg.config.presets import Settings
 from fastdg.data import caveats
 from fastdg.data.caveats import Caveat
+from fastdg.data.wilds import WILDS
 from fastdg.evaluation.calibration import SOURCE_VALIDATION, Calibration
 from fastdg.evaluation.novelty import Novelty
 from fastdg.inference.figures import EXTRAS, figures_of
@@ -36,7 +37,7 @@ def evaluate(run: Path, given: Settings) -> dict[str, Any]:
             described = partial(_with_confidence, model, network, novelty, advance)
             for name, parts in sets.items():
                 figures[name] = figures_of(measure.answers(described, parts, EXTRAS), measure, calibration)
-    found = caveats.of_data(index, split) + caveats.of_skipped(loader.bad.skipped, split)
+    found = caveats.of_data(index, split) + caveats.of_skipped(index, loader.bad.skipped, split)
     if not model.multilabel:
         found += of_model(model.classes, {name: own["by_class"] for name, own in figures.items()})
     origin = stored_origin(run)
@@ -53,6 +54,7 @@ def evaluate(run: Path, given: Settings) -> dict[str, Any]:
         "pixels": config.data.pixels,
         "pixel_range": config.data.pixel_range,
         "sets": figures,
+        **({"wilds": WILDS[index.layout].described()} if split.wilds else {}),
         "skipped_files": len(index.skipped) + len(loader.bad.reasons),
         "caveats": caveats.as_json(found),
     }

@@ -15,7 +15,6 @@ from fastdg.evaluation.metrics import (
     Reliability,
     average_precisions,
     coverage_curve,
-    pooled_figures,
     reliability,
 )
 
@@ -32,7 +31,7 @@ def figures_of(answers: Answers, evaluator: Evaluator, calibration: Calibration 
 
     def uncertain(some: Answers) -> dict[str, float]:
         errors = {name: _reliability(some, temperature).error for name, temperature in temperatures.items()}
-        return pooled_figures(some) | errors
+        return evaluator.figures(some) | errors
 
     sizes = np.bincount(answers.domain)
     bounds = {
@@ -42,6 +41,7 @@ def figures_of(answers: Answers, evaluator: Evaluator, calibration: Calibration 
     if not answers.multilabel:
         bounds["balanced_accuracy"] = intervals.of_mean_share(counts.right, counts.images)
     found = {"accuracy": summary.accuracy, "by_domain": summary.by_domain, "by_class": summary.by_class}
+    found |= summary.breakdown
     found |= {"images": len(answers), "balanced_accuracy": None, "calibrated_ece": None, **uncertain(answers)}
     found |= {
         "intervals": {name: own.tolist() for name, own in bounds.items()},

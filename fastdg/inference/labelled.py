@@ -20,6 +20,8 @@ from fastdg.data.loading.loader import Loader, choose_backend
 from fastdg.data.spelling import fold
 from fastdg.data.split import Split, fate_of_unseen, split_index
 from fastdg.data.synthetic import data_root
+from fastdg.data.wilds import TEST
+from fastdg.data.wilds_split import wants_wilds_split
 from fastdg.evaluation import Evaluator
 from fastdg.evaluation.calibration import SOURCE_VALIDATION
 from fastdg.inference.predict import serve
@@ -57,13 +59,18 @@ def labelled_data(run: Path, given: Settings, command: str) -> Labelled:
     config = build(stored | given)
     model, runtime = serve(run, config.train)
 
-    same_split = set(given) <= {*HOW_TO_RUN, *HOW_TO_READ}
+    # A run that left WILDS's test set unmeasured has the same split as one that did not.
+    asks_for_test = given.get("data.target") == TEST and config.data.split == "official"
+    harmless = ["data.target"] if asks_for_test and wants_wilds_split(config.data) else []
+    same_split = set(given) <= {*HOW_TO_RUN, *HOW_TO_READ, *harmless}
     index = own_index(run, config, trained_on, "data.root" in given) if same_split else None
     sets: dict[str, Mapping[str, Ints]]
     if index:
         split = split_index(index, config.data, config.seed)
         sets = {SOURCE_VALIDATION: split.validation, "target": split.target}
-        if stored_origin(run).get("retrained"):
+        if split.wilds:
+            sets = {name: {name: rows} for name, rows in split.wilds.items()}
+        elif stored_origin(run).get("retrained"):
             log.info("the model was retrained on its validation images, so they are not measured")
             del sets[SOURCE_VALIDATION]
     else:
@@ -87,7 +94,8 @@ def portable_settings(run: Path) -> tuple[Settings, Stored]:
 def evaluator(
     config: Config, index: Index, split: Split, runtime: Runtime, model: Classifier
 ) -> Iterator[tuple[Evaluator, Loader]]:
-    at_once = 2 * (config.train.micro_batch or config.data.batch_per_domain * max(1, len(split.train)))
+    domains = config.data.domains_in_step(max(1, len(split.train)))
+    at_once = 2 * (config.train.micro_batch or config.data.batch_per_domain * domains)
     with closing(Loader(choose_backend(config.data.backend), index, config.data, at_once, runtime.device)) as loader:
         yield Evaluator(index, split, loader, at_once, runtime, thresholds=model.thresholds), loader
 

@@ -17,18 +17,23 @@ from fastdg.runtime.checks import trial_images
 
 
 class Normalize(nn.Module):
-    """Takes uint8 images, or floats from 0 to 1."""
+    """Takes uint8 images, or floats from 0 to 1. With `per_image`, each channel's own mean and deviation are used."""
 
     mean: Tensor
     std: Tensor
 
-    def __init__(self, mean: tuple[float, ...], std: tuple[float, ...]) -> None:
+    def __init__(self, mean: tuple[float, ...], std: tuple[float, ...], per_image: bool = False) -> None:
         super().__init__()
+        self.per_image = per_image
         self.register_buffer("mean", torch.tensor(mean).view(3, 1, 1), persistent=False)
         self.register_buffer("std", torch.tensor(std).view(3, 1, 1), persistent=False)
 
     def forward(self, images: Tensor) -> Tensor:
-        normalized = ((images if images.is_floating_point() else images / 255) - self.mean) / self.std
+        unit, mean, std = images if images.is_floating_point() else images / 255, self.mean, self.std
+        if self.per_image:
+            variance, mean = torch.var_mean(unit, dim=(2, 3), keepdim=True)
+            std = torch.where(variance > 1e-12, variance, 1).sqrt()  # a flat channel becomes 0
+        normalized = (unit - mean) / std
         return normalized.contiguous(memory_format=torch.channels_last)  # last: three channels do not fill a vector
 
 
@@ -75,7 +80,7 @@ class Classifier(nn.Module):
         backbone = create_backbone(config.name, config.pretrained, image_size, key)
         self.config, self.classes, self.image_size = config, classes, image_size
         self.head_name, self.quarters, self.stages = backbone.head_name, backbone.quarters, backbone.stages
-        self.normalize = Normalize(backbone.mean, backbone.std)
+        self.normalize = Normalize(backbone.mean, backbone.std, config.standardize)
         self.backbone = backbone.network
         try:
             with torch.no_grad():

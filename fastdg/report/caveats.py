@@ -39,6 +39,9 @@ def of_comparison(study: Study) -> list[str]:
         found.append("runs with the same target did not see the same images, so they cannot be compared.")
     targets = [target for target in study.targets if target != NO_TARGET] or study.targets
     for key in ("train.steps", "train.minutes", "data.batch_per_domain"):
+        samplings = {(run.keys["data.sampling"], run.keys["data.domains_per_step"]) for run in study.runs}
+        if key == "data.batch_per_domain" and len(samplings) > 1:  # it then counts other things in different runs
+            continue
         budgets = {
             frozenset(run.keys[key] for run in group.runs if run.target == target)
             for group in study.groups

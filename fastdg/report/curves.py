@@ -8,10 +8,12 @@ from typing import Any
 import numpy as np
 from matplotlib.figure import Figure
 
+from fastdg.data.layouts.listing import ONE_DOMAIN
 from fastdg.report.drawing import Chart, colour, dashes, heat_map, legend, marker, panels, short
 from fastdg.report.runs import NO_TARGET, Run
 from fastdg.report.study import RunGroup, Study
 from fastdg.report.tables import Table
+from fastdg.report.wilds import SetsTable
 
 MOST_CLASSES = 30
 
@@ -32,6 +34,9 @@ def accuracy(table: Table) -> Chart:
     axes.set(ylabel="accuracy (%)", xlim=(-0.5, len(columns) - 0.5))
     axes.grid(axis="y", alpha=0.3)
     legend(figure, [row.name for row in table.rows], dots=True)
+    if isinstance(table, SetsTable):
+        axes.set_ylabel(f"{table.measure} (%)")
+        return Chart("WILDS's sets", "The mean over seeds, and its standard error.", figure)
     caption = "By held-out domain: the mean over seeds, and its standard error."
     return Chart(f"Accuracy {table.measure}", caption, figure)
 
@@ -79,6 +84,8 @@ def wider_views(study: Study) -> Iterator[Chart]:
         if not (runs and runs[0].keys["dcaug.reward"] != "none" and runs[0].result.get("wider_by_operation")):
             continue
         sources = sorted({name for run in runs for name in run.result["sources"]})
+        if not runs[0].config.data.takes_every_source:
+            sources = [ONE_DOMAIN]
         curves = {source: (group, ("wider_by_domain", source)) for source in sources}
         figure = _by_target(study, curves, "wider view kept (%)", scale=100, ylim=(0, 100))
         caption = "How often training took the wider view. A panel is a held-out domain, and a line is a source."

@@ -31,10 +31,10 @@ def render(title: str, found: dict[str, Any], plain: bool, pixel_range: PixelRan
         picture.thumbnail((THUMBNAIL, THUMBNAIL))
         return picture
 
-    makers = tables.overall, tables.by_domain, tables.by_class, tables.confusions, tables.rejection
+    makers = tables.overall, tables.by_region, tables.by_domain, tables.by_class, tables.confusions, tables.rejection
     sections = [
         {
-            "name": name,
+            "name": tables.headline(found, name) if "wilds" in found else name,
             "images": own["images"],
             "tables": [table for make in makers if len((table := make(own)).rows) > 1],
             "charts": list(_charts(own, found)),

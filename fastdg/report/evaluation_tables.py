@@ -2,6 +2,7 @@
 
 from typing import Any, NamedTuple
 
+from fastdg.data.wilds import OTHER_REGION, SET_TITLES, WILDS
 from fastdg.results.formats import POOLED_FIGURES
 
 FIGURES = {"accuracy": "accuracy", **POOLED_FIGURES, "ece": "calibration error"}
@@ -15,12 +16,23 @@ class TextTable(NamedTuple):
     rows: list[list[str]]  # the header first
 
 
+def headline(found: dict[str, Any], name: str) -> str:
+    """`found` is the whole JSON, and `name` that of a set."""
+    own = found["sets"][name]
+    if "wilds" not in found:
+        return f"{name}: {own['accuracy']:.1%}"
+    metric = WILDS[found["wilds"]["name"]].metric
+    return f"{SET_TITLES[name]} ({name}): {metric.title} {own[metric.name]:.1%}"
+
+
 def overall(own: dict[str, Any]) -> TextTable:
     shown = {name: words for name, words in FIGURES.items() if own.get(name) is not None}
     rows = [[words, _percent(own[name], own["intervals"][name])] for name, words in shown.items()]
     if own["unusual"] is not None:
         rows.append(["unusual images, which are 5% as a rule", _percent(own["unusual"])])
     caption = "Accuracy is the mean over the domains. The other figures take all the images together."
+    if own["by_domain"].keys() != own["by_class"].keys():  # a set of WILDS's split, which is measured whole
+        caption = "Each figure takes all the images together."
     if own["balanced_accuracy"] is None:
         caption += " An image counts as right only if all its labels are."
     return TextTable("In all", caption, [["", f"of {own['images']:,} images"], *rows])
@@ -29,6 +41,11 @@ def overall(own: dict[str, Any]) -> TextTable:
 def by_domain(own: dict[str, Any]) -> TextTable:
     rows = [[name, _percent(accuracy)] for name, accuracy in own["by_domain"].items()]
     return TextTable("By domain", "", [["domain", "accuracy"], *rows])
+
+
+def by_region(own: dict[str, Any]) -> TextTable:
+    rows = [[name, _percent(accuracy)] for name, accuracy in own.get("by_region", {}).items()]
+    return TextTable("By region", f"{OTHER_REGION} does not count as the worst.", [["region", "accuracy"], *rows])
 
 
 def by_class(own: dict[str, Any]) -> TextTable:

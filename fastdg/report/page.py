@@ -30,7 +30,7 @@ def _charts_of(study: Study, tables: list[Table], target: str | None, with_model
     if not any(run.result for run in study.runs):
         return
     table = next(table for table in tables if table.data == study.name)
-    if any(score.complete for row in table.rows for score in row.scores):
+    if any(score.complete for row in table.rows for score in row.shown_scores):
         yield curves.accuracy(table)
     yield from curves.learning(study)
     yield from curves.by_class(study)

@@ -87,7 +87,7 @@ class Probe:
         pools = getattr(self.split, part)
         rows = np.random.default_rng(0).permutation(np.concatenate(list(pools.values())))
         rows = rows[self.split.label[rows] >= 0][:count]
-        number_of = {self.index.domains.index(name): number for number, name in enumerate(pools)}
+        number_of = {domain: number for number, own in enumerate(pools.values()) for domain in self.index.domain[own]}
         batches = []
         with closing(Loader("torch", self.index, self.config.data, AT_ONCE, self.device)) as loader:
             loaded = loader.load(evaluation_requests(self.index, rows, AT_ONCE))

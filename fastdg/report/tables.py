@@ -95,6 +95,7 @@ class Table:
     rows: list[TableRow]
     explanations: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
+    last_column: str = field(default="average", kw_only=True)  # what a row's `average` is called
 
     @property
     def notes(self) -> list[str]:

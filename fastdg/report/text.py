@@ -78,7 +78,8 @@ def as_csv(tables: list[Table]) -> str:
                 gain = row.scores[number].minus(row.baseline[number]) if row.baseline else None
                 texts = {"target": target, "caveats": " ".join(row.caveats[number])}
                 writer.writerow(_record(names | texts, row.scores[number], gain))
-            record = _record(names | {"target": "average", "caveats": " ".join(row.all_caveats)}, row.average, row.gain)
+            texts = {"target": table.last_column, "caveats": " ".join(row.all_caveats)}
+            record = _record(names | texts, row.average, row.gain)
             oracle = row.oracle.mean if row.oracle and row.oracle.complete else None
             writer.writerow(record | {"published": _number(row.published), "oracle_chosen_by_target": _number(oracle)})
     return text.getvalue()

@@ -23,6 +23,7 @@ ADAPTATION = "adaptation.json"  # in the folder that `fastdg adapt` writes
 # result.json has these for `val_` and `target_`, as far as they apply.
 POOLED_FIGURES = {"balanced_accuracy": "balanced accuracy", "macro_f1": "macro F1"}
 POOLED_FIGURES["mean_average_precision"] = "mean average precision"
+POOLED_FIGURES |= {"present_macro_f1": "macro F1 of the classes present", "worst_region": "worst-region accuracy"}
 
 
 def check_format(path: Path, found: int, newest_known: int) -> None:

@@ -35,6 +35,7 @@ def classifier_from_run(config: Config, classes: list[str]) -> Classifier:
     needed = {
         "model.name": (earlier.config.name, settings.name),
         "model.feature_scale": (earlier.config.feature_scale, settings.feature_scale),
+        "model.standardize": (str(earlier.config.standardize).lower(), str(settings.standardize).lower()),
     }
     if keys := [f"{key}={'null' if old is None else old}" for key, (old, new) in needed.items() if old != new]:
         raise UserError(f"model.init={settings.init} is another kind of model. To go on from it, set {' '.join(keys)}.")

@@ -30,7 +30,8 @@ from fastdg.results.images import Stored
 from fastdg.results.run_folder import MODEL_FILE, RunFolder
 from fastdg.runtime.precision import DTYPES
 
-FORMAT = 2
+FORMAT = 3
+UNSTANDARDIZED_FORMAT = 2  # of a model without model.standardize, which an earlier fastdg would not apply
 PLAIN_FORMAT = 1  # of a model with one label and a squashed square, which an earlier fastdg uses rightly
 
 
@@ -69,6 +70,8 @@ def serialize_model(
     if pixel_range := training.get("keys", {}).get("data.pixel_range"):
         preprocessing["pixel_range"] = pixel_range
     preprocessing["fit"] = model.fit
+    if model.config.standardize:
+        preprocessing["standardize"] = True
     described = {
         "fastdg_format": format_for(model),
         "step": step,
@@ -85,7 +88,9 @@ def serialize_model(
 
 
 def format_for(model: Classifier) -> int:
-    return PLAIN_FORMAT if frame_of(model).is_squashed_square and not model.multilabel else FORMAT
+    if model.config.standardize:
+        return FORMAT
+    return PLAIN_FORMAT if frame_of(model).is_squashed_square and not model.multilabel else UNSTANDARDIZED_FORMAT
 
 
 def frame_of(model: Classifier) -> Frame:
@@ -126,8 +131,9 @@ def load(run: str | Path, device: str | torch.device = "cpu") -> Classifier:
     metadata = _metadata(path)
     config = ModelConfig(metadata["model"], pretrained=False, feature_scale=json.loads(metadata["feature_scale"]))
     preprocessing = json.loads(metadata["preprocessing"])
+    config.standardize = preprocessing.get("standardize", False)
     model = Classifier(config, json.loads(metadata["classes"]), preprocessing["image_size"])
-    model.normalize = Normalize(preprocessing["mean"], preprocessing["std"])
+    model.normalize = Normalize(preprocessing["mean"], preprocessing["std"], config.standardize)
     model.pixels = preprocessing.get("pixels", "plain")
     model.pixel_range = preprocessing.get("pixel_range")
     model.fit, model.multilabel = preprocessing.get("fit", "squash"), json.loads(metadata.get("multilabel", "false"))

@@ -17,6 +17,8 @@ from fastdg.data.index import Index
 from fastdg.data.index.building import build_index
 from fastdg.data.split import split_index
 from fastdg.data.synthetic import data_root
+from fastdg.data.wilds import TEST
+from fastdg.data.wilds_split import check_wilds_keys, wants_wilds_split
 from fastdg.results.differences import changed_keys
 from fastdg.results.formats import chosen_keys, stored_keys
 from fastdg.results.images import as_the_run_had_it
@@ -70,6 +72,10 @@ def _product(source: str, grid: Grid, known: dict[str, list[str]]) -> Iterator[d
         settings = dict(zip(grid, values, strict=True))
         data = load_quietly(source, _arguments({"data.target": "null"} | settings)).data
         domains = _domains(data, known)
+        if wants_wilds_split(data):  # it has one target, and no domain is left out in turn
+            check_wilds_keys(data)
+            yield {"data.target": TEST} | settings
+            continue
         for name in (*data.targets, *(data.sources or ())):
             # A domain that is named is kept, however small it is.
             if name not in domains and name not in _domains(replace(data, min_domain_size=None), known):

@@ -11,6 +11,7 @@ from fastdg.augment.operations import OPERATIONS
 from fastdg.augment.spaces import Range, search_space
 from fastdg.augment.stages import Stage
 from fastdg.config import Config
+from fastdg.data.layouts.listing import ONE_DOMAIN
 
 BINS = 6  # of equal width, from an operation's lowest magnitude to its highest
 
@@ -19,7 +20,7 @@ class Choices:
     """Views are sorted into bins while the device works, so that it does not stand idle once its choices are read."""
 
     def __init__(self, config: Config, domains: list[str], own_operations: list[str]) -> None:
-        self.domains = domains
+        self.domains = domains if config.data.takes_every_source else [ONE_DOMAIN]  # or a row's place tells no domain
         self._operations = [*OPERATIONS, *own_operations]
         self._numbers = {op: number for number, op in enumerate(self._operations)}
         space = search_space(config.augment.space, config.data.image_size, own_operations)

@@ -26,6 +26,7 @@ from fastdg.data.loading.cache import CachedLoader
 from fastdg.data.loading.loader import Loader, Source
 from fastdg.data.split import Split, split_index
 from fastdg.data.synthetic import data_root
+from fastdg.data.wilds import ID_TEST, ID_VAL
 from fastdg.evaluation import Evaluation, Evaluator, at_one_size
 from fastdg.evaluation.calibration import SOURCE_VALIDATION, Calibration, calibrate
 from fastdg.evaluation.criterion import Criterion
@@ -66,12 +67,22 @@ class Inputs:
 def find_inputs(config: Config, folder: RunFolder, ranks: Ranks) -> Inputs:
     index = ranks.from_first(lambda: _checked_index(config.data, folder))
     config, split = choose(config, index, folder, ranks) if is_left_to_the_run(config) else _sized(config, index)
+    _check_selection(config, index, split)
     images = Images(index, config.data)
     caveats = of_data(index, split) + ranks.from_first(lambda: list(of_init(config, split, images)))
     warn_of(caveats)
     if ranks.first and (saved := folder.checkpoints.newest_values()):
         images.warn_if_unsure(saved)
     return Inputs(config, folder, index, split, images, caveats)
+
+
+def _check_selection(config: Config, index: Index, split: Split) -> None:
+    if config.train.select_by == "worst_region" and index.region is None:
+        raise UserError("train.select_by=worst_region needs FMoW's regions, and this data has none. Try worst_domain.")
+    if config.train.retrain and split.wilds:
+        raise UserError(
+            "train.retrain=true would train on WILDS's OOD validation set, which only selects. Set it to false."
+        )
 
 
 def _sized(config: Config, index: Index) -> tuple[Config, Split]:
@@ -145,6 +156,11 @@ class Loaders:
         target = self._inputs.split.target
         return replace(self._evaluator, thresholds=thresholds)(self._model, target) if target else None
 
+    def measure_in_distribution(self) -> dict[str, Evaluation]:
+        """WILDS's two sets from the training domains, where the run has them. They have no say in anything."""
+        sets = {name: rows for name, rows in self._inputs.split.wilds.items() if name in (ID_VAL, ID_TEST)}
+        return {name: self._evaluator(self._model, {name: rows}) for name, rows in sets.items()}
+
     def pooled_features(self, rows: Ints) -> tuple[Tensor, Tensor]:
         """Whether each image could be read, and its features. Call it only before the backbone has trained."""
         trainer, evaluator = self._trainer, self._evaluator
@@ -168,6 +184,7 @@ class Loaders:
         made_by = [config.model.name, trainer.pretrained, trainer.runtime.precision, trainer.runtime.device_name()]
         made_by += [repr([config.data.image_size, config.data.pixels, config.data.pixel_range]), self._images.name]
         made_by += [] if config.data.fit == "squash" else [config.data.fit]
+        made_by += ["standardized"] if config.model.standardize else []
         made_by += [version(library) for library in ("torch", "timm")]
         width = trainer.final_model.head.in_features
         return StoredFeatures(self._features(network), self._inputs.index, width, made_by)

@@ -40,9 +40,8 @@ class Learner:
         self.task, self.config, self.runtime = task, config, runtime
         self.view_loss = view_loss if task == "label" else None
         self.model = model = _classifier(task, config, split, runtime.ranks)
-        self.setup = setup = Setup(
-            model.head.in_features, len(model.classes), len(split.train), config.data.batch_per_domain
-        )
+        domains = config.data.domains_in_step(len(split.train))
+        self.setup = setup = Setup(model.head.in_features, len(model.classes), domains, config.data.batch_per_domain)
         self.objective = build_objective(config, setup) if task == "label" else Objective(setup)
         runtime.ranks.copy_from_first(self.objective.state_dict().values())
         self.objective.to(runtime.device)

@@ -62,6 +62,8 @@ def rate_factor(config: OptimConfig, step: int, steps: int) -> float:
         return step / config.warmup
     if config.schedule == "cosine":
         return (1 + math.cos(math.pi * (step - 1 - config.warmup) / max(1, steps - config.warmup))) / 2
+    if config.schedule == "step":
+        return config.step_factor ** ((step - 1) // config.step_size)
     return 1.0
 
 

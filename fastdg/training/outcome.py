@@ -9,6 +9,7 @@ from fastdg.common.errors import listed
 from fastdg.data.caveats import as_json, of_skipped
 from fastdg.data.split import Split
 from fastdg.data.synthetic import ROOT_NAME
+from fastdg.data.wilds import TEST, VAL, WILDS
 from fastdg.evaluation import Evaluation
 from fastdg.kernels.dispatch import use_triton
 from fastdg.kernels.resize import check_resize
@@ -100,8 +101,21 @@ def outcome(
         "skipped_files": len(loaders.skipped.lines),
         "images": dict(sorted(loaders.skipped.bad.sizes.items())),
     }
-    caveats = [*inputs.caveats, *of_skipped(loaders.skipped.bad.skipped, split), *of_accuracies(result)]
+    caveats = [*inputs.caveats, *of_skipped(inputs.index, loaders.skipped.bad.skipped, split), *of_accuracies(result)]
     return result | {"caveats": as_json(caveats)}
+
+
+def wilds_outcome(inputs: Inputs, trainer: Trainer, loaders: Loaders, on_target: Evaluation | None) -> dict[str, Any]:
+    """The field `wilds` of result.json, if the run has WILDS's split. The model must have the selected weights."""
+    if not inputs.split.wilds:
+        return {}
+    measured = {VAL: trainer.selection.validation, TEST: on_target, **loaders.measure_in_distribution()}
+    sets = {
+        name: {"accuracy": own.accuracy, **own.figures, **own.breakdown}
+        for name in inputs.split.wilds
+        if (own := measured[name])
+    }
+    return {"wilds": WILDS[inputs.index.layout].described() | {"sets": sets}}
 
 
 def _versions() -> dict[str, str]:

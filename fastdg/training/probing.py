@@ -28,15 +28,16 @@ def probe(trainer: Trainer, index: Index, split: Split, pooled_features: PooledF
     is_read, pooled = pooled_features(rows)
     read = np.flatnonzero(is_read.cpu().numpy())
     rows, pooled = rows[read], pooled[torch.from_numpy(read)]
-    weights = torch.from_numpy(chances(index, rows, trainer.config.data.balance == "classes")).to(pooled)
+    data = trainer.config.data
+    weights = torch.from_numpy(chances(index, rows, data.balance == "classes", data.sampling == "domains")).to(pooled)
     labels = torch.from_numpy(split.labels_of(rows)).to(pooled.device)
     start = head.linear() if trainer.config.model.init else None
     trainer.start_from(*fit_probe(head.prepare(pooled), labels, weights, len(split.classes), config.l2, start))
 
 
-def chances(index: Index, rows: Ints, is_balanced: bool) -> NDArray[np.float64]:
+def chances(index: Index, rows: Ints, is_balanced: bool, by_domain: bool = True) -> NDArray[np.float64]:
     """How likely a step is to draw each image: first its domain, then its class if those are balanced, then itself."""
-    domain, chance = index.domain[rows], np.zeros(len(rows))
+    domain, chance = index.domain[rows] if by_domain else np.zeros(len(rows), int), np.zeros(len(rows))
     for number in (domains := np.unique(domain)):
         own = rows[domain == number]
         classes = index.rarest_class(own) if is_balanced else np.zeros(len(own), int)

@@ -28,7 +28,7 @@ from fastdg.training.callbacks import Callbacks
 from fastdg.training.capture import capture
 from fastdg.training.final_model import select_final_model
 from fastdg.training.inputs import Inputs, Loaders, find_inputs
-from fastdg.training.outcome import describe, outcome
+from fastdg.training.outcome import describe, outcome, wilds_outcome
 from fastdg.training.output import Output, Progress, encode_lines
 from fastdg.training.probing import probe
 from fastdg.training.rehearsal import rehearse
@@ -117,6 +117,7 @@ def _train(inputs: Inputs, process: Process, earlier: Result | None) -> Result:
             how["temperature"] = calibration and calibration.temperature
             # The target is decoded for the first time here, with every choice made and the saved model read back.
             on_target = loaders.measure_on_target(calibration.thresholds if calibration else None)
+            how |= wilds_outcome(inputs, trainer, loaders, on_target)
             loaders.skipped.collect()
         except Stopped as stop:
             loaders.skipped.collect()

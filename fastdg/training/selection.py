@@ -60,5 +60,6 @@ class Selection:
         self.start_score = state.get("start_score", self.probe_accuracy)  # an older run selected by accuracy
         score = state.get("score", fmean(state["by_domain"].values()))
         by_class, figures = state.get("by_class", {}), state.get("figures", {})
-        self.validation = Evaluation(state["by_domain"], state["loss"], by_class, figures, score)
+        breakdown = state.get("breakdown", {})
+        self.validation = Evaluation(state["by_domain"], state["loss"], by_class, figures, score, breakdown)
         self.file = file or serialize_model(self._model.with_state(weights), self.step, self._pixels, self._origin)

@@ -47,7 +47,7 @@ class Trainer:
     def __init__(self, config: Config, split: Split, runtime: Runtime, seen: Mapping[str, Any] | None = None) -> None:
         """`seen` is what the model's file will say of its data."""
         self.config, self.runtime = config, runtime
-        self.shard = runtime.ranks.shard(config.data.batch_per_domain * len(split.train))
+        self.shard = runtime.ranks.shard(config.data.batch_per_domain * config.data.domains_in_step(len(split.train)))
         check_memory(config, self.shard, runtime.device)
         at_once = images_at_once(config, self.shard)
         micro_batches = math.ceil(len(self.shard) / at_once)

@@ -5,6 +5,7 @@ import pytest
 from fastdg.config import load_config
 from fastdg.config.loading import shipped_names
 from fastdg.config.presets import BASELINES, PRESETS
+from tests.support.wilds import VERSIONS
 
 # target: rate, dropout, weight decay, λ for the label reward, λ for the domain reward
 DCAUG = {
@@ -108,7 +109,7 @@ def test_other_papers_methods_have_domainbeds_defaults(name):
 
 
 def test_a_method_sets_its_keys_in_any_config():
-    assert set(shipped_names()) == {*DCAUG, "demo", "auto", "custom", "digits_sfa", "pacs_sfa", "vlcs_sfa"}
+    assert set(shipped_names()) == {*DCAUG, "demo", "auto", "custom", "digits_sfa", "pacs_sfa", "vlcs_sfa", *VERSIONS}
     for number, method in enumerate(PRESETS):
         name = shipped_names()[number % len(shipped_names())]
         config = load_config(name, [f"method={method}"])

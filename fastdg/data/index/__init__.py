@@ -16,6 +16,7 @@ from fastdg.data.index.headers import HEADER, Encoding, Header, Headers
 from fastdg.data.label_sets import members
 
 Ints = NDArray[np.integer[Any]]
+Names = NDArray[np.str_]
 
 NO_GROUP = 0
 
@@ -46,6 +47,7 @@ class Index:
     ignored: int  # this and the next are as in `Listing`
     unread: list[str]
     multilabel: bool = False  # then each of `classes` is a combination, as `label_sets` writes it
+    region: Names | None = None  # [N], in FMoW
 
     @property
     def size(self) -> Ints:
@@ -112,6 +114,8 @@ class Index:
             for column, is_wanted in ((self.part, with_parts), (self.group, with_groups)):
                 if is_wanted and column[rows].any():
                     digest.update(column[rows].tobytes())
+            if self.region is not None:
+                digest.update("\0".join(self.region[rows].tolist()).encode())
             digests[f"{domain}/{name}"] = rows.stop - rows.start, digest.hexdigest()[:16]
         return digests
 
@@ -131,6 +135,7 @@ class Index:
             label=(present.cumsum(dtype=np.int32) - 1)[self.label[kept]],
             part=self.part[kept],
             group=self.group[kept],
+            region=None if self.region is None else self.region[kept],
             headers=self.headers[kept],
             skipped=self.skipped + skipped,
         )
@@ -138,6 +143,8 @@ class Index:
     def place_of(self, row: int) -> dict[str, Any]:
         """All that `with_places` needs to keep this row when its file has gone."""
         names = {"domain": self.domains[self.domain[row]], "class": self.classes[self.label[row]]}
+        if self.region is not None:
+            names["region"] = str(self.region[row])
         digests = {field: int(self.headers[field][row]) for field in ("digest", "content")}
         return names | {"row": row, "part": int(self.part[row]), "group": int(self.group[row])} | digests
 
@@ -150,8 +157,12 @@ class Index:
         lost = [gone[path] for path in paths]
         before = [min(at["row"] - earlier, len(self.files)) for earlier, at in enumerate(lost)]
         headers = [Header((1, 1), Encoding.OTHER, 1, False, at["digest"], at.get("content", 0)) for at in lost]
+        region = self.region
+        if region is not None:  # as objects, or a name that is longer than the others would be cut
+            region = np.insert(region.astype(object), before, [at.get("region", "") for at in lost]).astype(str)
         return replace(
             self,
+            region=region,
             files=self.files.with_inserted(before, paths),
             domain=np.insert(self.domain, before, [self.domains.index(at["domain"]) for at in lost]),
             label=np.insert(self.label, before, [self.classes.index(at["class"]) for at in lost]),

@@ -41,6 +41,7 @@ def build_index(root: str | Path, config: DataConfig | None = None) -> Index:
         ignored=listing.ignored,
         unread=listing.unread,
         multilabel=config.multilabel,
+        region=found.region,
     )
     return index.without(problems)
 

@@ -26,6 +26,7 @@ from fastdg.data.index.catalogue import Catalogue, domains_in_use, make_catalogu
 from fastdg.data.index.files import Files
 from fastdg.data.index.headers import HEADER, NO_STAMP, Headers, read_headers, stamp_files
 from fastdg.data.layouts.listing import Listing
+from fastdg.data.layouts.wilds_release import wilds_in
 
 log = logging.getLogger(__name__)
 
@@ -52,6 +53,8 @@ def stamped_catalogue(root: Path, config: DataConfig) -> tuple[Catalogue, NDArra
     path = _path_for("catalogue", root, config.pixels == "plain")
     targets = config.targets if config.sources or config.min_domain_size else None  # or else every domain is listed
     keys = {key: getattr(config, key) for key in LISTING_KEYS} | {"root": str(root), "targets": targets}
+    if wilds := wilds_in(root, config):  # an earlier release may have cached another reading of this folder
+        keys["layout"] = wilds.name
     if arrays := _load(path):
         about = json.loads(arrays["about"].tobytes())
         # Which spelling of a class is kept depends on the targets, and a merge always leaves a warning.
@@ -83,8 +86,10 @@ def _store(path: Path, found: Catalogue, about: dict[str, Any]) -> None:
     about |= {"root": str(listing.root), "layout": listing.layout, "sources": list(map(str, listing.annotations))}
     about |= {"ignored": listing.ignored, "unread": listing.unread, "domains": found.domains, "classes": found.classes}
     text, files = (np.frombuffer(content, np.uint8) for content in (json.dumps(about).encode(), found.files.buffer))
-    groups = {"group": found.group} if found.group.any() else {}
-    _save(path, about=text, files=files, domain=found.domain, label=found.label, part=found.part, **groups)
+    optional: dict[str, Any] = {"group": found.group} if found.group.any() else {}
+    if found.region is not None:
+        optional["region"] = found.region
+    _save(path, about=text, files=files, domain=found.domain, label=found.label, part=found.part, **optional)
 
 
 def _restore(about: dict[str, Any], arrays: dict[str, NDArray[Any]]) -> Catalogue:
@@ -92,7 +97,7 @@ def _restore(about: dict[str, Any], arrays: dict[str, NDArray[Any]]) -> Catalogu
     listing.ignored, listing.unread = about["ignored"], about["unread"]
     groups = arrays.get("group", np.broadcast_to(np.int64(NO_GROUP), len(arrays["part"])))
     rows = Files([arrays.pop("files").data]), arrays["domain"], arrays["label"], arrays["part"], groups
-    return Catalogue(listing, about["domains"], about["classes"], *rows)
+    return Catalogue(listing, about["domains"], about["classes"], *rows, arrays.get("region"))
 
 
 def _times(paths: list[str]) -> dict[str, list[int]]:

@@ -12,7 +12,7 @@ import numpy as np
 
 from fastdg.common.errors import UserError, suggest
 from fastdg.config.schema import DataConfig
-from fastdg.data.index import NO_GROUP, Ints
+from fastdg.data.index import NO_GROUP, Ints, Names
 from fastdg.data.index.files import Files
 from fastdg.data.index.headers import as_number
 from fastdg.data.index.names import merge_spellings, renamed
@@ -21,6 +21,7 @@ from fastdg.data.label_sets import joined, members
 from fastdg.data.layouts import list_images
 from fastdg.data.layouts.listing import Listing, common_folder
 from fastdg.data.layouts.parts import SplitPart
+from fastdg.data.wilds import TEST, WILDS
 
 log = logging.getLogger(__name__)
 
@@ -37,6 +38,7 @@ class Catalogue:
     label: Ints
     part: Ints
     group: Ints
+    region: Names | None = None
 
 
 def make_catalogue(root: Path, config: DataConfig) -> Catalogue:
@@ -59,7 +61,9 @@ def make_catalogue(root: Path, config: DataConfig) -> Catalogue:
     files = Files(blocks())
     domain, label = numbered(domains, 0), numbered(classes, 1)
     group = _groups(files, listing, config.group_pattern)
-    return Catalogue(listing, domains, classes, files, domain, label, np.concatenate(parts), group)
+    region = np.array([listing.region_of[path] for path in files]) if listing.region_of else None
+    listing.region_of.clear()
+    return Catalogue(listing, domains, classes, files, domain, label, np.concatenate(parts), group, region)
 
 
 def _groups(files: Files, listing: Listing, pattern: str | None) -> Ints:
@@ -113,11 +117,12 @@ def _match_names(listing: Listing, config: DataConfig) -> tuple[list[str], dict[
 
 
 def domains_in_use(domains: list[str], config: DataConfig, listing: Listing) -> set[str]:
-    for key, names in (("data.target", config.targets), ("data.sources", config.sources or [])):
-        for name in names:
-            if name not in domains:
+    targets = [*domains, TEST] if listing.layout in WILDS else domains
+    for key, names, known in (("data.target", config.targets, targets), ("data.sources", config.sources, domains)):
+        for name in names or ():
+            if name not in known:
                 where = f"{listing.root} (data.layout={listing.layout})"
-                raise UserError(f"unknown {key} '{name}' in {where}. {suggest(name, [*domains, 'null'])}")
+                raise UserError(f"unknown {key} '{name}' in {where}. {suggest(name, [*known, 'null'])}")
     return {*(config.sources or domains), *config.targets}
 
 

@@ -10,6 +10,7 @@ from fastdg.config.schema import DataConfig
 from fastdg.data.index import Index, Skipped
 from fastdg.data.index.headers import Encoding
 from fastdg.data.index.names import check_overlap
+from fastdg.data.wilds import WILDS
 
 log = logging.getLogger(__name__)
 
@@ -24,6 +25,8 @@ def vet(index: Index, config: DataConfig) -> None:
     if len(index.skipped) > MOST_NAMED:
         log.warning("skipped %d more files. `fastdg data check` lists them", len(index.skipped) - MOST_NAMED)
     warn_of_pixels(index)
+    if index.layout in WILDS:  # no camera trap sees every species
+        return
     for domain, lacking in list(missing_classes(index).items())[:MOST_NAMED]:
         log.warning("%s has no images of %s", domain, listed(lacking))
 
@@ -39,7 +42,8 @@ def refuse_unfit(index: Index, config: DataConfig) -> None:
     if index.skipped and not len(index.files):
         raise UserError(f"none of the {len(index.skipped):,} image files can be read. {_example(index, index.skipped)}")
     refuse_bad_files(index, index.skipped, index.sizes(), config)
-    check_overlap({domain: set(by_class) for domain, by_class in index.counts().items()}, config.min_overlap)
+    if index.layout not in WILDS:  # its classes are numbered across all the domains
+        check_overlap({domain: set(by_class) for domain, by_class in index.counts().items()}, config.min_overlap)
     if index.multilabel and index.layout not in ("table", "lists", "parquet", "webdataset"):
         _refuse_copies_in_two_folders(index)
 

@@ -12,12 +12,14 @@ from fastdg.config.schema import DataConfig
 from fastdg.data import caveats
 from fastdg.data.benchmarks import differences, recognise
 from fastdg.data.images import Unreadable, is_cut_before_its_end_marker, open_rgb
-from fastdg.data.index import Index
+from fastdg.data.index import Index, Ints
 from fastdg.data.index.headers import Encoding
 from fastdg.data.index.vetting import missing_classes, refuse_unfit, truncated, warn_of_pixels
 from fastdg.data.index.workers import in_chunks
 from fastdg.data.layouts.parts import SplitPart
 from fastdg.data.split import Split, split_index
+from fastdg.data.wilds import WILDS
+from fastdg.data.wilds_split import rows_by_set
 
 log = logging.getLogger(__name__)
 
@@ -35,10 +37,15 @@ def check(index: Index, config: DataConfig, seed: int = 0) -> dict[str, Any]:
     warn_of_pixels(index)
     found = caveats.of_data(index, split)
     if not refusal:
-        found += caveats.of_skipped(index.skipped, split)
+        found += caveats.of_skipped(index, index.skipped, split)
     caveats.warn_of(found)
-    benchmark = None
-    if known := recognise(list(counts)):
+    benchmark, wilds = None, {}
+    if data := WILDS.get(index.layout):
+        sets = {name: _sizes(index, rows) for name, rows in rows_by_set(index).items()}
+        unlike = data.differences({name: own["images"] for name, own in sets.items()})
+        benchmark = {"name": data.title, "differences": unlike, "note": ""}
+        wilds = {"wilds": data.described() | {"sets": sets}}
+    elif known := recognise(list(counts)):
         benchmark = {"name": known.title, "differences": differences(known, counts), "note": known.note}
     parts: dict[str, dict[str, int]] = {}
     for number, domain in enumerate(index.domains):
@@ -61,6 +68,7 @@ def check(index: Index, config: DataConfig, seed: int = 0) -> dict[str, Any]:
         "benchmark": benchmark,
         "caveats": caveats.as_json(found),
         "refusal": refusal,
+        **wilds,
     }
 
 
@@ -93,6 +101,11 @@ def after_decoding(index: Index) -> Index:
     return replace(index, headers=headers).without(
         {row: why for problems, _ in chunks for row, why in problems.items()}
     )
+
+
+def _sizes(index: Index, rows: Ints) -> dict[str, int]:
+    domains, classes = (len(np.unique(column[rows])) for column in (index.domain, index.label))
+    return {"images": len(rows), "domains": domains, "classes": classes}
 
 
 def _describe(index: Index, rows: list[int]) -> dict[str, Any]:

@@ -20,6 +20,8 @@ from fastdg.data.layouts.table_header import read_header
 from fastdg.data.layouts.unlabelled import leave_out_unlabelled
 from fastdg.data.layouts.unread import Unread
 from fastdg.data.layouts.walk import contents
+from fastdg.data.layouts.wilds import read_wilds
+from fastdg.data.layouts.wilds_release import wilds_in
 
 log = logging.getLogger(__name__)
 
@@ -31,13 +33,19 @@ MOST_WATCHED = 10_000  # folders, where their names are not the labels. Each ima
 
 
 def list_images(root: Path, config: DataConfig) -> Listing:
+    wilds = wilds_in(root, config)
+    if wilds and config.multilabel:
+        raise UserError(f"{wilds.title} has one class for each image. Set data.multilabel=false.")
     try:
-        listing = _list_folder(root, config) if root.is_dir() else _list_file(root, config)
+        if wilds:
+            listing = read_wilds(root, wilds)
+        else:
+            listing = _list_folder(root, config) if root.is_dir() else _list_file(root, config)
     except OSError as error:
         raise UserError(f"cannot read {error.filename or root}: {error.strerror}.") from None
     if config.multilabel:
         gather_labels(listing, config.separator)
-    elif not listing.is_from_folders:
+    elif not (listing.is_from_folders or wilds):
         leave_out_unlabelled(listing, config)
     for level, message in (*listing.notes, *((logging.WARNING, each) for each in _idle_keys(listing, config))):
         log.log(level, "%s", message)

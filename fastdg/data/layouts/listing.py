@@ -32,6 +32,7 @@ class Listing:
     ignored: int = 0  # files beside the images that are not named like images
     unread: list[str] = field(default_factory=list)  # files that may hold other labels than those that are used
     notes: list[tuple[int, str]] = field(default_factory=list)  # to log, if this reading is the one that is kept
+    region_of: dict[str, str] = field(default_factory=dict)  # by path, in FMoW
 
     @property
     def is_from_folders(self) -> bool:

@@ -4,6 +4,8 @@ import re
 from enum import IntFlag
 from pathlib import Path
 
+from fastdg.data import wilds
+
 
 class SplitPart(IntFlag):
     """A file can be in several parts: PACS's test lists repeat the other two."""
@@ -12,11 +14,20 @@ class SplitPart(IntFlag):
     TRAIN = 1
     VALIDATION = 2
     TEST = 4
+    ID_VALIDATION = 8  # only WILDS has these two, from the domains that are trained on
+    ID_TEST = 16
 
 
 PARTS = {"train": SplitPart.TRAIN, "training": SplitPart.TRAIN, "test": SplitPart.TEST, "testing": SplitPart.TEST}
 PARTS |= dict.fromkeys(["val", "valid", "validation", "crossval"], SplitPart.VALIDATION)
 PARTS |= dict.fromkeys(["full", "all"], SplitPart.NONE)
+WILDS_PARTS = {
+    wilds.TRAIN: SplitPart.TRAIN,
+    wilds.ID_VAL: SplitPart.ID_VALIDATION,
+    wilds.VAL: SplitPart.VALIDATION,
+    wilds.ID_TEST: SplitPart.ID_TEST,
+    wilds.TEST: SplitPart.TEST,
+}
 
 
 def words_of(name: str) -> list[str]:

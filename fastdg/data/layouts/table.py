@@ -4,7 +4,7 @@ import csv
 import logging
 import re
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from itertools import islice
 from operator import itemgetter
 from pathlib import Path
@@ -22,7 +22,7 @@ from fastdg.data.layouts.listing import Listing, domains_by_folder
 from fastdg.data.layouts.locating import locator, usual_bases
 from fastdg.data.layouts.parts import SplitPart, part_in
 from fastdg.data.layouts.survey import Survey
-from fastdg.data.layouts.table_header import FIELD, Table, as_cell, as_flag, read_header
+from fastdg.data.layouts.table_header import FIELD, Table, as_cell, as_flag, header_with, read_header
 
 log = logging.getLogger(__name__)
 
@@ -42,6 +42,25 @@ def read_tables(survey: Survey, tables: list[Table], config: DataConfig) -> List
     if config.legend:
         _apply_legend(listing, survey, survey.root / user_path(config.legend), tables[0], config.multilabel)
     return listing
+
+
+def read_columns(path: Path, columns: Sequence[str]) -> Iterator[tuple[int, dict[str, str]]]:
+    """The line and these cells of each row, for a published CSV whose columns are known beforehand."""
+    table, found = header_with(path, columns)
+    cure = "Put the table back as it was published"
+    positions = {name: at for name, at in zip(columns, found, strict=True) if at is not None}
+    if missing := [name for name in columns if name not in positions]:
+        has = listed([name for name in table.names if name]) or "none"
+        raise UserError(f"{path} lacks the columns {listed(missing)}. It has {has}. {cure}.")
+    needed, width = max(positions.values()) + 1, len(table.names)
+    with open_text(path, log) as text, tracked(f"reading {path.name}", unit="rows") as advance:
+        for line, row in _rows(table, text):
+            if "".join(row).strip():
+                if len(row) < needed or "".join(row[width:]).strip():
+                    raise UserError(f"{path}, line {line}: it has {len(row)} cells and the header {width}. {cure}.")
+                yield line, {name: row[at].strip() for name, at in positions.items()}
+            if line % ROWS_PER_ADVANCE == 0:
+                advance(ROWS_PER_ADVANCE)
 
 
 def _domains_and_parts(root: Path, paths: list[Path]) -> list[tuple[str, SplitPart]]:

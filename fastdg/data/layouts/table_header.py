@@ -4,7 +4,7 @@ import csv
 import json
 import re
 import shlex
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -101,6 +101,13 @@ def read_header(path: Path, chosen: Mapping[str, str], survey: Survey, multilabe
         if naming and naming[0] in ids and (len(naming) == 1 or not table.is_numeric(naming[0])):
             table = replace(table, columns={"path": naming[0], **table.columns}, is_guessed=True)
     return table
+
+
+def header_with(path: Path, wanted: Sequence[str]) -> tuple[Table, list[int | None]]:
+    """For a CSV whose columns are known beforehand: its header, and the position of each of those that it has."""
+    table = _csv_header(path, first_lines(path), {"path": wanted[0], "label": wanted[1]})
+    headings = list(map(simplified, table.names))
+    return table, [headings.index(name) if name in headings else None for name in map(simplified, wanted)]
 
 
 def as_cell(value: Any) -> str:

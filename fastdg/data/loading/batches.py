@@ -25,7 +25,7 @@ class Batch:
     step: int  # counted from 1
     images: Tensor  # uint8 [B, 3, H, W], cropped and resized
     labels: Tensor  # on the host, as `Split.labels_of` gives them
-    domains: Tensor  # [B], on the host, numbered among the sources
+    domains: Tensor  # [B], on the host, numbered among the step's sources
     shard: Shard
 
 
@@ -34,7 +34,9 @@ def training_batches(
 ) -> Iterator[Batch]:
     """Every rank plans the whole batch, which is cheap, and decodes its own rows."""
     sampler = Sampler(config, index, split)
-    domains = np.arange(len(split.train), dtype=np.int64).repeat(config.data.batch_per_domain)
+    domains = np.arange(config.data.domains_in_step(len(split.train)), dtype=np.int64).repeat(
+        config.data.batch_per_domain
+    )
     shard = ranks.shard(len(domains))
     loaded = loader.load(sampler.request(step)[shard.rows] for step in steps)
     for step in steps:

@@ -34,24 +34,57 @@ class Pool:
         return drawn
 
 
+class Epochs:
+    """Every image once, in a new order each time. A step may take the end of one epoch and the start of the next."""
+
+    def __init__(self, rows: Ints, seed: int) -> None:
+        self.rows, self.seed = rows, seed
+        self._latest = -1, rows  # an epoch and its order, since a shuffle takes far longer than a step's slice
+
+    def take(self, start: int, count: int) -> Ints:
+        epochs, places = np.divmod(np.arange(start, start + count), len(self.rows))
+        return np.concatenate([self._order(epoch)[places[epochs == epoch]] for epoch in np.unique(epochs).tolist()])
+
+    def _order(self, epoch: int) -> Ints:
+        latest, order = self._latest
+        if epoch != latest:
+            order = generator(self.seed, epoch, Purpose.FILES, position=1).permutation(self.rows)
+            self._latest = epoch, order
+        return order
+
+
 class Sampler:
     def __init__(self, config: Config, index: Index, split: Split) -> None:
         data, self.index, self.seed = config.data, index, config.training_seed
         self.per_domain, self.frame = data.batch_per_domain, Frame.of(data.image_size, data.fit)
         self.least_area = config.augment.crop_area if config.augment.crop else None
         is_balanced = data.balance == "classes"
-        self.pools = [Pool(rows, index.rarest_class(rows) if is_balanced else None) for rows in split.train.values()]
+        sources = list(split.train.values())
+        if data.sampling == "images":
+            sources = [np.concatenate(sources)]
+        self.pools = [Pool(rows, index.rarest_class(rows) if is_balanced else None) for rows in sources]
+        self.epochs = Epochs(sources[0], self.seed) if data.sampling == "images" and not is_balanced else None
+        self.domains_per_step = data.domains_per_step
 
     def request(self, step: int) -> Request:
-        """`data.batch_per_domain` images of each source in turn."""
-        files = generator(self.seed, step, Purpose.FILES)
-        rows = np.concatenate([pool.draw(self.per_domain, files) for pool in self.pools])
+        """`data.batch_per_domain` images of each of the step's sources in turn."""
+        if self.epochs:
+            rows = self.epochs.take((step - 1) * self.per_domain, self.per_domain)
+        else:
+            files = generator(self.seed, step, Purpose.FILES)
+            rows = np.concatenate([pool.draw(self.per_domain, files) for pool in self._pools_of(step)])
         return self._cropped(rows, generator(self.seed, step, Purpose.CROPS))
 
     def substitutes(self, step: int, position: int) -> Request:
         """What to try in turn when the file at `position` of the whole batch is bad. No other position changes."""
         rng = generator(self.seed, step, Purpose.SUBSTITUTES, position)
-        return self._cropped(self.pools[position // self.per_domain].draw(SUBSTITUTES, rng), rng)
+        return self._cropped(self._pools_of(step)[position // self.per_domain].draw(SUBSTITUTES, rng), rng)
+
+    def _pools_of(self, step: int) -> list[Pool]:
+        if self.domains_per_step is None:
+            return self.pools
+        rng = generator(self.seed, step, Purpose.FILES, position=2)
+        return [self.pools[number] for number in rng.choice(len(self.pools), self.domains_per_step, replace=False)]
 
     def _cropped(self, rows: Ints, rng: np.random.Generator) -> Request:
         sizes = self.index.size[rows]

@@ -10,6 +10,7 @@ from fastdg.config.presets import Settings
 from fastdg.data.index import Index
 from fastdg.data.layouts.parts import SplitPart
 from fastdg.data.split import Split, source_domains
+from fastdg.data.wilds import TEST, WILDS
 from fastdg.runtime.ranks import Ranks
 
 HOLDOUT = 0.2
@@ -23,7 +24,9 @@ ENOUGH_TO_JUDGE = 50  # validation images of one domain
 def split_keys(index: Index, config: Config) -> Settings:
     """The data's own validation part if it has one, and otherwise a stratified one."""
     in_sources = np.isin(index.domain, [index.domains.index(name) for name in source_domains(index, config.data)])
-    has_parts = (index.part[in_sources] & (SplitPart.VALIDATION.value | SplitPart.TEST.value)).any()
+    has_parts = bool((index.part[in_sources] & (SplitPart.VALIDATION.value | SplitPart.TEST.value)).any())
+    if index.layout in WILDS:  # its parts are no split of one domain, so they are of no use with another target
+        has_parts = config.data.target in (None, TEST)
     split = ("official" if has_parts else "stratified") if "data.split" in config.unsized else config.data.split
     enough = max(ENOUGH_HELD_OUT, ENOUGH_PER_CLASS * len(index.classes_of(np.flatnonzero(in_sources))))
     # Only the stratified split holds out an image of a small domain, however small the share.
@@ -46,4 +49,4 @@ def batch_per_domain(config: Config, split: Split, ranks: Ranks) -> int:
     on_gpu = ranks.from_first(lambda: config.train.device != "cpu" and torch.cuda.is_available())
     has_many = sum(map(len, split.train.values())) >= MANY_IMAGES
     images = max(LARGE_BATCH if on_gpu and has_many else SMALL_BATCH, 2 * ranks.count)
-    return max(2, math.ceil(images / len(split.train)))
+    return max(2, math.ceil(images / config.data.domains_in_step(len(split.train))))
