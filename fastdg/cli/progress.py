@@ -33,11 +33,11 @@ class TrainingProgress:
             return
         step = f"step {line['step']}/{self.steps}"
         if "val_accuracy" in line:
-            # With several labels, accuracy is strict and says little. WILDS has figures of its own.
-            shown = ("mean_average_precision", "worst_region" if "val_worst_region" in line else "present_macro_f1")
-            more = "".join(
-                f", {POOLED_FIGURES[name]} {line[f'val_{name}']:.1%}" for name in shown if f"val_{name}" in line
-            )
+            score = line.get("val_score", line["val_accuracy"])
+            # With several labels, accuracy is strict and says little. Nor does it show what WILDS selects by.
+            shown = [name for name in ("present_macro_f1", "worst_region") if line.get(f"val_{name}") == score]
+            shown = ["mean_average_precision"] if "val_mean_average_precision" in line else shown[-1:]
+            more = "".join(f", {POOLED_FIGURES[name]} {line[f'val_{name}']:.1%}" for name in shown)
             print(f"{step}  source validation {line['val_accuracy']:.1%}{more}", file=sys.stderr)
             return
         wider = f"  wider {line['wider_fraction']:.0%}" if "wider_fraction" in line else ""
