@@ -49,6 +49,7 @@ nav:
       - sweeps.md
       - baselines.md
       - benchmarks.md
+      - wilds.md
       - clusters.md
   - Measurements:
       - results.md

@@ -15,6 +15,8 @@ from fastdg.config.sizing import AUTO, is_left_to_the_run
 from fastdg.data.index.building import build_index
 from fastdg.data.split import source_domains
 from fastdg.data.synthetic import data_root
+from fastdg.data.wilds import TEST, WILDS
+from fastdg.data.wilds_split import wants_wilds_split
 from fastdg.results.differences import changed_keys
 from fastdg.results.formats import POOLED_FIGURES, chosen_keys, stored_keys
 from fastdg.sweep.jobs import Job, PlannedRun
@@ -59,7 +61,12 @@ def plan_folds(recipe: Recipe, given: Grid) -> list[Candidate]:
             raise UserError(f"a forecast compares recipes on the same images, so {key} takes one value.")
     first = {"data.target": "null"} | {key: values[0] for key, values in grids[0].items()}
     data = load_quietly(recipe.configs[0], [f"{key}={value}" for key, value in first.items()]).data
-    if "data.target" not in grids[0] and (in_file := _target_in_file(recipe.configs[0], grids[0])):
+    if wants_wilds_split(data):
+        raise UserError(
+            "a forecast leaves out each domain in turn, and WILDS's split is fixed. Set data.split=domainbed."
+        )
+    in_file = "" if "data.target" in grids[0] else _target_in_file(recipe.configs[0], grids[0])
+    if in_file and not (in_file == TEST and data.layout in WILDS):
         log.warning("the config's target, %s, is one more domain here. Add data.target=… to keep it out", in_file)
     every = build_index(data_root(data.root), replace(data, target=None, sources=None))
     for name in (*data.targets, *(data.sources or ())):

@@ -169,8 +169,9 @@ def test_a_sweep_has_one_target_and_its_report_chooses_by_ood_validation(roots, 
     keys = "method=erm,coral seed=0,1 optim.lr=0.01,0.0001 train.steps=6"
     root, out = roots["iwildcam"], tmp_path / "sweep"
     assert main(["sweep", *arguments("iwildcam", root, out, keys), "--dry-run"]) == 0
-    commands = [line for line in capsys.readouterr().out.splitlines() if "fastdg" in line and " train " in line]
-    assert len(commands) == 8 and all("data.target=test" in line for line in commands)
+    assert [line.split("/")[-2] for line in capsys.readouterr().out.splitlines()] == ["test"] * 8
+    assert main(["forecast", *arguments("iwildcam", root, out)]) == 2
+    assert "WILDS's split is fixed" in capsys.readouterr().err
 
     best = {}
     for method in ("erm", "coral"):
