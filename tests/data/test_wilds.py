@@ -189,6 +189,13 @@ def test_a_missing_file_is_named(copy_of, file):
         read("fmow", root)
 
 
+def test_fmow_without_regions_is_refused(copy_of):
+    root = copy_of("fmow")
+    (root / "country_code_mapping.csv").write_text("name,alpha-3,region\nFrance,FR,Europe\n")
+    with pytest.raises(UserError, match="give no image a region"):
+        read("fmow", root)
+
+
 def test_a_missing_image_stops_a_run(copy_of, tmp_path, capsys):
     root = copy_of("rxrx1")
     (root / "images/U2OS-05/Plate1/B02_s1.png").unlink()

@@ -125,6 +125,9 @@ def _fmow(rows: Iterator[Row], listing: Listing) -> Iterator[Image]:
         if name := row.choice("split", early if year < FIRST_VAL_YEAR else middle if year < FIRST_TEST_YEAR else late):
             region = regions.get(row.cells["country_code"]) or OTHER_REGION
             yield Image(f"rgb_img_{position}.png", str(year), row.text("category"), name, region)
+    if set(listing.region_of.values()) == {OTHER_REGION}:
+        tables = " and ".join(str(path) for path in listing.annotations)
+        raise UserError(f"{tables} give no image a region. Put them back as they were published.")
 
 
 def _rxrx1(rows: Iterator[Row], listing: Listing) -> Iterator[Image]:
