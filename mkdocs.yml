@@ -52,6 +52,7 @@ nav:
       - reports.md
       - baselines.md
       - benchmarks.md
+      - wilds.md
       - clusters.md
   - Measurements:
       - results.md

@@ -44,7 +44,7 @@ def run(arguments: argparse.Namespace) -> None:
     from fastdg.report.caveats import warnings_of
     from fastdg.report.runs import find_runs
     from fastdg.report.study import studies
-    from fastdg.report.tables import tables
+    from fastdg.report.wilds import all_tables
 
     for key in arguments.by:
         types_of(whole_key(key))
@@ -57,7 +57,7 @@ def run(arguments: argparse.Namespace) -> None:
     rule = arguments.select
     _check_rule(rule, runs)
     found = studies(runs, _row_keys(arguments.by, runs))
-    made = [*tables(found, arguments.oracle, rule), *adapted]
+    made = [*all_tables(found, arguments.oracle, rule), *adapted]
     needed = (run for study in found for run in (study.runs_and_folds if rule == "leave_one_out" else study.runs))
     if missing := sum(not run.result for run in needed):
         log.warning("%d of the runs have not finished, and their cells are marked", missing)

@@ -15,7 +15,8 @@ from omegaconf.errors import OmegaConfBaseException
 from fastdg.common.errors import UserError, suggest
 from fastdg.config.names import NULL, checked_names
 from fastdg.config.presets import BASELINES, Settings
-from fastdg.config.schema import Config, DataConfig, Size
+from fastdg.config.sampling import check_sampling
+from fastdg.config.schema import Config, DataConfig, Size, as_shape
 from fastdg.config.sizing import AUTO, AUTO_KEYS, is_left_to_the_run, with_steps
 from fastdg.config.tuning import parse_tuning
 
@@ -162,6 +163,11 @@ def check_combination(config: Config) -> None:
     _check_tuning(config)
     _check_labels(config)
     _check_baseline(config)
+    check_sampling(config)
+    if augment.quarter_turns and len(set(as_shape(config.data.image_size))) > 1:
+        raise UserError(
+            "augment.quarter_turns needs a square data.image_size. Make it square, or set that key to false."
+        )
     if config.dcaug.reward != "none" and augment.policy == "none":
         raise UserError(
             f"dcaug.reward={config.dcaug.reward} chooses between two views, but augment.policy=none makes only one. "
@@ -200,8 +206,8 @@ def _check_labels(config: Config) -> None:
         name, cure = "SFA's ξ", "Set sfa.adaptive=false"
     elif config.objective.name in NEED_ONE_CLASS:
         name, cure = NEED_ONE_CLASS[config.objective.name], "Choose another method"
-    elif select_by == "balanced_accuracy":
-        name, cure = "train.select_by=balanced_accuracy", "Select by mean_average_precision or macro_f1"
+    elif select_by in ("balanced_accuracy", "present_macro_f1", "worst_region"):
+        name, cure = f"train.select_by={select_by}", "Select by mean_average_precision or macro_f1"
     else:
         return
     raise UserError(f"{name} needs one class for each image, and data.multilabel=true allows any number. {cure}.")

@@ -81,6 +81,7 @@ def _facts(run: Path) -> dict[str, object]:
         "model.name": model.config.name,
         "model.feature_scale": model.config.feature_scale,
         "model.backbones": model.config.backbones,
+        "model.standardize": model.config.standardize,
         "data.fit": model.fit,
         "data.multilabel": model.multilabel,
         **{key: origin["keys"].get(key) for key in SAME_KEYS},

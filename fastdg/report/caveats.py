@@ -47,6 +47,9 @@ def of_comparison(study: Study, rule: str) -> list[str]:
         found.append(f"the number of trials is not the same in every row: {', '.join(map(str, sorted(trials)))}.")
     targets = [target for target in study.targets if target != NO_TARGET] or study.targets
     for key in ("train.steps", "train.minutes", "data.batch_per_domain"):
+        samplings = {(run.keys["data.sampling"], run.keys["data.domains_per_step"]) for run in study.runs}
+        if key == "data.batch_per_domain" and len(samplings) > 1:  # it then counts other things in different runs
+            continue
         budgets = {
             frozenset(run.keys[key] for run in group.runs if run.target == target and not run.draws)
             for group in study.groups

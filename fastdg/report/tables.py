@@ -105,6 +105,7 @@ class Table:
     warnings: list[str] = field(default_factory=list)
     unit: str = ""  # what a cell holds
     rule: str = SOURCE
+    last_column: str = field(default="average", kw_only=True)  # what a row's `average` is called
 
     @property
     def legend(self) -> list[str]:

@@ -30,7 +30,7 @@ from fastdg.results.images import Stored
 from fastdg.results.run_folder import MODEL_FILE, RunFolder
 from fastdg.runtime.precision import DTYPES
 
-FORMAT = 3  # of a model with two backbones
+FORMAT = 3  # of a model that has two backbones, or standardises its images
 FRAMED_FORMAT = 2
 PLAIN_FORMAT = 1  # of a model with one label and a squashed square, which an earlier fastdg uses rightly
 
@@ -70,6 +70,8 @@ def serialize_model(
     if pixel_range := training.get("keys", {}).get("data.pixel_range"):
         preprocessing["pixel_range"] = pixel_range
     preprocessing["fit"] = model.fit
+    if model.config.standardize:
+        preprocessing["standardize"] = True
     described = {
         "fastdg_format": format_for(model),
         "step": step,
@@ -88,7 +90,7 @@ def serialize_model(
 
 
 def format_for(model: Classifier) -> int:
-    if model.config.backbones > 1:
+    if model.config.backbones > 1 or model.config.standardize:
         return FORMAT
     return PLAIN_FORMAT if frame_of(model).is_squashed_square and not model.multilabel else FRAMED_FORMAT
 
@@ -132,8 +134,9 @@ def load(run: str | Path, device: str | torch.device = "cpu") -> Classifier:
     config = ModelConfig(metadata["model"], pretrained=False, feature_scale=json.loads(metadata["feature_scale"]))
     config.backbones = int(metadata.get("backbones", 1))
     preprocessing = json.loads(metadata["preprocessing"])
+    config.standardize = preprocessing.get("standardize", False)
     model = Classifier(config, json.loads(metadata["classes"]), preprocessing["image_size"])
-    model.normalize = Normalize(preprocessing["mean"], preprocessing["std"])
+    model.normalize = Normalize(preprocessing["mean"], preprocessing["std"], config.standardize)
     model.pixels = preprocessing.get("pixels", "plain")
     model.pixel_range = preprocessing.get("pixel_range")
     model.fit, model.multilabel = preprocessing.get("fit", "squash"), json.loads(metadata.get("multilabel", "false"))

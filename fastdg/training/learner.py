@@ -43,9 +43,8 @@ class Learner:
         self.task, self.config, self.runtime = task, config, runtime
         self.view_loss = view_loss if task == "label" else None
         self.model = model = _classifier(task, config, split, runtime.ranks)
-        self.setup = setup = Setup(
-            model.head.in_features, len(model.classes), len(split.train), config.data.batch_per_domain, model
-        )
+        domains, per_domain = config.data.domains_in_step(len(split.train)), config.data.batch_per_domain
+        self.setup = setup = Setup(model.head.in_features, len(model.classes), domains, per_domain, model)
         self.objective = self.new_objective()
         self.has_own_update = isinstance(self.objective, Algorithm)
 
