@@ -15,6 +15,7 @@ from fastdg.training.capture import capture
 from fastdg.training.trainer import Trainer
 
 UNTIMED = 3  # turns, for compiling and for the allocator to settle
+FIRST_STEP = 1001  # past every method's warm-up
 
 
 def measure(setting: Setting) -> Iterator[Row]:
@@ -26,7 +27,7 @@ def measure(setting: Setting) -> Iterator[Row]:
         (batch,) = training_batches(config, index, split, loader, range(1, 2))
 
     def timer(method: str) -> Callable[[], float]:
-        trainer, numbers = Trainer(setting.config(replace(erm, method=method)), split, runtime), count(1)
+        trainer, numbers = Trainer(setting.config(replace(erm, method=method)), split, runtime), count(FIRST_STEP)
         capture(trainer, range(1, trainer.config.train.steps + 1))
 
         def turn() -> float:

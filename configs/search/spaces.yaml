@@ -22,8 +22,17 @@ spaces:
       rsc.feature_drop: uniform(0, 0.5)
       rsc.batch_drop: uniform(0, 0.5)
       sagnet.lam: loguniform(0.01, 10)
+      mldg.beta: loguniform(0.1, 10)
+      cdann.lam: loguniform(0.01, 100)
+      cdann.width: loguniform(64, 1023)
+      cdann.depth: choice(3, 4, 5)
+      cdann.dropout: choice(0, 0.1, 0.5)
+      cdann.penalty: loguniform(0.01, 10)
+      cdann.discriminator_steps: loguniform(1, 7)
+      cdann.lr: loguniform(1e-5, 3.16227766017e-4)
+      cdann.weight_decay: loguniform(1e-6, 1e-2)
   - source: DomainBed
-    when: {objective.name: [dann]}
+    when: {objective.name: [dann, cdann]}
     draw:
       optim.beta1: choice(0, 0.5)
   - source: DomainBed
@@ -34,6 +43,7 @@ spaces:
     when: {model.name: digits_cnn}
     draw:
       optim.lr: loguniform(3.16227766017e-5, 3.16227766017e-3) # 10^-4.5 to 10^-2.5
+      cdann.lr: loguniform(3.16227766017e-5, 3.16227766017e-3)
       optim.weight_decay: null
       model.dropout: null
       data.batch_per_domain: loguniform(8, 511)
@@ -50,6 +60,25 @@ spaces:
       sam.alpha: loguniform(1e-4, 1e-2)
       miro.lam: loguniform(0.01, 1)
       wise.alpha: uniform(0.2, 0.8)
+      ddaig.lam: uniform(0.1, 0.7)
+      ddaig.alpha: uniform(0.25, 0.75)
+      crossgrad.eps: loguniform(0.1, 10)
+      crossgrad.alpha: uniform(0.25, 0.75)
+      l2a_ot.domain: loguniform(0.3, 3)
+      l2a_ot.cycle: loguniform(3, 30)
+      jigen.weight: uniform(0.1, 1)
+      jigen.ordered: uniform(0.5, 0.95)
+      eisnet.weight: uniform(0.1, 1)
+      eisnet.triplet: uniform(0.1, 1)
+      epi_fcr.features: loguniform(0.5, 8)
+      epi_fcr.classifier: loguniform(0.01, 1)
+      epi_fcr.random: loguniform(0.01, 1)
+      masf.local: loguniform(5e-4, 0.05)
+      metareg.lr: loguniform(1e-6, 1e-4)
+      ccsa.alpha: loguniform(0.01, 0.5)
+      mmd_aae.mmd: loguniform(0.1, 10)
+      mmd_aae.reconstruction: loguniform(0.01, 1)
+      mmd_aae.adversary: loguniform(0.01, 1)
   - source: fastdg
     when: {augment.policy: randaugment}
     draw:
@@ -59,6 +88,7 @@ spaces:
     when: {optim.name: sgd}
     draw:
       optim.lr: loguniform(1e-4, 3e-2)
+      cdann.lr: loguniform(1e-4, 3e-2)
 
 # DomainBed seeds each draw with its own name for the key. With that name here, a trial gets DomainBed's very value.
 names_in_domainbed:
@@ -79,3 +109,12 @@ names_in_domainbed:
   rsc.feature_drop: rsc_f_drop_factor
   rsc.batch_drop: rsc_b_drop_factor
   sagnet.lam: sag_w_adv
+  mldg.beta: mldg_beta
+  cdann.lam: lambda
+  cdann.width: mlp_width
+  cdann.depth: mlp_depth
+  cdann.dropout: mlp_dropout
+  cdann.penalty: grad_penalty
+  cdann.discriminator_steps: d_steps_per_g_step
+  cdann.lr: lr_d
+  cdann.weight_decay: weight_decay_d

@@ -9,6 +9,7 @@ from fastdg.config.loading import load_quietly
 from fastdg.config.presets import Settings
 from fastdg.config.schema import Config
 from fastdg.config.spelling import as_argument
+from fastdg.data.wilds_split import wants_wilds_split
 from fastdg.sweep.jobs import PlannedRun
 
 OPTION = "--select leave_one_out"
@@ -17,6 +18,8 @@ OPTION = "--select leave_one_out"
 def folds_of(run: PlannedRun, config: Config, domains: list[str]) -> Iterator[tuple[str, PlannedRun]]:
     """By the source that is held out. As in DomainBed, it is a second target, so two targets may share a fold."""
     data = config.data
+    if wants_wilds_split(data):
+        raise UserError(f"WILDS's split selects on its own OOD validation set. Leave out {OPTION}.")
     sources = data.sources or [name for name in domains if name not in data.targets]
     if not data.targets:
         raise UserError(f"{OPTION} needs a target. To choose settings for all the domains, use `fastdg forecast`.")
