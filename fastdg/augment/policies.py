@@ -30,7 +30,7 @@ def draw_weak(config: AugmentConfig, count: int, rng: Rng) -> list[Stage]:
             stages.append(Stage(JITTER, [JITTER[i] for i in column], rng.uniform(-config.jitter, config.jitter, count)))
     stages += _sometimes("Gray", config.gray, count, rng)
     if config.quarter_turns:
-        stages.append(Stage(("Rotate",), ["Rotate"] * count, 90.0 * rng.integers(4, size=count)))
+        stages.append(Stage(("Rotate",), ["Rotate"] * count, 90 * rng.integers(4, size=count).astype(np.float64)))
     return stages
 
 

@@ -58,9 +58,10 @@ def save_charts(charts: Charts, folder: Path) -> None:
 def render(title: str, studies: list[Study], tables: list[Table], charts: Charts, rule: str) -> str:
     runs = [run for study in studies for run in study.runs]
     devices = sorted({run.result["device_name"] for run in runs if run.result})
-    filters = {"cell_styles": _cell_styles, "settings": _settings, "choices": partial(_choices, rule=rule)}
+    choices = partial(_choices, rule=rule)
+    page = template("page.html", cells=cells, cell_styles=_cell_styles, settings=_settings, choices=choices)
     about = {"title": title, "version": __version__, "runs": runs, "devices": devices, "by_source": rule == SOURCE}
-    return template("page.html", cells=cells, **filters).render(studies=studies, tables=tables, charts=charts, **about)
+    return page.render(studies=studies, tables=tables, charts=charts, **about)
 
 
 def _cell_styles(table: Table) -> dict[tuple[int, int], str]:

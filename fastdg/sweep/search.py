@@ -62,7 +62,7 @@ def shipped_space(config: Config, own_root: str | None) -> Space:
     found: dict[str, Range | None] = {}
     for entry in _shipped()[0]:
         if all(holds(key, values) for key, values in entry.when.items()):
-            found |= {key: each and Range(each, entry.source) for key, each in entry.draw.items()}
+            found |= {key: Range(each, entry.source) if each else None for key, each in entry.draw.items()}
     return {key: each for key, each in found.items() if each and key not in config.unsized and not config.ignores(key)}
 
 

@@ -172,8 +172,10 @@ def test_a_sweep_has_one_target_and_its_report_chooses_by_ood_validation(roots, 
     assert [line.split("/")[-2] for line in capsys.readouterr().out.splitlines()] == ["test"] * 8
     assert main(["forecast", *arguments("iwildcam", root, out)]) == 2
     assert "WILDS's split is fixed" in capsys.readouterr().err
+    assert main(["sweep", *arguments("iwildcam", root, out), "--select", "leave_one_out"]) == 2
+    assert "selects on its own OOD validation set" in capsys.readouterr().err
 
-    best = {}
+    best, bound = {}, {}
     for method in ("erm", "coral"):
         runs = [
             train("iwildcam", root, out / f"{method}-{rate}", f"method={method} optim.lr={rate}")
@@ -181,9 +183,15 @@ def test_a_sweep_has_one_target_and_its_report_chooses_by_ood_validation(roots, 
         ]
         assert runs[0]["val_present_macro_f1"] != runs[1]["val_present_macro_f1"]
         best[method] = 100 * max(runs, key=lambda run: run["val_present_macro_f1"])["target_present_macro_f1"]
+        bound[method] = 100 * max(run["target_present_macro_f1"] for run in runs)
     text = printed(capsys, "report", out)
     header, _, erm, coral = ([cell.strip() for cell in line.split("|")[1:-1]] for line in text.splitlines()[2:6])
     assert text.startswith("### iwildcam_v2.0: macro F1\n") and "not the same in every cell" not in text
     assert header == ["method", "ID validation", "OOD validation", "ID test", "OOD test", "over ERM"]
     assert (erm[4], coral[4]) == (f"{best['erm']:.1f}", f"{best['coral']:.1f}")
     assert coral[5] == f"{best['coral'] - best['erm']:+z.1f}"
+
+    by_oracle = printed(capsys, "report", out, "--select", "oracle")
+    erm, coral = ([cell.strip() for cell in line.split("|")[1:-1]] for line in by_oracle.splitlines()[4:6])
+    assert "oracle" in by_oracle.splitlines()[0]
+    assert (erm[4], coral[4]) == (f"{bound['erm']:.1f}", f"{bound['coral']:.1f}")

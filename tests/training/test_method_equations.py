@@ -1,4 +1,4 @@
-"""The methods with their own step, against their papers' algorithms written slowly with plain modules and optimisers."""
+"""The methods with their own step, against their papers' algorithms written slowly in plain PyTorch."""
 
 from copy import deepcopy
 from itertools import combinations, product

@@ -51,7 +51,8 @@ def run_without_values(settings, precision):
         (EVERYTHING, "bf16"),
         *(
             (
-                f"method={name} augment.jitter=0 mixstyle.p=1 irm.anneal=1 swad.enabled={name != 'metareg'} {SMALL_METHODS}",
+                f"method={name} augment.jitter=0 mixstyle.p=1 irm.anneal=1 {SMALL_METHODS}"
+                f" swad.enabled={name != 'metareg'}",
                 "bf16",
             )
             for name in BASELINES
