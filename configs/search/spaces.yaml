@@ -76,7 +76,7 @@ spaces:
       masf.local: loguniform(5e-4, 0.05)
       metareg.lr: loguniform(1e-6, 1e-4)
       ccsa.alpha: loguniform(0.01, 0.5)
-      mmd_aae.mmd: loguniform(0.1, 10)
+      mmd_aae.mmd: loguniform(0.01, 1)
       mmd_aae.reconstruction: loguniform(0.01, 1)
       mmd_aae.adversary: loguniform(0.01, 1)
   - source: fastdg
@@ -84,6 +84,10 @@ spaces:
     draw:
       augment.num_ops: choice(1, 2, 3)
       augment.magnitude: uniform(3, 15)
+  - source: fastdg # WILDS's runs are so many epochs long, which holds only at their own batch
+    when: {data.layout: [camelyon17, iwildcam, fmow, rxrx1]}
+    draw:
+      data.batch_per_domain: null
   - source: fastdg # DomainBed's rates are for Adam
     when: {optim.name: sgd}
     draw:

@@ -148,5 +148,6 @@ class CCSA:
 class MMDAAE:
     width: int = between(1, 16384, default=2000)
     reconstruction: float = at_least(0, default=0.1)
-    mmd: float = at_least(0, default=2.0)
+    mmd: float = at_least(0, default=0.1)
     adversary: float = at_least(0, default=0.1)
+    lr: float = positive(1e-4)

@@ -222,6 +222,11 @@ def _check_baseline(config: Config) -> None:
         raise UserError(f"MMD-AAE makes the head from its own layers, and would discard a trained one. Set {key}.")
     if name == "metareg" and config.swad.enabled:
         raise UserError("the classifier stands still during metareg.warmup, and SWAD would take that for its valley.")
+    if name == "metareg" and 0 < config.train.head_warmup <= config.metareg.warmup:
+        raise UserError(
+            f"train.head_warmup={config.train.head_warmup} ends before the classifier starts to train. It counts from "
+            f"the first step, so add metareg.warmup, which is {config.metareg.warmup}, to it."
+        )
 
 
 def _check_tuning(config: Config) -> None:

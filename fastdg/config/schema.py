@@ -294,6 +294,12 @@ class Config:
         return self.seed + (self.train.variant << 32)
 
     @property
+    def method_warmup(self) -> int:
+        """The steps before a baseline starts, for those that wait."""
+        name = self.objective.name
+        return getattr(getattr(self, name), "warmup", 0) if name in BASELINES else 0
+
+    @property
     def tied_to_length(self) -> str | None:
         """The setting, if any, by which a longer run is not this one continued."""
         if self.optim.schedule == "cosine":

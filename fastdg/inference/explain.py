@@ -78,6 +78,12 @@ def _with_constant_divisor(norm: nn.LayerNorm, inputs: tuple[Tensor, ...], outpu
 
 
 def _default_layer(model: Classifier) -> Layer:
+    if model.config.backbones > 1:
+        example = f", such as {model.quarters[-1]}" if model.quarters else ""
+        raise UserError(
+            "this model has two backbones, called first and second, and a map shows only one of them. "
+            f"Name a module with --layer{example}."
+        )
     names = list(model.stages)
     # A ViT's last block reaches the head through its class token alone, so its input is the last map that counts.
     if names and hasattr(model.backbone.get_submodule(names[-1]), "norm1"):

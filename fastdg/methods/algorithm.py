@@ -20,6 +20,8 @@ class Algorithm(Objective):
     the state of its optimisers. `loss`, `mix` and `at_layer` are not used.
     """
 
+    _passes_single_sources = False  # true if the classifier runs on a part of the sources at a time
+
     def update(self, step: Step) -> Loss:
         """Takes one training step. As it stands, it is ERM's.
 

@@ -48,6 +48,8 @@ def of_choices(group: RunGroup, targets: list[str], rule: str) -> Iterator[str]:
     if untuned := sum(choice.step == 0 for choice in choices):
         start = "the probe" if choices[0].run.keys["probe.enabled"] else "that of model.init"
         yield f"{group.name}: in {untuned} of {len(choices)} runs the model is {start}, with no tuning."
+    if early := sum(0 < (choice.step or 0) <= choice.run.config.method_warmup for choice in choices):
+        yield f"{group.name}: in {early} of {len(choices)} runs the chosen step is in the warm-up of the method."
 
 
 def _chosen_by_auto(group: RunGroup) -> str:

@@ -30,6 +30,8 @@ def folds_of(run: PlannedRun, config: Config, domains: list[str]) -> Iterator[tu
         )
     if "train.steps" in config.unsized:
         raise UserError(f"{OPTION} compares runs step by step, and train.steps is auto here. Give it a number.")
+    if "model.name" in config.unsized:
+        raise UserError(f"{OPTION} needs one backbone in a run and its folds, and model.name is auto here. Name one.")
     for held_out in sources:
         own: Settings = {"data.target": sorted([*data.targets, held_out])}
         own["data.sources"] = data.sources and [name for name in sources if name != held_out]

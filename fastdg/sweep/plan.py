@@ -77,10 +77,10 @@ class _Planner:
         for settings in _product(source, grid, self._known):
             if self.leave_one_out:
                 settings[RECORDS] = "true"
-            config = load_quietly(source, _arguments(settings))
-            if useless := [key for key in (*settings, *given) if config.ignores(key)]:
-                settings = {key: value for key, value in settings.items() if key not in useless}
-                config = load_quietly(source, _arguments(settings))
+            used, config = _in_effect(source, settings)
+            possible = [config, *_with_each_choice(source, settings, given)]
+            useless = [key for key in (*settings, *given) if all(each.ignores(key) for each in possible)]
+            settings = {key: value for key, value in settings.items() if key not in useless}
             self.idle |= {f"{key} on {config.method}" for key in useless if key in given or len(grid[key]) > 1}
             varied = [whole_key(key) for key in settings if len(grid.get(key, ())) > 1]
             name = arm.name or full_name(as_given(config))
@@ -89,7 +89,7 @@ class _Planner:
             space = {key: each for key, each in space.items() if key not in grid}
             space |= {key: each for key, each in given.items() if key not in useless}
             searched = [whole_key(key) for key in space]
-            defaults = PlannedRun(source, _arguments(settings), {}, varied, name=name, searched=searched)
+            defaults = PlannedRun(source, _arguments(used), {}, varied, name=name, searched=searched)
             self._add(defaults, config)
             if space:
                 self._add_trials(defaults, settings, space, config.seed)
@@ -100,10 +100,8 @@ class _Planner:
         words = (f"{key}={text} ({sources[key]})" for key, text in ranges.items())
         self.searches[f"{defaults.name} draws {', '.join(words)}"] = None
         for trial in range(1, self.recipe.trials or 1):
-            arguments = _arguments(settings | draw(space, seed, trial))
-            run = self._add(
-                replace(defaults, arguments=arguments, trial=trial), load_quietly(defaults.config, arguments)
-            )
+            used, config = _in_effect(defaults.config, settings | draw(space, seed, trial))
+            run = self._add(replace(defaults, arguments=_arguments(used), trial=trial), config)
             if (own := Draw(defaults.name, trial, ranges, sources)) not in run.draws:
                 run.draws.append(own)
 
@@ -117,6 +115,20 @@ class _Planner:
             for source, fold in folds_of(run, config, _domains(config.data, self._known)):
                 run.folds[source] = self.runs.setdefault(repr(fold.keys), fold)
         return run
+
+
+def _in_effect(source: str, settings: dict[str, str]) -> tuple[dict[str, str], Config]:
+    """Those of the settings that the run would use, and its config."""
+    config = load_quietly(source, _arguments(settings))
+    used = {key: value for key, value in settings.items() if not config.ignores(key)}
+    return used, config if used == settings else load_quietly(source, _arguments(used))
+
+
+def _with_each_choice(source: str, settings: dict[str, str], space: Space) -> Iterator[Config]:
+    """A drawn value may bring other keys into use, as optim.schedule=step does."""
+    for key, (distribution, _) in space.items():
+        if distribution.kind == "choice":
+            yield from (load_quietly(source, _arguments(settings | {key: value})) for value in distribution.arguments)
 
 
 def _product(source: str, grid: Grid, known: dict[str, list[str]]) -> Iterator[dict[str, str]]:

@@ -3,7 +3,6 @@
 import logging
 
 from fastdg.config import Config
-from fastdg.config.presets import BASELINES
 from fastdg.config.sizing import FROM_STEPS
 from fastdg.models.backbones import has_pretrained_weights
 from fastdg.models.rates import RUINOUS, suited_rate
@@ -39,8 +38,8 @@ def advise(config: Config) -> None:
         )
     if config.objective.name == "irm" and config.irm.anneal >= steps:
         log.warning("irm.anneal=%d covers all %d steps, so irm.lam never applies", config.irm.anneal, steps)
-    name = config.objective.name
-    if name in BASELINES and (warmup := getattr(getattr(config, name), "warmup", 0)) >= steps:
+    name, warmup = config.objective.name, config.method_warmup
+    if warmup >= steps:
         log.warning("%s.warmup=%d covers all %d steps, so the method never starts. Lower it", name, warmup, steps)
     if sfa.enabled and sfa.warmup >= steps:
         log.warning("sfa.warmup=%d covers all %d steps, so SFA never starts. Lower sfa.warmup", sfa.warmup, steps)

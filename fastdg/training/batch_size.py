@@ -55,7 +55,8 @@ def check_batch_size(config: Config, learners: Mapping[Task, Learner], shard: Sh
         )
     if not any(norm.training for learner in learners.values() for norm in learner.model.batch_norms()):
         return
-    if shard.total == 1:
+    by_source = getattr(learners["label"].objective, "_passes_single_sources", False)
+    if (config.data.batch_per_domain if by_source else shard.total) == 1:
         raise UserError(
             "batch norm cannot train on one image. Raise data.batch_per_domain or set model.freeze_bn=true."
         )
@@ -63,6 +64,12 @@ def check_batch_size(config: Config, learners: Mapping[Task, Learner], shard: Sh
         raise UserError(
             "train.micro_batch would change the result, since batch norm takes its statistics from the images "
             "that it sees at once. Set model.freeze_bn=true, or use more processes, which share the statistics."
+        )
+    if by_source:
+        log.warning(
+            "%s runs the network on some sources at a time, so batch norm trains with other statistics than it is "
+            "evaluated with. With pretrained weights, set model.freeze_bn=true",
+            config.objective.name,
         )
 
 

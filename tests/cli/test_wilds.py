@@ -185,13 +185,13 @@ def test_a_sweep_has_one_target_and_its_report_chooses_by_ood_validation(roots, 
         best[method] = 100 * max(runs, key=lambda run: run["val_present_macro_f1"])["target_present_macro_f1"]
         bound[method] = 100 * max(run["target_present_macro_f1"] for run in runs)
     text = printed(capsys, "report", out)
-    header, _, erm, coral = ([cell.strip() for cell in line.split("|")[1:-1]] for line in text.splitlines()[2:6])
+    header, _, erm, coral = ([cell.strip(" *") for cell in line.split("|")[1:-1]] for line in text.splitlines()[2:6])
     assert text.startswith("### iwildcam_v2.0: macro F1\n") and "not the same in every cell" not in text
     assert header == ["method", "ID validation", "OOD validation", "ID test", "OOD test", "over ERM"]
     assert (erm[4], coral[4]) == (f"{best['erm']:.1f}", f"{best['coral']:.1f}")
     assert coral[5] == f"{best['coral'] - best['erm']:+z.1f}"
 
     by_oracle = printed(capsys, "report", out, "--select", "oracle")
-    erm, coral = ([cell.strip() for cell in line.split("|")[1:-1]] for line in by_oracle.splitlines()[4:6])
+    erm, coral = ([cell.strip(" *") for cell in line.split("|")[1:-1]] for line in by_oracle.splitlines()[4:6])
     assert "oracle" in by_oracle.splitlines()[0]
     assert (erm[4], coral[4]) == (f"{bound['erm']:.1f}", f"{bound['coral']:.1f}")

@@ -168,3 +168,10 @@ def test_a_trained_search_with_folds(digits, tmp_path, report, capsys):
     # A sweep that does not ask for folds takes up the runs that recorded their target.
     assert main([*command, "--trials", "3", "--dry-run"]) == 0
     assert [line[:5] for line in capsys.readouterr().out.splitlines()] == ["done ", "done ", "to do"]
+
+
+def test_a_step_that_is_chosen_within_a_methods_warm_up_is_noted(digits, tmp_path, capsys):
+    made_up_sweep(digits, tmp_path, "method=ddaig ddaig.warmup=4 seed=0,1")
+    early = sum(json.loads(file.read_text())["selected_step"] <= 4 for file in tmp_path.rglob("result.json"))
+    assert main(["report", str(tmp_path)]) == 0 and 0 < early < 8
+    assert f"in {early} of 8 runs the chosen step is in the warm-up" in capsys.readouterr().out

@@ -83,6 +83,8 @@ def test_the_manual_has_every_shipped_range():
 def test_the_shipped_space_suits_the_config():
     assert shipped_space(load_config("pacs_sfa"), None)["optim.lr"].source == "fastdg"  # SGD
     assert not {"optim.lr", "data.batch_per_domain"} & set(shipped_space(load_config("auto"), None))
+    for name in ("camelyon17", "iwildcam", "fmow", "rxrx1"):
+        assert "data.batch_per_domain" not in shipped_space(load_config(name), None)
     moved = shipped_space(load_config("domainnet", ["data.root=/elsewhere"]), "data/domain_net")
     assert str(moved["data.batch_per_domain"].distribution) == "loguniform(8,31)"
 
@@ -135,6 +137,15 @@ def test_given_keys_win_over_the_shipped_space(plan):
     only = plan("method=erm objective.name=a.py:A objective.options.weight=uniform(2,3)", trials=3, space="none")
     assert {(run.keys["optim.lr"], run.keys["data.batch_per_domain"]) for run in only} == {(1e-3, 14)}
     assert only[0].keys["objective.options"] is None and 2 < float(only[1].keys["objective.options"]["weight"]) < 3
+
+
+def test_a_key_that_only_some_trials_use_is_kept_for_them(plan):
+    keys = "method=erm optim.schedule=choice(step,cosine) optim.step_size=50 optim.step_factor=uniform(0.4,0.6)"
+    runs = plan(keys, trials=12, space="none")
+    assert {run.keys["optim.schedule"] for run in runs} == {"constant", "step", "cosine"}
+    for run in runs:
+        is_stepped = run.keys["optim.schedule"] == "step"
+        assert (run.keys["optim.step_size"] == 50) == (0.4 <= run.keys["optim.step_factor"] <= 0.6) == is_stepped
 
 
 def test_trials_that_come_out_the_same_are_one_run(plan):
@@ -220,6 +231,7 @@ def test_a_fold_keeps_its_targets_own_settings_and_sources(plan, tmp_path):
         ("--select leave_one_out data.target=null", "needs a target"),
         ("--select leave_one_out data.sources=pen", "needs two besides the target"),
         ("--select leave_one_out train.steps=auto", "Give it a number"),
+        ("--select leave_one_out model.name=auto model.pretrained=true", "model.name is auto here"),
     ],
 )
 def test_a_mistake_is_found_before_anything_starts(digits, tmp_path, capsys, arguments, message):

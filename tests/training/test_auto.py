@@ -18,6 +18,7 @@ from fastdg.runtime.ranks import ALONE
 from fastdg.training import auto
 from fastdg.training.advice import advise
 from fastdg.training.auto.budget import Costs, Work, fit_into
+from fastdg.training.trainer import Trainer
 from tests.support.jobs import Job
 
 pytestmark = pytest.mark.usefixtures("cache")
@@ -63,6 +64,14 @@ def test_a_fast_device_gets_the_larger_backbone_and_a_slow_one_fewer_steps(digit
     assert on_a_device_where_a_step_takes(0.5) == (auto.SMALL, 600)
     name, steps = on_a_device_where_a_step_takes(100)
     assert (name, steps) == (auto.SMALL, 0)
+
+
+@pytest.mark.slow
+def test_a_method_is_timed_after_its_warm_up(digits, tmp_path, monkeypatch):
+    timed, train_step = set(), Trainer.train_step
+    monkeypatch.setattr(Trainer, "train_step", lambda self, batch: timed.add(batch.step) or train_step(self, batch))
+    chosen(digits, tmp_path, "model.name=test_vit data.image_size=32 method=l2a_ot l2a_ot.width=4 l2a_ot.warmup=70")
+    assert timed == {71}
 
 
 @pytest.mark.slow

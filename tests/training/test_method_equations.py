@@ -453,7 +453,8 @@ def test_mmd_aae():
         return sum(torch.exp(-squared / (2 * sigma)).mean() for sigma in (1, 5, 10)) / 3
 
     def algorithm(f, own):
-        for_model, for_d = sgd(f.backbone, own.encode, own.decode, own.classify), sgd(own.discriminator)
+        for_model = sgd(f.backbone, own.encode, own.decode, own.classify)
+        for_d = torch.optim.Adam(own.discriminator.parameters(), 1e-4)
 
         def step(number, x, y, d, rng):
             z = features(f, x)
@@ -471,4 +472,5 @@ def test_mmd_aae():
 
         return step
 
-    assert_follows("method=mmd_aae mmd_aae.width=20 mmd_aae.reconstruction=0.5 mmd_aae.adversary=0.3", algorithm)
+    weights = "mmd_aae.reconstruction=0.5 mmd_aae.mmd=2 mmd_aae.adversary=0.3"
+    assert_follows(f"method=mmd_aae mmd_aae.width=20 {weights}", algorithm)

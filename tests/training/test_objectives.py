@@ -30,18 +30,24 @@ def snapshot(trainer):
     return {name: value.contiguous().clone() for name, value in trainer.state_dict().items()}
 
 
+def head_warmup(name):
+    """The classifier's first step is the head's alone."""
+    return f"train.head_warmup={3 if name == 'metareg' else 1}"
+
+
 def every_baseline(folder, rank):
     """Takes the place of a job's command. One process also tries micro-batches."""
     smooth(rank)
     ranks = Ranks(rank, int(os.environ["WORLD_SIZE"]))
     dist.init_process_group("gloo")
-    exact = f"{SMALL} {WITH_XI} sfa.alpha=false sfa.beta=false optim.name=sgd optim.lr=0.003 train.head_warmup=1"
+    exact = f"{SMALL} {WITH_XI} sfa.alpha=false sfa.beta=false optim.name=sgd optim.lr=0.003"
     exact += " l2a_ot.lr=1e-6"  # its generator has Adam, which magnifies rounding. Its moments are compared too
     for name in BASELINES:
         for micro_batch in (
             ("null", 4) if name != "mixstyle" else ("null",)
         ):  # 4 splits one rank's 5, and not the other's 4
-            _, trainer = make_trainer(CPU, f"method={name} {exact} train.micro_batch={micro_batch}", ranks=ranks)
+            keys = f"method={name} {exact} {head_warmup(name)} train.micro_batch={micro_batch}"
+            _, trainer = make_trainer(CPU, keys, ranks=ranks)
             losses = torch.stack(
                 [trainer.train_step(make_batch(number, 16, CPU, ranks)).metrics["loss"] for number in (1, 2, 3, 4)]
             )
@@ -102,7 +108,7 @@ def test_micro_batches_replay_their_noise_and_hold_one_part_at_a_time(monkeypatc
 @pytest.mark.slow
 @pytest.mark.parametrize("name", BASELINES)
 def test_resuming_is_exact(name):
-    keys = f"method={name} {SMALL} model.dropout=0.2 train.head_warmup=1 optim.schedule=cosine train.steps=4"
+    keys = f"method={name} {SMALL} model.dropout=0.2 {head_warmup(name)} optim.schedule=cosine train.steps=4"
     (_, whole), (_, resumed) = make_trainer(CPU, keys), make_trainer(CPU, keys)
     for number in (1, 2):
         whole.train_step(make_batch(number, 16, CPU))
@@ -146,7 +152,7 @@ def test_each_learns_a_small_problem(name):
 
     # With three images a domain, MMD's estimate is mostly its bias, which is least when all features are equal.
     _, trainer = make_trainer(
-        CPU, f"method={name} {SMALL} augment.flip=0 groupdro.eta=0.01 irm.anneal=45 mmd.gamma=0.1 mmd_aae.mmd=0.2"
+        CPU, f"method={name} {SMALL} augment.flip=0 groupdro.eta=0.01 irm.anneal=45 mmd.gamma=0.1"
     )
     for number in range(1, 100 if name == "cdann" else 51):  # its classifier trains in every other step
         trainer.train_step(batch(number))
@@ -218,6 +224,8 @@ def test_a_sample_of_combinations_trains(digits, tmp_path, number, objective):
         ("objective.name=mdsdi", "Set model.backbones=2"),
         ("model.backbones=2 model.tune=last:1", "needs the stages of one backbone"),
         ("method=mmd_aae probe.enabled=true", "would discard a trained one"),
+        ("method=metareg train.head_warmup=500", "ends before the classifier starts"),
+        ("method=mldg model.name=test_resnet model.freeze_bn=false data.batch_per_domain=1", "on one image"),
         ("method=metareg swad.enabled=true", "would take that for its valley"),
         *((f"method={name} data.multilabel=true", "needs one class") for name in ("eisnet", "cdann", "masf", "ccsa")),
         ("swad.enabled=true", "each name the model to keep"),

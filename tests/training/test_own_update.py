@@ -110,9 +110,20 @@ def test_while_only_the_head_trains_a_generator_still_learns_through_the_backbon
 
 
 @pytest.mark.slow
-def test_an_inner_step_leaves_no_trace_in_batch_norm():
+def test_an_inner_step_leaves_no_trace_in_batch_norm(caplog):
     trainer = trained("method=mldg model.name=test_resnet model.freeze_bn=false", steps=1)
     assert trainer.final_model.backbone.bn1.num_batches_tracked == 3  # of its six passes
+    assert "mldg runs the network on some sources at a time" in caplog.text
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", OWN_UPDATE)
+def test_each_stays_finite_at_its_own_sizes_under_the_sfa_papers_sgd(name):
+    keys = "optim.name=sgd optim.lr=0.01 data.image_size=16 ddaig.warmup=1 l2a_ot.warmup=2 epi_fcr.warmup=1"
+    _, trainer = make_trainer(CPU, f"method={name} {keys}")
+    for number in range(1, 13):
+        logged = trainer.train_step(make_batch(number, 16, CPU)).metrics
+        assert all(value.abs().max() < 100 for key, value in logged.items() if key.startswith("loss")), number
 
 
 @pytest.mark.slow
@@ -178,6 +189,10 @@ def test_a_model_of_two_backbones_is_saved_used_and_trained_on(digits, tmp_path,
     session = onnxruntime.InferenceSession(tmp_path / "m.onnx")
     (logits,) = session.run(None, {session.get_inputs()[0].name: images.numpy()})
     torch.testing.assert_close(torch.from_numpy(logits), model(images), atol=1e-4, rtol=1e-4)
+
+    explain = ["explain", str(run), str(next((digits / "pen").glob("*/*"))), "--out", str(tmp_path / "map.png")]
+    assert main(explain) == 2 and "two backbones" in (said := capsys.readouterr().err)
+    assert main([*explain, "--layer", said.rpartition("such as ")[2].strip().rstrip(".")]) == 0
 
     train(digits, tmp_path / "more", f"{keys} model.init={run} train.steps=1")
     first_line = (tmp_path / "more/metrics.jsonl").read_text().splitlines()[0]

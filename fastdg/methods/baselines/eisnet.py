@@ -17,6 +17,7 @@ from fastdg.methods.update import Step
 
 WIDTH = 128
 EMPTY = -1  # as the class of a place in the queue
+BEYOND_ALL = 5.0  # the squared distance of unit vectors is at most 4
 
 
 class EISNet(JiGen):
@@ -51,12 +52,15 @@ class EISNet(JiGen):
     def triplet_loss(self, q: Tensor, k: Tensor, labels: Tensor) -> Tensor:
         """The authors draw a pair's negatives at random. This is the mean over their draws, which has a fixed shape."""
         delta, to_keys = 2 - 2 * q @ k.T, 2 - 2 * q @ self.keys.T  # the squared distances of unit vectors
-        with torch.no_grad():
-            is_pair = (labels[:, None] == labels).triu(diagonal=1)
-            is_negative = (labels[:, None] != self.key_labels) & (self.key_labels != EMPTY)
-            gap = to_keys[:, None, :] - delta[:, :, None]  # [i, j, n]
-            semi_hard = is_pair[:, :, None] & is_negative[:, None, :] & (gap > 0) & (gap < self.margin)
-            found = semi_hard.sum(dim=2)
-            drawn = found.clamp(max=self.negatives)
-            times_drawn = torch.einsum("ij,ijn->in", drawn / found.clamp(min=1), semi_hard.float())
-        return ((drawn * (delta + self.margin)).sum() - (times_drawn * to_keys).sum()) / drawn.sum().clamp(min=1)
+        is_pair = (labels[:, None] == labels).triu(diagonal=1)
+        is_negative = (labels[:, None] != self.key_labels) & (self.key_labels != EMPTY)
+        ascending = to_keys.where(is_negative, BEYOND_ALL + self.margin).sort(dim=1).values
+        # A pair's semi-hard keys are a stretch of its row, so running sums give their mean.
+        first, end = (
+            torch.searchsorted(ascending, delta, right=True),
+            torch.searchsorted(ascending, delta + self.margin),
+        )
+        sums, found = F.pad(ascending.cumsum(dim=1), (1, 0)), (end - first).clamp(min=0) * is_pair
+        to_negative = (sums.gather(1, end) - sums.gather(1, first)) / found.clamp(min=1)
+        drawn = found.clamp(max=self.negatives)
+        return (drawn * (delta - to_negative + self.margin)).sum() / drawn.sum().clamp(min=1)

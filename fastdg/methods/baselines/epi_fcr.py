@@ -18,6 +18,8 @@ from fastdg.models.classifier import Classifier
 
 
 class EpiFCR(Algorithm):
+    _passes_single_sources = True
+
     def __init__(self, setup: Setup, features: float, classifier: float, random: float, warmup: int) -> None:
         super().__init__(setup)
         setup.require("Epi-FCR", domains=2)

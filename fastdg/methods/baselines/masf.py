@@ -17,6 +17,8 @@ LEAK = 0.2
 
 
 class MASF(Algorithm):
+    _passes_single_sources = True
+
     def __init__(self, setup: Setup, local: float, margin: float, inner_lr: float, clip: float) -> None:
         super().__init__(setup)
         setup.require("MASF", domains=2)
@@ -55,9 +57,8 @@ class MASF(Algorithm):
         distance = squared_distances(embeddings @ embeddings.T)
         is_negative = labels[:, None] != labels
         is_pair = (~is_negative & is_negative.any(dim=1, keepdim=True)).fill_diagonal_(False)
-        with torch.no_grad():
-            is_beyond = is_negative[:, None, :] & (distance[:, None, :] > distance[:, :, None])  # [anchor, positive, n]
-            nearest = distance[:, None, :].where(is_beyond, torch.inf).argmin(dim=2)
-            farthest = distance.where(is_negative, -torch.inf).argmax(dim=1, keepdim=True)
-        negative = distance.gather(1, nearest.where(is_beyond.any(dim=2), farthest))
+        ascending = distance.where(is_negative, torch.inf).sort(dim=1).values  # each anchor's negatives
+        beyond = torch.searchsorted(ascending, distance, right=True)
+        farthest = (is_negative.sum(dim=1, keepdim=True) - 1).clamp(min=0)
+        negative = ascending.gather(1, beyond.minimum(farthest))
         return ((self.margin + distance - negative).relu() * is_pair).sum() / is_pair.sum().clamp(min=1)

@@ -19,6 +19,8 @@ from fastdg.methods.update import Step
 
 
 class MDSDI(Algorithm):
+    _passes_single_sources = True
+
     def __init__(self, setup: Setup, disentangle: str) -> None:
         super().__init__(setup)
         setup.require("mDSDI", domains=2)

@@ -15,6 +15,8 @@ from fastdg.methods.update import Step
 
 
 class MLDG(Algorithm):
+    _passes_single_sources = True
+
     def __init__(self, setup: Setup, beta: float) -> None:
         super().__init__(setup)
         setup.require("MLDG", domains=2)

@@ -20,16 +20,19 @@ BANDWIDTHS = (1 / 2, 1 / 10, 1 / 20)  # 1 / 2σ, for σ = 1, 5 and 10
 
 
 class MMDAAE(Algorithm):
-    def __init__(self, setup: Setup, width: int, reconstruction: float, mmd: float, adversary: float) -> None:
+    def __init__(
+        self, setup: Setup, width: int, reconstruction: float, mmd: float, adversary: float, lr: float
+    ) -> None:
         super().__init__(setup)
         setup.require("MMD-AAE", domains=2)
-        self.reconstruction, self.mmd, self.adversary = reconstruction, mmd, adversary
+        self.reconstruction, self.mmd, self.adversary, self.lr = reconstruction, mmd, adversary, lr
         self.encode, self.decode = nn.Linear(setup.features, width), nn.Linear(width, setup.features)
         self.classify = nn.Linear(width, setup.classes)
         self.discriminator = perceptron([width, width, 1])
 
     def optimizers(self) -> dict[str, OwnOptimizer]:
-        return {"discriminator": self.optimizer_for(self.discriminator)}
+        # On so wide an input, SGD at a classifier's rate diverges within ten steps.
+        return {"discriminator": self.optimizer_for(self.discriminator, name="adam", lr=self.lr, weight_decay=0)}
 
     def update(self, step: Step) -> Loss:
         batch = step.batch

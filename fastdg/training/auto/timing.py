@@ -49,7 +49,7 @@ def _costs(config: Config, index: Index, split: Split, ranks: Ranks) -> Costs:
     if runtime.device.type == "cpu":
         keep_freed_memory()
     trainer = Trainer(config, split, runtime)
-    frozen, batch = trainer.frozen, trial_batch(trainer, step=1)
+    frozen, batch = trainer.frozen, trial_batch(trainer, step=config.method_warmup + 1)
     upper = frozen.above(trainer.final_model) if frozen else trainer.final_model
     above = for_inference(upper, runtime, trainer.inference_batch)
     building = time.perf_counter() - began
