@@ -13,7 +13,8 @@ arms:
   - {name: crossgrad, grid: {method: crossgrad}}
   - {name: jigen, grid: {method: jigen}}
   - {name: mldg, grid: {method: mldg}}
-  - {name: cdann, grid: {method: cdann}}
+  # The classifier trains in every other step, so this gives it 1,000.
+  - {name: cdann, grid: {method: cdann, train.steps: 2000}}
   - {name: epi_fcr, grid: {method: epi_fcr, epi_fcr.warmup: 170}}
   - {name: masf, grid: {method: masf}}
   # Its judges must have learned something, and ERM needs this long on the digits.

@@ -18,6 +18,7 @@ from tests.support.runs import CHECKOUT, OWN_UPDATE, SMALL_METHODS, train
 RUN = Path(__file__).with_name("run")
 SMALL = "data.backend=torch data.batch_per_domain=4 data.holdout=0.05 train.steps=8 train.eval_every=8"
 SMALL += f" sfa.warmup=3 sfa.update_every=2 teacher.decay=0.5 irm.anneal=1 {SMALL_METHODS}"
+SMALL += " l2a_ot.warmup=1"  # cuDNN waits while it tunes a new convolution, which must be over by step 3
 RESNET = "model.name=test_resnet dcaug.domain_model=test_resnet model.dropout=0.1"
 FROM_THE_HOST = ("irm", "mixup", "mixstyle", "sagnet")  # the objectives that cannot be captured
 LAUNCHES = ("kernel_launches", "device_to_device", "memsets", "collectives")
