@@ -26,12 +26,14 @@ def measure(setting: Setting) -> Iterator[Row]:
     with closing(Loader("torch", index, config.data, setting.batch_size(erm), runtime.device)) as loader:
         (batch,) = training_batches(config, index, split, loader, range(1, 2))
 
+    steps = sizes.turn + sizes.turn % 2  # even, since CDANN's two networks step in turn
+
     def timer(method: str) -> Callable[[], float]:
         trainer, numbers = Trainer(setting.config(replace(erm, method=method)), split, runtime), count(FIRST_STEP)
         capture(trainer, range(1, trainer.config.train.steps + 1))
 
         def turn() -> float:
-            return seconds(lambda: trainer.train_step(replace(batch, step=next(numbers))), runtime, sizes.turn)
+            return seconds(lambda: trainer.train_step(replace(batch, step=next(numbers))), runtime, steps)
 
         for _ in range(UNTIMED):
             turn()

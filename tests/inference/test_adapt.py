@@ -50,9 +50,6 @@ def test_batch_norm_gets_mixed_batches_and_the_same_model_each_time(digits, tmp_
     assert min(map(len, batches)) > 6
     old, first, second = (fastdg.load(tmp_path / name).backbone.bn1.running_mean for name in ("run", "a", "b"))
     assert torch.equal(first, second) and not torch.equal(first, old)
-    flags = "--method", "tent", "--lr", 100, "--out", tmp_path / "c"
-    assert "collapsed" in refused(capsys, "adapt", tmp_path / "run", digits / "collage", *flags, status=1)
-    assert not (tmp_path / "c").exists()
 
     file = tmp_path / "run/model.safetensors"
     with safe_open(file, "pt") as stored:
@@ -71,6 +68,10 @@ def test_frozen_batch_norm_keeps_its_statistics_unless_the_user_insists(digits, 
     assert "with t3a" in printed(capsys, "adapt", run, images, "--out", tmp_path / "auto")
     assert main(["adapt", str(run), str(images), "--method", "bn", "--out", str(tmp_path / "bn")]) == 0
     assert "frozen batch norm" in capsys.readouterr().err
+    # With fixed statistics, nothing brings the features back. With live ones, rounding decides whether it collapses.
+    flags = "--method", "tent", "--lr", 100, "--out", tmp_path / "wrecked"
+    assert "collapsed" in refused(capsys, "adapt", run, images, *flags, status=1)
+    assert not (tmp_path / "wrecked").exists()
 
 
 def test_what_cannot_be_adapted_is_refused(trained, tmp_path, capsys):
