@@ -24,6 +24,9 @@ rows:
     set: {ddaig.width: 32, ddaig.warmup: 0}
   - when: {objective.name: l2a_ot}
     set: {l2a_ot.width: 32}
+  # Epi-FCR sums its losses over the three sources, and at the full rate it does not converge.
+  - when: {objective.name: epi_fcr}
+    set: {optim.lr: 0.0033}
   # As in MASF's code, the inner step has the rate of the outer one.
   - when: {objective.name: masf}
     set: {masf.inner_lr: 0.01}
