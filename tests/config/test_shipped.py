@@ -100,6 +100,11 @@ def test_the_sfa_protocol(name, network, steps, rates, gamma, update_every):
     assert (simple.sfa.adaptive, config.sfa.adaptive) == (False, True)
 
 
+def test_epi_fcr_has_a_third_of_the_rate_on_the_digits_and_its_authors_rate_on_pacs():
+    rates = [load_config(name, ["method=epi_fcr"]).optim.lr for name in ("digits_sfa", "pacs_sfa")]
+    assert rates == [0.0033, 0.001]
+
+
 @pytest.mark.parametrize("name", DCAUG)
 def test_other_papers_methods_have_domainbeds_defaults(name):
     for method in (*BASELINES, "swad"):
