@@ -1,11 +1,10 @@
 """The peak memory of predict, evaluate and adapt, for many images and for ten times as many."""
 
-import subprocess
-import sys
 from collections.abc import Iterator
 from itertools import cycle, islice
 from pathlib import Path
 
+from bench.command import cost_of
 from bench.files import marked
 from bench.setting import Setting
 from bench.table import Figure, Row
@@ -15,16 +14,6 @@ TIMES = 10
 
 # A small network, so that its own memory hides nothing.
 TRAIN = ["train", "demo", "method=erm", "train.steps=200"]
-
-# The process reports its own peak, because the one that wait4 gives can be its parent's.
-COMMAND = """
-import re, sys
-from pathlib import Path
-from fastdg.cli import main
-status = main(sys.argv[1:])
-print(re.search(r"VmHWM:\\s*(\\d+)", Path("/proc/self/status").read_text())[1])
-sys.exit(status)
-"""
 
 
 def measure(setting: Setting) -> Iterator[Row]:
@@ -56,5 +45,4 @@ def _write_digits(root: Path, images: int) -> None:
 
 def _peak(*arguments: str | Path) -> float:
     """Megabytes."""
-    done = subprocess.run([sys.executable, "-c", COMMAND, *arguments], stdout=subprocess.PIPE, check=True)
-    return int(done.stdout.split()[-1]) * 1024 / 1e6
+    return cost_of(*arguments).peak_bytes / 1e6

@@ -9,7 +9,7 @@ from pathlib import Path
 from textwrap import fill
 
 from fastdg.cli.arguments import SELECTION_RULES, check_range
-from fastdg.common.errors import TrainingError, UserError, suggest
+from fastdg.common.errors import TrainingError, UserError, counted, suggest
 from fastdg.common.paths import user_path
 from fastdg.sweep.jobs import Job, PlannedRun, step_reached
 from fastdg.sweep.local import run_here, slots
@@ -78,7 +78,8 @@ def run(arguments: argparse.Namespace) -> None:
         return
     run_or_fail(runs, left, arguments.per_gpu, at_the_end=lambda: _print_caveats(out))
     rule = "" if arguments.select == "source" else f" --select {arguments.select}"
-    print(f"all {len(jobs)} runs are done. For the table: fastdg report {shlex.quote(str(out))}{rule}")
+    done = "the run is done" if len(jobs) == 1 else f"all {len(jobs)} runs are done"
+    print(f"{done}. For the table: fastdg report {shlex.quote(str(out))}{rule}")
 
 
 def sweep_folder(grid: Grid, what: str) -> Path:
@@ -94,7 +95,7 @@ def jobs_left(runs: list[PlannedRun], out: Path, show: bool) -> tuple[list[Job],
 
     jobs = [Job(run.folder, out.absolute() / run.folder, [run.config, *run.arguments], run.steps) for run in runs]
     done = finished_on_this_data(runs, jobs)
-    log.info("%d runs, of which %d are done", len(jobs), len(done))
+    log.info("%s, of which %d %s done", counted(len(jobs), "run"), len(done), "is" if len(done) == 1 else "are")
     if show:
         for job in jobs:
             unfinished = "begun" if step_reached(job.folder) else "to do"
@@ -166,7 +167,10 @@ def _submit(left: list[Job], out: Path, entries: Entries, options: dict[str, str
         with editing_manifest(out) as latest:
             for job, number in zip(fresh, slurm.submit(fresh, out.absolute(), options), strict=True):
                 latest[job.name]["slurm_job"] = number
-    print(f"submitted {len(fresh)} runs, and {len(left) - len(fresh)} were already in the queue")
+    queued = len(left) - len(fresh)
+    print(
+        f"submitted {counted(len(fresh), 'run')}, and {queued} {'was' if queued == 1 else 'were'} already in the queue"
+    )
 
 
 def _gpus() -> int:

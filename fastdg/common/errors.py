@@ -50,6 +50,11 @@ def listed(names: Sequence[str], separator: str = ", ") -> str:
     return separator.join(names[:MOST_NAMED]) + more
 
 
+def counted(count: int, noun: str) -> str:
+    """For a noun whose plural ends in s."""
+    return f"1 {noun}" if count == 1 else f"{count:,} {noun}s"
+
+
 def is_out_of_memory(error: Exception) -> bool:
     """Goes by the message, because torch's allocators, cuDNN and DALI have no error type in common."""
     if isinstance(error, RuntimeError):

@@ -3,7 +3,7 @@
 from collections import defaultdict
 from typing import NamedTuple
 
-from fastdg.common.errors import listed
+from fastdg.common.errors import counted, listed
 from fastdg.data.caveats import Caveat
 from fastdg.report.runs import NO_TARGET
 from fastdg.report.selection import LEAVE_ONE_OUT, SOURCE, choose
@@ -76,7 +76,7 @@ def in_words(caveats: list[RunCaveat]) -> list[str]:
         sentence = f"{first.row}, {_target(first)}, seed {first.seed}: {first.caveat.text}"
         if others:
             cells = listed(list(dict.fromkeys(f"{each.row}, {_target(each)}" for each in others)), "; ")
-            sentence += f" The same holds for {len(others)} more {'run' if len(others) == 1 else 'runs'}: {cells}."
+            sentence += f" The same holds for {counted(len(others), 'more run')}: {cells}."
         sentences.append(sentence)
     return sentences
 

@@ -59,6 +59,9 @@ def test_a_sweep_is_killed_and_restarted_and_its_report_is_its_runs(root, tmp_pa
         main([argument.replace(",1e30", "") for argument in arguments]) == 0
         and "all 2 runs are done" in capsys.readouterr().out
     )
+    assert main([argument.replace(",1e30", "").replace("seed=0,1", "seed=0") for argument in arguments]) == 0
+    one_run = capsys.readouterr()
+    assert "1 run, of which 1 is done" in one_run.err and "the run is done" in one_run.out
     assert {file: file.read_bytes() for file in out.rglob("log.txt")} == logs
 
     assert main(["report", str(out), "--format", "csv", "--by", "optim.lr"]) == 0

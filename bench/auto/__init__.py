@@ -1,0 +1,1 @@
+"""`python -m bench.auto`: accuracy against time. docs/results.md has the figures."""
