@@ -62,13 +62,16 @@ def _download(run: PlannedRun) -> None:
             timm.create_model(name, pretrained=True)
 
 
-def _case_of(run: PlannedRun, given: list[str]) -> Case:
+def _hardware_of(run: PlannedRun) -> str:
+    about = machine.describe(choose_runtime(load_quietly(run.config, run.arguments).train))
+    cores = f"{about['cores']} cores of {about['processor']} with {about['instructions']}"
+    return f"{cores if about['device'] == 'CPU' else about['device']}, in {about['precision']}"
+
+
+def _case_of(run: PlannedRun, given: list[str], hardware: str) -> Case:
     config = load_quietly(run.config, run.arguments)
     if not isinstance(config.data.target, str):
         raise UserError("each run needs one domain as its data.target. Leave that key out to take each in turn.")
-    about = machine.describe(choose_runtime(config.train))
-    cores = f"{about['cores']} cores of {about['processor']} with {about['instructions']}"
-    hardware = f"{cores if about['device'] == 'CPU' else about['device']}, in {about['precision']}"
     keys = " ".join(f"{key}={run.keys[key]}" for key in sorted(given) if key not in IN_OTHER_FIELDS)
     data = Path(str(config.data.root)).name
     return Case(data, hardware, keys, run.name, config.train.minutes, config.data.target, config.seed)
@@ -82,7 +85,9 @@ def plan(settings: list[str], arms: list[str] | None) -> dict[Case, PlannedRun]:
     if "out" in grid:
         raise UserError("the runs' folders are not kept, so there is no out=DIR. --out FILE names the file of figures.")
     recipe = replace(recipe, arms=[arm for arm in recipe.arms if arm.name in (arms or names)])
-    runs = {_case_of(run, list(grid)): run for run in plan_runs(recipe, grid, None)}
+    planned = plan_runs(recipe, grid, None)
+    hardware = _hardware_of(planned[0])
+    runs = {_case_of(run, list(grid), hardware): run for run in planned}
     if len({case.conditions for case in runs}) > 1:
         raise UserError("only data.target, seed and train.minutes can have several values here.")
     return runs

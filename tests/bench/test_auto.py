@@ -5,6 +5,7 @@ from dataclasses import replace
 
 import pytest
 
+from bench.auto import page
 from bench.auto.__main__ import main
 from bench.auto.records import Record, read_records, write_records
 from bench.auto.summary import chart, points_of, table
@@ -35,6 +36,30 @@ def test_the_table_averages_the_seeds_that_have_every_target():
         "| `auto` | 10 | 2 | 92.0 ± 2.0 | 81.0 ± 1.0 | 86.5 ± 1.5 | 101 | 9.0 | 11.0 | 3.0 |",
     ]
     assert ">minutes on a CPU<" in chart(points, "a CPU").decode()
+
+
+def test_the_page_has_a_table_for_each_data_set_and_machine_and_plots_the_first():
+    records = [RUN, replace(RUN, hardware="a GPU", keys="optim.lr=1", accuracy=70), replace(RUN, seed=1, accuracy=92)]
+    before, after = "a\n<!-- python -m bench.auto.page writes from here -->\n", "<!-- to here -->\nb"
+    lines = page.with_tables(f"{before}old\n{after}", records).removeprefix(before).removesuffix(after).splitlines()
+    assert [line for line in lines if line and not line.startswith(("|  |", "| ---"))] == [
+        "**`set` on a CPU**",
+        "| `auto` | 10 | 2 | 91.0 ± 1.0 | 91.0 ± 1.0 | 100 | 8.0 | 8.0 | 2.5 |",
+        "**`set` on a GPU, with `optim.lr=1`**",
+        "| `auto` | 10 | 1 | 70.0 | 70.0 | 100 | 8.0 | 8.0 | 2.5 |",
+    ]
+    assert ">minutes on a CPU<" in page.first_chart(records).decode()
+
+
+def test_the_manual_and_the_readme_give_the_stored_results():
+    records, text = read_records(page.RESULTS), page.PAGE.read_text()
+    assert page.WRITTEN.search(text) and page.with_tables(text, records) == text
+    runs = page.by_conditions(records)[0]
+    points = {point.arm: point for point in points_of(runs, list({run.target for run in runs})) if point.budget == 10}
+    auto, probe, readme = points["auto"], points["probe"], (page.ROOT / "README.md").read_text()
+    assert f"after {auto.minutes:.1f} minutes on two cores | {auto.accuracy.mean:.1f}%" in readme
+    assert f"a linear probe's {probe.accuracy.mean:.1f}%" in readme
+    assert all(f"{auto.accuracy.mean - probe.accuracy.mean:.1f} points ahead of the probe" in t for t in (readme, text))
 
 
 @pytest.mark.slow
