@@ -40,13 +40,13 @@ def with_tables(page: str, records: list[Record]) -> str:
     return WRITTEN.sub(lambda match: f"{match[1]}\n{tables}\n{match[2]}", page)
 
 
-def first_chart(records: list[Record]) -> bytes:
-    """Minutes on two kinds of machine do not compare, so only the first table is plotted."""
-    runs = by_conditions(records)[0]
+def chart_of_longest_table(records: list[Record]) -> bytes:
+    """Minutes on two kinds of machine do not compare, so only one table is plotted."""
+    runs = max(by_conditions(records), key=lambda runs: len(_points(runs)))
     return chart(_points(runs), runs[0].hardware)
 
 
 if __name__ == "__main__":
     measured = read_records(RESULTS)
     write_atomically(PAGE, with_tables(PAGE.read_text("utf-8"), measured).encode())
-    write_atomically(CHART, first_chart(measured))
+    write_atomically(CHART, chart_of_longest_table(measured))

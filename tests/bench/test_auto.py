@@ -38,7 +38,7 @@ def test_the_table_averages_the_seeds_that_have_every_target():
     assert ">minutes on a CPU<" in chart(points, "a CPU").decode()
 
 
-def test_the_page_has_a_table_for_each_data_set_and_machine_and_plots_the_first():
+def test_the_page_has_a_table_for_each_data_set_and_machine():
     records = [RUN, replace(RUN, hardware="a GPU", keys="optim.lr=1", accuracy=70), replace(RUN, seed=1, accuracy=92)]
     before, after = "a\n<!-- python -m bench.auto.page writes from here -->\n", "<!-- to here -->\nb"
     lines = page.with_tables(f"{before}old\n{after}", records).removeprefix(before).removesuffix(after).splitlines()
@@ -48,7 +48,12 @@ def test_the_page_has_a_table_for_each_data_set_and_machine_and_plots_the_first(
         "**`set` on a GPU, with `optim.lr=1`**",
         "| `auto` | 10 | 1 | 70.0 | 70.0 | 100 | 8.0 | 8.0 | 2.5 |",
     ]
-    assert ">minutes on a CPU<" in page.first_chart(records).decode()
+
+
+def test_the_page_plots_the_table_with_the_most_rows():
+    one_row = [replace(RUN, seed=seed) for seed in range(3)]
+    two_rows = [replace(RUN, hardware="a GPU", budget=budget) for budget in (5, 10)]
+    assert ">minutes on a GPU<" in page.chart_of_longest_table(one_row + two_rows).decode()
 
 
 def test_the_manual_and_the_readme_give_the_stored_results():
