@@ -22,6 +22,7 @@ from bench import (
     scaling,
     sharing,
     streaming,
+    traffic,
 )
 from bench.setting import SIZES, Setting
 from bench.table import Figure, Row, markdown
@@ -34,7 +35,7 @@ from fastdg.runtime.device import choose_runtime
 Part = Callable[[Setting], Iterable[Row]]
 
 LAST_START = 35  # seconds before the time is up
-ON_REQUEST = {"scaling", "indexing", "methods", "sharing", "streaming"}  # each alone can take all the time allowed
+ON_REQUEST = {"scaling", "indexing", "methods", "sharing", "streaming", "traffic"}  # each can take all the time
 
 
 def limits(setting: Setting) -> Iterator[Row]:
@@ -61,6 +62,7 @@ def parts(setting: Setting) -> dict[str, Part]:
         "methods": methods.measure,
         "sharing": sharing.measure,
         "streaming": streaming.measure,
+        "traffic": traffic.measure,
     }
 
 

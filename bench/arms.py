@@ -29,7 +29,7 @@ from fastdg.evaluation import Evaluator
 from fastdg.models.inference import for_inference
 from fastdg.runtime.allocator import keep_freed_memory
 from fastdg.runtime.device import choose_runtime
-from fastdg.training.capture import capture
+from fastdg.training.start_up import start_up
 from fastdg.training.trainer import Trainer
 
 BASELINES, PEER = ("plain", "careful"), "authors"
@@ -95,7 +95,7 @@ class Contender:
                 keep_freed_memory()
             self.trainer = Trainer(config, split, self.runtime)
             self.step = self.trainer.train_step
-            capture(self.trainer, range(1, config.train.steps + 1))
+            start_up(self.trainer, range(1, config.train.steps + 1))
             loader = Loader(choose_backend(config.data.backend), index, config.data, self.batch_size, device)
             self.backend = loader.name
             self.batches = training_batches(config, index, split, loader, range(1, config.train.steps + 1))

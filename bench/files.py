@@ -9,6 +9,8 @@ import torch
 from PIL import Image, ImageDraw
 from safetensors.torch import save_file
 
+from fastdg.data.photos import photo
+
 Rng = np.random.Generator
 
 # name: classes, images of each class, and each domain's format
@@ -22,16 +24,6 @@ DATA_SETS = {
 }
 PACS_SIDE, QUICKDRAW_SIDE, DOMAINNET_SIDES = 227, 300, (300, 800)
 DISTINCT = 48  # images of a domain; the other files are copies, which decode no faster
-
-
-def photo(width: int, height: int, rng: Rng) -> Image.Image:
-    """Detail at every scale, as in a photograph: at PACS's size and quality it makes a file of PACS's 23 kB."""
-    pixels = np.full((height, width, 3), 128.0)
-    for scale, contrast, channels in [(64, 40, 3), (16, 22, 3), (4, 12, 1), (1, 5, 1)]:
-        grain = rng.normal(128, contrast, (height // scale + 1, width // scale + 1, channels)).clip(0, 255)
-        layer = Image.fromarray(grain.astype(np.uint8).repeat(3 // channels, axis=2))
-        pixels += np.asarray(layer.resize((width, height), Image.Resampling.BICUBIC)) - 128.0
-    return Image.fromarray(pixels.clip(0, 255).astype(np.uint8))
 
 
 def drawing(width: int, height: int, rng: Rng) -> Image.Image:

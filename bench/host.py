@@ -11,7 +11,7 @@ from bench.setting import Setting, open_data
 from bench.table import Figure, Row
 from fastdg.data.loading.batches import training_batches
 from fastdg.data.loading.loader import Loader
-from fastdg.training.capture import capture
+from fastdg.training.start_up import start_up
 from fastdg.training.trainer import Trainer
 
 
@@ -24,7 +24,7 @@ def measure(setting: Setting) -> Iterator[Row]:
     config = setting.config(case)
     index, split = open_data(config)
     trainer, numbers = Trainer(config, split, runtime), count(1)
-    capture(trainer, range(1, config.train.steps + 1))
+    start_up(trainer, range(1, config.train.steps + 1))
     graphs = trainer.graphs
     with closing(Loader("torch", index, config.data, setting.batch_size(case), runtime.device)) as loader:
         (batch,) = training_batches(config, index, split, loader, range(1, 2))

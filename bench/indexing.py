@@ -11,9 +11,10 @@ from pathlib import Path
 
 import numpy as np
 
-from bench.files import marked, photo
+from bench.files import marked
 from bench.setting import Setting
 from bench.table import Figure, Row
+from fastdg.data.photos import photo
 
 DOMAINS, CLASSES, TIMES = 6, 345, 10
 

@@ -11,7 +11,7 @@ from bench.table import Figure, Row
 from fastdg.config.presets import PRESETS
 from fastdg.data.loading.batches import training_batches
 from fastdg.data.loading.loader import Loader
-from fastdg.training.capture import capture
+from fastdg.training.start_up import start_up
 from fastdg.training.trainer import Trainer
 
 UNTIMED = 3  # turns, for compiling and for the allocator to settle
@@ -30,7 +30,7 @@ def measure(setting: Setting) -> Iterator[Row]:
 
     def timer(method: str) -> Callable[[], float]:
         trainer, numbers = Trainer(setting.config(replace(erm, method=method)), split, runtime), count(FIRST_STEP)
-        capture(trainer, range(1, trainer.config.train.steps + 1))
+        start_up(trainer, range(1, trainer.config.train.steps + 1))
 
         def turn() -> float:
             return seconds(lambda: trainer.train_step(replace(batch, step=next(numbers))), runtime, steps)

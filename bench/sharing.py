@@ -13,7 +13,7 @@ from bench.table import Figure, Row
 from fastdg.data.loading.batches import Batch, training_batches
 from fastdg.data.loading.loader import Loader
 from fastdg.training.auto import SMALL
-from fastdg.training.capture import capture
+from fastdg.training.start_up import start_up
 from fastdg.training.trainer import Trainer
 
 TUNES = ("last:4", "last:2")
@@ -32,7 +32,7 @@ def measure(setting: Setting) -> Iterator[Row]:
 
     def build(*more: str) -> Trainer:
         trainer = Trainer(setting.config(case, *keys, *more), split, runtime)
-        capture(trainer, range(1, config.train.steps + 1))
+        start_up(trainer, range(1, config.train.steps + 1))
         return trainer
 
     def turn(trainer: Trainer, batch: Batch) -> float:

@@ -90,8 +90,8 @@ def cudnn_convolution_relu(
     return y.contiguous(memory_format=CHANNELS_LAST)
 
 
-@cudnn_convolution_relu.register_fake
-def _(
+@cudnn_convolution_relu.register_kernel("cpu")
+def _in_three_passes(
     x: Tensor,
     weight: Tensor,
     bias: Tensor | None,
@@ -100,4 +100,9 @@ def _(
     padding: list[int],
     dilation: list[int],
 ) -> Tensor:
-    return F.conv2d(x, weight, bias, stride, padding, dilation).contiguous(memory_format=CHANNELS_LAST)
+    """It gives the compiler the shapes, and lets a CPU check the code that calls the operator."""
+    y = F.conv2d(x, weight, bias, stride, padding, dilation)
+    return (y if residual is None else y + residual).relu().contiguous(memory_format=CHANNELS_LAST)
+
+
+cudnn_convolution_relu.register_fake(_in_three_passes)

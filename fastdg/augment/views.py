@@ -1,6 +1,5 @@
 """A step's two views: drawn on the host, and made on the device."""
 
-import logging
 from collections.abc import Mapping, Sequence
 
 import torch
@@ -16,11 +15,11 @@ from fastdg.runtime.device import Runtime
 from fastdg.runtime.randomness import Purpose, generator
 from fastdg.runtime.ranks import Shard
 from fastdg.runtime.transfer import upload_together
-
-log = logging.getLogger(__name__)
+from fastdg.runtime.ways import Problem
 
 Stages = Sequence[Stage | DenseStage]
 
+COMPILED_VIEWS = "the compiled views"
 ROUNDING = 1e-2  # of a stage's pixels: about one grey level
 
 
@@ -33,7 +32,7 @@ class Views:
         self.config, self.runtime, self.own_operations = config, runtime, own_operations or {}
         # A user's operation need not compile, and is called only on the images that drew it.
         self.dense = (runtime.compiled or runtime.cuda_graphs) and not own_operations
-        self._run_dense = runtime.compile(run_dense)
+        self._run_dense = runtime.compile(run_dense, COMPILED_VIEWS)
         if runtime.compiled and self.dense:
             self._check(shard)
 
@@ -68,6 +67,5 @@ class Views:
         for stage in (drawn[shard.rows] for drawn in (*weak, *wider)):
             ours = self._run_dense(images, upload_together(stage.dense(), images.device))
             if not agree(ours, run_grouped(images, stage), ROUNDING):
-                log.warning("the compiled views differ from Kornia's own, so the views are not compiled")
-                self._run_dense = run_dense
+                self.runtime.ways.give_up(COMPILED_VIEWS, Problem("they differ from Kornia's own", wrong_values=True))
                 return

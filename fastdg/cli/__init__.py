@@ -8,7 +8,7 @@ import sys
 from collections.abc import Sequence
 
 from fastdg import __version__
-from fastdg.cli import data, derive, evaluate, explain, forecast, predict, preview, report, sweep, train
+from fastdg.cli import data, derive, doctor, evaluate, explain, forecast, predict, preview, report, sweep, train
 from fastdg.cli.progress import show_work
 from fastdg.cli.torchrun import is_first_rank, report_mistake
 from fastdg.common.errors import Stopped, TrainingError, UserError, exit_status
@@ -26,7 +26,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser("fastdg", description="Train image classifiers that work on unseen domains.")
     parser.add_argument("--version", action="version", version=f"fastdg {__version__}")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
-    for command in (train, forecast, sweep, report, evaluate, explain, predict, derive, data, preview):
+    for command in (train, forecast, sweep, report, evaluate, explain, predict, derive, data, preview, doctor):
         command.register(commands.add_parser)
     arguments, rest = parser.parse_known_args(argv)
     if rest and (not hasattr(arguments, "settings") or any(word.startswith("-") for word in rest)):

@@ -176,4 +176,6 @@ def _submit(left: list[Job], out: Path, entries: Entries, options: dict[str, str
 def _gpus() -> int:
     import torch
 
-    return torch.cuda.device_count()
+    from fastdg.runtime.driver import has_gpu
+
+    return torch.cuda.device_count() if has_gpu() else 0

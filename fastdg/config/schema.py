@@ -43,6 +43,7 @@ class DataConfig:
     backend: str = one_of("auto", "dali", "torch")
     threads: int | None = between(1, 1024, default=None)
     cache_gb: float | None = at_least(0, default=None)
+    resident: bool | str = auto_or_bool()
     fit: str = one_of("squash", "pad", "crop")
     balance: str = one_of("none", "classes")
     multilabel: bool = False

@@ -82,7 +82,8 @@ def select_views(
             present, and the loss is then the binary cross-entropy.
         lam: λ, from 0 to 1. A higher value trusts the teacher more, and rejects more extreme views.
         teacher_labels: The teacher's own labels, if the two models predict different things.
-        per_sample: If false, the first image's choice holds for the whole batch.
+        per_sample: If false, the first image's choice holds for the whole batch. The logits and the labels may then
+            be those of the first image alone.
         own_reward: A function to use in place of the paper's reward, as `hooks.reward` names one.
         shard: Which rows of the batch these are, when `fastdg train` has split it over processes.
 
@@ -91,16 +92,19 @@ def select_views(
     """
     student = _scores(student_logits, labels)
     teacher = _scores(teacher_logits, labels if teacher_labels is None else teacher_labels)
-    _check_arguments(weak, wider, student, teacher, lam)
+    count = 1 if not per_sample and student.labels.shape[:1] == (1,) else len(weak)
+    _check_arguments(weak, wider, student, teacher, lam, count)
+    scored = weak[:count], wider[:count]
     if own_reward is None and student.labels.ndim == teacher.labels.ndim == 1 and uses_kernel(weak.device):
-        images, chose_wider, _ = fused_select(weak, wider, student, teacher, lam)
+        images, chose_wider, _ = fused_select(*scored, student, teacher, lam)
     else:
-        images, chose_wider, _ = choose(weak, wider, student, teacher, lam, own_reward)
+        images, chose_wider, _ = choose(*scored, student, teacher, lam, own_reward)
     if per_sample:
         return images, chose_wider
     if shard is not None:
         # An operation may change nothing. That tie must not be left to rounding when a whole batch hangs on it.
-        chose_wider = shard.gather((chose_wider | (weak[0] == wider[0]).all()).float()).bool()
+        own = chose_wider[:1] | (weak[0] == wider[0]).all()
+        chose_wider = shard.ranks.shard(shard.ranks.count).gather(own.float()).bool()  # rank 0 has the first image
     chose_wider = chose_wider[:1].repeat(len(weak))
     return of_chosen_view(chose_wider, wider, weak), chose_wider
 
@@ -134,6 +138,7 @@ class DCAug:
     lam: float
     per_sample: bool
     own_reward: Reward | None = None
+    scored: int | None = None  # how many of a step's first images need scores, if not all
 
     @property
     def scores_labels(self) -> bool:
@@ -172,7 +177,7 @@ def _scores(logits: Tensor, labels: Tensor) -> Scores:
     return Scores(logits, labels.float() if labels.ndim == 2 else labels.long())
 
 
-def _check_arguments(weak: Tensor, wider: Tensor, student: Scores, teacher: Scores, lam: float) -> None:
+def _check_arguments(weak: Tensor, wider: Tensor, student: Scores, teacher: Scores, lam: float, count: int) -> None:
     if (weak.shape, weak.dtype) != (wider.shape, wider.dtype):
         raise ValueError(
             f"the two views differ: {weak.dtype} {list(weak.shape)} against {wider.dtype} {list(wider.shape)}"
@@ -180,12 +185,8 @@ def _check_arguments(weak: Tensor, wider: Tensor, student: Scores, teacher: Scor
     if not 0 <= lam <= 1:
         raise ValueError(f"lam must be from 0 to 1, not {lam}")
     for logits, labels in (student, teacher):
-        if (
-            logits.ndim != 3
-            or logits.shape[:2] != (2, len(weak))
-            or labels.shape not in (logits.shape[1:2], logits.shape[1:])
-        ):
+        if logits.ndim != 3 or logits.shape[:2] != (2, count) or labels.shape not in ((count,), logits.shape[1:]):
             raise ValueError(
-                f"{len(weak)} images need logits [2, {len(weak)}, C] and labels [{len(weak)}], "
+                f"{len(weak)} images need logits [2, {count}, C] and labels [{count}], "
                 f"not {list(logits.shape)} and {list(labels.shape)}"
             )

@@ -1,8 +1,8 @@
 """A classifier without gradients, as fast as the device runs it. It scores DCAug's views and evaluates."""
 
-import logging
 import math
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -15,11 +15,10 @@ from fastdg.models.classifier import Classifier
 from fastdg.models.transforms.fusing import fuse
 from fastdg.runtime.checks import agree, spoil_free_memory
 from fastdg.runtime.device import Runtime
-
-log = logging.getLogger(__name__)
+from fastdg.runtime.ways import Problem, fastest
 
 PIXELS_AT_ONCE = 8 * 224 * 224  # on a CPU, so that a layer's output is still in the cache for the next layer
-TRIAL_IMAGES = 2  # on a CPU. A GPU is tried at the real size, because that decides which kernels run
+TRIAL_IMAGES = 2  # A GPU and a compiler are tried at the real size, because that decides which kernels run
 ROUNDING = {"fp32": 1e-3, "fp16": 0.05, "bf16": 0.2}  # of the features, between two ways of computing them
 
 
@@ -32,8 +31,12 @@ class Plain(nn.Module):
     def __init__(self, model: Classifier, runtime: Runtime) -> None:
         super().__init__()
         self.runtime = runtime
-        self._run: Callable[[Tensor], Tensor] = runtime.compile(model.features)
+        self._run: Callable[[Tensor], Tensor] = runtime.compile(model.features, self.compiled_way)
         self._head: Callable[[Tensor], Tensor] = model.head.forward
+
+    @property
+    def compiled_way(self) -> str:
+        return f"the compiled {self.name} network"
 
     @torch.no_grad()
     def forward(self, images: Tensor) -> Tensor:
@@ -57,7 +60,7 @@ class Fused(Plain):
         self.chunk = max(1, PIXELS_AT_ONCE // math.prod(as_shape(model.image_size)))
         # A compiler cannot follow oneDNN's weights, and on a CPU it would have little left to fuse.
         self.takes_chunks = runtime.device.type == "cpu"
-        self._run = self._in_chunks if self.takes_chunks else runtime.compile(self._at_once)
+        self._run = self._in_chunks if self.takes_chunks else runtime.compile(self._at_once, self.compiled_way)
 
     def _at_once(self, images: Tensor) -> Tensor:
         features: Tensor = self._network(images, self._convolutions(len(images)))
@@ -76,13 +79,25 @@ class Fused(Plain):
         ]
 
 
-def for_inference(model: Classifier, runtime: Runtime, batch_size: int) -> Plain:
-    """Fused, if the model has anything to fuse and passes a trial. `model` is in eval mode."""
-    if has_fusions(model) and can_fuse(runtime.device, runtime.dtype):
-        fused = tried(Fused, model, runtime, batch_size, ROUNDING[runtime.precision])
-        if fused is not None:
-            return fused
-    return Plain(model, runtime)
+def for_inference(model: Classifier, runtime: Runtime, batch_size: int, part: str | None = None) -> Plain:
+    """Fused, if the model has anything to fuse and passes a trial. `model` is in eval mode.
+
+    `part` names a network that runs in every step. A GPU times that one both ways, unless the run has chosen already.
+    A CPU never does: fusing always wins there, and its runs must repeat bit for bit.
+    """
+    if not (has_fusions(model) and can_fuse(runtime.device, runtime.dtype)):
+        return _plain(model, runtime, batch_size)
+    taken = runtime.ways.taken
+    is_timed = part is not None and runtime.device.type == "cuda"
+    way = taken.get(part) if part and is_timed else Fused.name
+    fused = None if way == Plain.name else tried(Fused, model, runtime, batch_size, ROUNDING[runtime.precision])
+    if way or not part:
+        return fused or _plain(model, runtime, batch_size)
+
+    plain, images = _plain(model, runtime, batch_size), model.trial_input(batch_size)
+    own = fastest({each.name: partial(each.features, images) for each in (fused, plain) if each})
+    taken[part] = runtime.ranks.from_first(lambda: own)
+    return fused if fused and taken[part] == Fused.name else plain
 
 
 def has_fusions(model: Classifier) -> bool:
@@ -92,22 +107,36 @@ def has_fusions(model: Classifier) -> bool:
 
 def tried(kind: type[Plain], model: Classifier, runtime: Runtime, batch_size: int, tolerance: float) -> Plain | None:
     """Builds `kind` and compares its features with the model's. If they differ, it warns and returns None."""
-    count = TRIAL_IMAGES if runtime.device.type == "cpu" else batch_size
-    images = model.trial_input(count)
+    network, problem = _trial(kind, model, runtime, batch_size, tolerance)
+    if problem:
+        runtime.ways.give_up(f"{kind.name} layers in {model.config.name}", problem)
+    return network
+
+
+def _plain(model: Classifier, runtime: Runtime, batch_size: int) -> Plain:
+    network = Plain(model, runtime)
+    if runtime.compiled and (problem := _trial(Plain, model, runtime, batch_size, ROUNDING[runtime.precision])[1]):
+        runtime.ways.give_up(network.compiled_way, problem)
+    return network
+
+
+def _trial(
+    kind: type[Plain], model: Classifier, runtime: Runtime, batch_size: int, tolerance: float
+) -> tuple[Plain, None] | tuple[None, Problem]:
+    is_eager_cpu = runtime.device.type == "cpu" and not (runtime.compiled and kind is Plain)
+    images = model.trial_input(TRIAL_IMAGES if is_eager_cpu else batch_size)
     with torch.no_grad(), runtime.autocast():
         expected = model.features(images)  # a few logits could all be near zero by chance
     try:
         network = kind(model, runtime)
         network(images)  # the first call tunes, compiles or calibrates
         spoil_free_memory(runtime.device)  # without a residual, torch has cuDNN add 0 times the unwritten output
-        problem = None if agree(network.features(images), expected, tolerance) else "they give other features"
+        if not agree(network.features(images), expected, tolerance):
+            return None, Problem("the features are not the model's own", wrong_values=True)
     except Exception as error:  # tracing, cuDNN and oneDNN share no error type
         if is_out_of_memory(error):
             raise
-        problem = first_line(error)
-    if problem:
-        log.warning("%s does not run with %s layers: %s", model.config.name, kind.name, problem)
-        return None
+        return None, Problem(first_line(error))
     for buffer in network.buffers():  # what it has measured on these images says nothing of the real ones
         buffer.zero_()
-    return network
+    return network, None

@@ -111,6 +111,11 @@ class RunFolder:
             return str(saved["config"]["train.precision"])
         return "fp32" if saved["throughput"]["on"].endswith(" CPU") else None
 
+    def ways(self) -> dict[str, str]:
+        """The ways that the run in this folder has taken. One from before they were stored decoded at every step."""
+        saved = self.checkpoints.newest_values()
+        return dict(saved.get("ways", {"sources": "decoded"})) if saved else {}
+
     @contextmanager
     def locked(self) -> Iterator[None]:
         """Keeps other jobs out. The system lets go of the lock when a process dies."""

@@ -1,5 +1,7 @@
 """For the checks at start-up, each of which compares a fast path with its reference."""
 
+import math
+
 import torch
 from torch import Tensor
 
@@ -7,12 +9,17 @@ from fastdg.config.schema import Size, as_shape
 
 
 def agree(ours: Tensor, reference: Tensor, tolerance: float) -> bool:
-    """Whether the difference is within that fraction of the reference's norm. What is not finite must match exactly."""
+    return distance(ours, reference) <= tolerance
+
+
+def distance(ours: Tensor, reference: Tensor) -> float:
+    """The difference as a fraction of the reference's norm. What is not finite must be so in both."""
     ours, reference = ours.detach().cpu().double(), reference.detach().cpu().double()
     finite = reference.isfinite()
     if ours.shape != reference.shape or not torch.equal(ours.isfinite(), finite):
-        return False
-    return bool((ours - reference)[finite].norm() <= tolerance * reference[finite].norm())
+        return math.inf
+    difference = (ours - reference)[finite].norm()
+    return float(difference / reference[finite].norm()) if difference else 0.0
 
 
 def spoil_free_memory(device: torch.device) -> None:

@@ -1,34 +1,67 @@
-"""Whether `torch.compile` is used, and where its code is kept."""
+"""Whether `torch.compile` is used, where its code is kept, and what happens when it fails."""
 
 import logging
 import os
+from collections.abc import Callable
+from typing import Any
 
 import torch
+import torch._functorch.config
 from torch._inductor.runtime.cache_dir_utils import default_cache_dir
 
-from fastdg.common.errors import UserError, first_line
+from fastdg.common.errors import UserError, first_line, is_out_of_memory
 from fastdg.common.paths import cache_folder
+from fastdg.runtime.ways import Problem, Ways
 
 log = logging.getLogger(__name__)
+
+Function = Callable[..., Any]
 
 CACHE_VARIABLE = "TORCHINDUCTOR_CACHE_DIR"
 MOST_VERSIONS = 64  # of one function. All stages of the views run through one, and all scoring models through another
 
 
-def choose_compiling(wanted: bool | str, device: torch.device) -> bool:
+def choose_compiling(wanted: bool | str, device: torch.device, ways: Ways) -> bool:
     if not (device.type == "cuda" if wanted == "auto" else wanted):
         return False
     _keep_compiled_code()
     torch._dynamo.config.recompile_limit = max(torch._dynamo.config.recompile_limit, MOST_VERSIONS)
+    torch._functorch.config.force_non_lazy_backward_lowering = True  # so that it fails where `compiled_or` can catch it
     try:
         torch.compile(lambda x: x + 1)(torch.zeros(1, device=device))
     except Exception as error:  # no C compiler, no Triton, or a card too old for it
         if wanted is True:
-            why = first_line(error)
+            why = _cause(error)
             raise UserError(f"torch.compile does not work here ({why}). Set train.compile=false.") from None
-        log.warning("torch.compile does not work here (%s), so the step is not compiled", first_line(error))
+        ways.give_up("torch.compile", Problem(_cause(error)))
         return False
     return True
+
+
+def compiled_or(function: Function, otherwise: Function, way: str, ways: Ways, **options: Any) -> Function:
+    """`function` compiled with these options, until `way` is given up: here if it fails, or by a check."""
+    # With the eager step's random numbers, a check can compare the two even if the backbone has dropout.
+    compiled = torch.compile(function, dynamic=False, options={"fallback_random": True, **options})
+
+    def call(*arguments: Any) -> Any:
+        if way in ways.given_up:
+            return otherwise(*arguments)
+        try:
+            return compiled(*arguments)
+        except RuntimeError as error:
+            if is_out_of_memory(error):
+                raise
+            problem = Problem(_cause(error))
+        result = otherwise(*arguments)  # it raises too, if the fault is not the compiler's
+        ways.give_up(way, problem)
+        return result
+
+    return call
+
+
+def _cause(error: Exception) -> str:
+    """The compiler wraps it, under a first line that says only which backend raised it."""
+    return first_line(getattr(error, "inner_exception", error))
 
 
 def _keep_compiled_code() -> None:

@@ -3,7 +3,7 @@
 import logging
 import os
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -11,9 +11,11 @@ import torch.distributed as dist
 
 from fastdg.common.errors import UserError
 from fastdg.config.schema import TrainConfig
-from fastdg.runtime.compiling import choose_compiling
+from fastdg.runtime.compiling import choose_compiling, compiled_or
+from fastdg.runtime.driver import check_card, has_gpu
 from fastdg.runtime.precision import DTYPES, choose_precision
 from fastdg.runtime.ranks import ALONE, Ranks
+from fastdg.runtime.ways import Ways
 
 log = logging.getLogger(__name__)
 
@@ -25,6 +27,7 @@ class Runtime:
     compiled: bool
     cuda_graphs: bool = False  # whether to try: `Trainer.graphs` holds what was captured
     ranks: Ranks = ALONE
+    ways: Ways = field(default_factory=Ways, compare=False)
 
     @property
     def dtype(self) -> torch.dtype:
@@ -35,8 +38,9 @@ class Runtime:
         half = None if self.precision == "fp32" else self.dtype
         return torch.autocast(self.device.type, half, enabled=half is not None, cache_enabled=False)
 
-    def compile(self, function: Callable[..., Any]) -> Callable[..., Any]:
-        return torch.compile(function, dynamic=False) if self.compiled else function
+    def compile(self, function: Callable[..., Any], way: str) -> Callable[..., Any]:
+        """`way` names the compiled code, in messages and in `ways`."""
+        return compiled_or(function, function, way, self.ways) if self.compiled else function
 
     def seed(self, number: int) -> None:
         """Quicker than `torch.manual_seed`, which also queues a call for every other kind of device."""
@@ -57,18 +61,19 @@ def choose_runtime(config: TrainConfig, ranks: Ranks = ALONE, began_in: str | No
     device = _choose_device(config.device, ranks)
     precision = choose_precision(config.precision, device, began_in)
     ranks = _connect(ranks, device, precision)
-    compiled = choose_compiling(config.compile, device)
+    ways = Ways()
+    compiled = choose_compiling(config.compile, device, ways)
     if config.cuda_graphs is True and device.type != "cuda":
         log.warning("train.cuda_graphs needs a GPU, so it is off")
     if config.reuse_scoring is True:
         log.warning("train.reuse_scoring=true has no effect any more: a separate, fused scoring pass is faster")
-    return Runtime(device, precision, compiled, bool(config.cuda_graphs) and device.type == "cuda", ranks)
+    return Runtime(device, precision, compiled, bool(config.cuda_graphs) and device.type == "cuda", ranks, ways)
 
 
 def _choose_device(wanted: str, ranks: Ranks) -> torch.device:
     if wanted == "cpu":
         return torch.device("cpu")
-    if not torch.cuda.is_available():
+    if not has_gpu():
         if wanted == "cuda":
             cure = "Check the driver, or set train.device=cpu"
             raise UserError(f"train.device=cuda, but torch finds no CUDA device. {cure}.")
@@ -82,7 +87,9 @@ def _choose_device(wanted: str, ranks: Ranks) -> torch.device:
             raise UserError(f"this node has more processes than GPUs ({visible}). Use --nproc-per-node {visible}.")
         torch.cuda.set_device(number)
     torch.backends.cudnn.benchmark = True  # shapes never change
-    return torch.device("cuda", torch.cuda.current_device())
+    device = torch.device("cuda", torch.cuda.current_device())
+    check_card(device)
+    return device
 
 
 def _connect(ranks: Ranks, device: torch.device, precision: str) -> Ranks:

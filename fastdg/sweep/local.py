@@ -7,6 +7,7 @@ import subprocess
 import time
 from collections import deque
 
+from fastdg.common.environment import JOBS_PER_GPU, cores
 from fastdg.common.errors import Stopped
 from fastdg.common.tracking import tracked
 from fastdg.sweep.jobs import LOG, Job, step_reached
@@ -20,13 +21,14 @@ Slot = dict[str, str]  # the environment that puts a job in it
 
 
 def slots(gpus: int, per_device: int) -> list[Slot]:
-    """Every GPU gets a job before any gets a second. The cores are divided among the jobs."""
+    """Every GPU gets a job before any gets a second. The cores and each GPU's memory are divided among the jobs."""
     visible = os.environ.get("CUDA_VISIBLE_DEVICES")
     names = (visible.split(",") if visible else list(map(str, range(gpus))))[:gpus]
     devices = ([{"CUDA_VISIBLE_DEVICES": name.strip()} for name in names] or [{}]) * per_device
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    threads = os.environ.get("OMP_NUM_THREADS", str(max(1, cores // len(devices))))
+    threads = os.environ.get("OMP_NUM_THREADS", str(max(1, cores() // len(devices))))
     limits = {"OMP_NUM_THREADS": threads, "LOCAL_WORLD_SIZE": str(len(devices))} if len(devices) > 1 else {}
+    if names and per_device > 1:
+        limits[JOBS_PER_GPU] = str(per_device)
     return [device | limits for device in devices]
 
 

@@ -81,7 +81,7 @@ class FrozenPart:
         for name, piece in _pieces(model, cuts).items():
             if name in cuts:
                 part = Part(model, piece, self._example, with_head=False)
-                self._networks[name] = for_inference(part, runtime, batch_size).features
+                self._networks[name] = for_inference(part, runtime, batch_size, f"frozen {name}".strip()).features
                 with torch.no_grad(), runtime.autocast():
                     self._example = part.features(self._example)
 
@@ -101,7 +101,7 @@ class FrozenPart:
         """Where training begins for the `chosen` images, or None if it needs the images themselves."""
         if self.cuts.start is None:
             return None
-        if shared is None or chose_wider is None:
+        if shared is None or chose_wider is None or len(shared.at_start) < 2 * len(chosen):
             return self._run(self.cuts.start, chosen)
         weak, wider = shared.at_start.chunk(2)
         return of_chosen_view(chose_wider, wider, weak)

@@ -21,9 +21,10 @@ from fastdg.data.index import Index, Ints
 from fastdg.data.index.building import build_index
 from fastdg.data.index.vetting import vet
 from fastdg.data.loading.bad_files import BadFiles
-from fastdg.data.loading.batches import Batch, training_batches
+from fastdg.data.loading.batches import Batch, TrainingLoader, training_batches
 from fastdg.data.loading.cache import CachedLoader
 from fastdg.data.loading.loader import Loader, Source
+from fastdg.data.loading.resident import RESIDENT, SOURCES, ResidentLoader, choose_resident
 from fastdg.data.split import Split, split_index
 from fastdg.data.synthetic import data_root
 from fastdg.data.wilds import ID_TEST, ID_VAL
@@ -115,9 +116,15 @@ class Loaders:
     """Training's loader is a few batches ahead when an evaluation begins, so evaluation has its own."""
 
     def __init__(
-        self, inputs: Inputs, trainer: Trainer, backend: str, check_signals: Callable[[], None], stack: ExitStack
+        self,
+        inputs: Inputs,
+        trainer: Trainer,
+        backend: str,
+        for_step: int,
+        check_signals: Callable[[], None],
+        stack: ExitStack,
     ) -> None:
-        """`stack` closes them."""
+        """`for_step` is the bytes to leave free for a training step, and `stack` closes the loaders."""
         config, index, runtime = inputs.config.data, inputs.index, trainer.runtime
         self._inputs, self._ranks, self._check_signals = inputs, runtime.ranks, check_signals
         bad = BadFiles(index, config)
@@ -127,8 +134,16 @@ class Loaders:
         def open_loader(name: str, size: int) -> Loader:
             return stack.enter_context(closing(Loader(name, index, config, size, runtime.device, bad)))
 
-        self.training = open_loader(backend, len(trainer.shard))
-        self._images = open_loader(self.training.name, trainer.inference_batch)
+        self._images = open_loader(backend, trainer.inference_batch)
+        self._sources = np.concatenate(list(inputs.split.train.values()))
+        self._training: TrainingLoader
+        if not trainer.steps_left:
+            self._training = self._images
+        elif choose_resident(config, index, self._sources, runtime, for_step):
+            self._training = ResidentLoader(self._images, self._sources, check_signals)
+        else:
+            self._training = open_loader(self._images.name, len(trainer.shard))
+        self.is_resident = runtime.ways.taken.get(SOURCES) == RESIDENT
         self._trainer, frozen = trainer, trainer.frozen
         source: Source = self._images
         if frozen:
@@ -136,14 +151,30 @@ class Loaders:
         self._evaluator = Evaluator(index, inputs.split, source, trainer.inference_batch, runtime, check_signals)
         cache_bytes = None if config.cache_gb is None else config.cache_gb * 1e9
         criterion = Criterion(inputs.config.train.select_by, inputs.config.train.full_weight_at)
-        self._cached = replace(self._evaluator, loader=CachedLoader(source, cache_bytes), criterion=criterion)
+        cache = CachedLoader(source, cache_bytes, for_step)
+        self._cached = replace(self._evaluator, loader=cache, criterion=criterion)
         model = frozen.above(trainer.final_model) if frozen else trainer.final_model
         self._model = for_inference(model, runtime, trainer.inference_batch)
+
+    @property
+    def backend(self) -> str:
+        """DALI may give way at any time."""
+        return self._training.name if isinstance(self._training, Loader) else self._images.name
+
+    def decoded_on(self) -> dict[str, int]:
+        """How many of the run's files the GPU decodes, and how many the CPU."""
+        split = self._inputs.split
+        others = np.concatenate([*split.validation.values(), *split.target.values(), *split.wilds.values()])
+        others = np.setdiff1d(others, self._sources)
+        on_gpu = int(self._images.on_gpu(others).sum())
+        if isinstance(self._training, Loader) and not self.is_resident:
+            on_gpu += int(self._training.on_gpu(self._sources).sum())
+        return {"gpu": on_gpu, "cpu": len(others) + len(self._sources) - on_gpu}
 
     def batches(self, steps: range) -> Iterator[Batch]:
         """Between two steps is where a signal can stop the run."""
         inputs = self._inputs
-        for batch in training_batches(inputs.config, inputs.index, inputs.split, self.training, steps, self._ranks):
+        for batch in training_batches(inputs.config, inputs.index, inputs.split, self._training, steps, self._ranks):
             yield batch
             self._check_signals()
 

@@ -5,7 +5,7 @@ import platform
 import sys
 from typing import Any
 
-from fastdg.common.errors import listed
+from fastdg.common.errors import counted, listed
 from fastdg.data.caveats import as_json, of_skipped
 from fastdg.data.split import Split
 from fastdg.data.synthetic import ROOT_NAME
@@ -22,13 +22,15 @@ log = logging.getLogger(__name__)
 LIBRARIES = ("fastdg", "torch", "torchvision", "timm", "kornia", "triton", "nvidia.dali")
 
 
-def describe(split: Split, trainer: Trainer, backend: str) -> dict[str, Any]:
+def describe(split: Split, trainer: Trainer, loaders: Loaders) -> dict[str, Any]:
     """Says what is about to run, after any fallback, and returns that for result.json."""
     config, runtime, kernels = trainer.config, trainer.runtime, dict(trainer.kernels)
-    if backend == "torch" and runtime.device.type == "cuda":
+    backend = loaders.backend
+    if (backend == "torch" or loaders.is_resident) and runtime.device.type == "cuda":
         kernels["resize"] = "triton" if use_triton(check_resize, runtime.device) else "torch"
     how = {
         "backend": backend,
+        "resident": loaders.is_resident,
         "device": runtime.device.type,
         "device_name": runtime.device_name(),
         "precision": runtime.precision,
@@ -46,6 +48,8 @@ def describe(split: Split, trainer: Trainer, backend: str) -> dict[str, Any]:
     words = [runtime.precision, "compiled" if runtime.compiled else "eager", f"{backend} loader"]
     if trainer.graphs:
         words.insert(2, "captured")
+    if loaders.is_resident:
+        words.append("sources kept on the device")
     if trainer.scorers:
         words.append(f"{' and '.join(dict.fromkeys(scorer.name for scorer in trainer.scorers.values()))} scoring")
     if trainer.frozen:
@@ -53,6 +57,9 @@ def describe(split: Split, trainer: Trainer, backend: str) -> dict[str, Any]:
     if runtime.ranks.count > 1:
         words.append(f"{runtime.ranks.count} processes")
     log.info("%s with %s on %s (%s)", config.method, config.model.name, runtime.device_name(), ", ".join(words))
+    if runtime.device.type == "cuda":
+        decoded = loaders.decoded_on()
+        log.info("the GPU decodes %s, and the CPU %s", counted(decoded["gpu"], "file"), f"{decoded['cpu']:,}")
     for number, theirs in enumerate(runtime.ranks.from_each(how)):
         if unlike := [f"{name}={value}" for name, value in theirs.items() if value != how[name]]:
             log.warning("unlike rank 0, rank %d runs with %s", number, ", ".join(unlike))
@@ -96,7 +103,10 @@ def outcome(
         "target_by_class": on_target.by_class if on_target else {},
         "wider_by_operation": trainer.metrics.choices.state_dict()["by_operation"],
         **how,
-        "backend": loaders.training.name,  # DALI may have given way since the start
+        "backend": loaders.backend,
+        "decoded_on": loaders.decoded_on(),
+        "ways": trainer.runtime.ways.taken,
+        "given_up": list(trainer.runtime.ways.given_up),
         "layout": inputs.index.layout,
         "skipped_files": len(loaders.skipped.lines),
         "images": dict(sorted(loaders.skipped.bad.sizes.items())),

@@ -11,11 +11,19 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from fastdg.common.errors import UserError
+from fastdg.kernels.convolution import can_fuse
 from fastdg.models.classifier import Classifier
+from fastdg.models.inference import has_fusions
 from fastdg.models.transforms.cutting import POOLED, Layer, cut, is_inside
+from fastdg.models.transforms.fusing_compiled import FuseConvolutions
+from fastdg.runtime.compiling import compiled_or
 from fastdg.runtime.device import Runtime
 
 log = logging.getLogger(__name__)
+
+PASSES, PLAIN, FUSED = "training passes", "plain", "fused"  # the part's name in `Ways`, and its two compiled ways
+COMPILED = {PLAIN: "the compiled training passes", FUSED: "the compiled training passes with fused convolutions"}
+FUSING_DEVICES = ("cuda",)  # a CPU's passes are nearly all arithmetic
 
 AtLayer = Callable[[Tensor], Tensor]
 Pieces = Mapping[str, Callable[..., Any]]
@@ -93,7 +101,21 @@ def _pieces(model: Classifier, names: set[str], start: str | None, runtime: Runt
     order = list(pieces)
     given: Pieces = {start: lambda z: [z]} if start else {}
     above = order[order.index(start) + 1 :] if start else order
-    return {**given, **{name: runtime.compile(pieces[name]) for name in above}}
+    return {**given, **{name: _compiled(pieces[name], model, runtime) for name in above}}
+
+
+def has_two_ways(model: Classifier, runtime: Runtime) -> bool:
+    """Live batch norm would stand between a convolution and its ReLU."""
+    can = runtime.compiled and runtime.device.type in FUSING_DEVICES and can_fuse(runtime.device, runtime.dtype)
+    return can and has_fusions(model) and not model.has_live_bn()
+
+
+def _compiled(piece: Callable[..., Any], model: Classifier, runtime: Runtime) -> Callable[..., Any]:
+    plain, ways = runtime.compile(piece, COMPILED[PLAIN]), runtime.ways
+    if not has_two_ways(model, runtime):
+        return plain
+    fused = compiled_or(piece, plain, COMPILED[FUSED], ways, post_grad_custom_post_pass=FuseConvolutions())
+    return lambda *values: (fused if ways.taken.get(PASSES) == FUSED else plain)(*values)
 
 
 def _cuts_for_exchange(model: Classifier, taken: set[str], runtime: Runtime) -> set[str]:

@@ -3,31 +3,25 @@
 import torch
 
 from fastdg.methods.plugins import blamed
-from fastdg.training.capture import snapshot, trial_batch
 from fastdg.training.trainer import Trainer
+from fastdg.training.trials import restored, spare_objective, trial_batch
 
 
 def rehearse(trainer: Trainer) -> None:
     """The trainer's state stays as it is."""
     config, learner = trainer.config, trainer.learners["label"]
     plugins = [f"{key}={name}" for key, name in config.hooks_in_use]
-    objective, optimizers = learner.objective, learner.own_optimizers
     if config.objective.is_own:
         plugins.insert(0, f"objective.name={config.objective.name}")
     if not plugins:
         return
 
-    start = snapshot(trainer)
-    if config.objective.is_own:  # another instance, since it may keep values that no checkpoint holds
-        learner.objective = learner.new_objective()
-        learner.own_optimizers = learner.optimizers_for(learner.objective)
-    # It is step 1 to the objective, but the warm-ups are over, so that every part of the step runs.
-    batch = trial_batch(trainer, max(config.sfa.warmup, config.train.head_warmup) + 1)
-    plan, _ = trainer.planner.plan(batch)
-    with blamed(f"a trial step with {' and '.join(plugins)}"):
-        for operation in trainer.views.own_operations.values():  # the plan may not have drawn it
-            operation(batch.images.clone(), torch.rand(len(batch.images), 1, device=batch.images.device))
-        learner.objective.restarts_optimizer(1)
-        trainer.launch(batch.images, plan._replace(step=1), None)
-    learner.objective, learner.own_optimizers = objective, optimizers
-    trainer.load_state_dict(start)
+    with restored(trainer), spare_objective(trainer):
+        # It is step 1 to the objective, but the warm-ups are over, so that every part of the step runs.
+        batch = trial_batch(trainer, max(config.sfa.warmup, config.train.head_warmup) + 1)
+        plan, _ = trainer.planner.plan(batch)
+        with blamed(f"a trial step with {' and '.join(plugins)}"):
+            for operation in trainer.views.own_operations.values():  # the plan may not have drawn it
+                operation(batch.images.clone(), torch.rand(len(batch.images), 1, device=batch.images.device))
+            learner.objective.restarts_optimizer(1)
+            trainer.launch(batch.images, plan._replace(step=1), None)

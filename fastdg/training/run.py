@@ -20,18 +20,19 @@ from fastdg.results.model_file import restore_weights
 from fastdg.results.run_folder import RunFolder
 from fastdg.runtime.allocator import keep_freed_memory
 from fastdg.runtime.device import choose_runtime
+from fastdg.runtime.driver import has_gpu
 from fastdg.runtime.ranks import ALONE, Ranks
 from fastdg.runtime.signals import Listener
 from fastdg.training.advice import advise
 from fastdg.training.calibrating import calibrate_final_model
 from fastdg.training.callbacks import Callbacks
-from fastdg.training.capture import capture
 from fastdg.training.final_model import select_final_model
 from fastdg.training.inputs import Inputs, Loaders, find_inputs
 from fastdg.training.outcome import describe, outcome, wilds_outcome
 from fastdg.training.output import Output, Progress, encode_lines
 from fastdg.training.probing import probe
 from fastdg.training.rehearsal import rehearse
+from fastdg.training.start_up import start_up
 from fastdg.training.trace import traced
 from fastdg.training.trainer import Trainer
 
@@ -52,6 +53,8 @@ def train(config: Config, progress: ShowProgress, ranks: Ranks = ALONE) -> Resul
     """Every check comes before the first write."""
     try:
         _check_same_keys(config, ranks)
+        if config.train.device != "cpu":
+            has_gpu()  # refuses a wrong driver before the wait for an index
         return _run(config, Process(ranks, Listener(ranks), progress))
     except (RuntimeError, MemoryError) as error:
         if not is_out_of_memory(error):
@@ -60,7 +63,8 @@ def train(config: Config, progress: ShowProgress, ranks: Ranks = ALONE) -> Resul
         cure = f"Lower train.micro_batch from {now}" if now else "Set train.micro_batch, to 16 for example"
         raise TrainingError(
             f"out of memory. {cure}: a step then takes its images that many at a time, with the same result. "
-            "Or lower data.batch_per_domain or data.cache_gb, and check that no other job is using the device."
+            "Or lower data.batch_per_domain or data.cache_gb, set data.resident=false, and check that no other job is "
+            "using the device."
         ) from None
 
 
@@ -96,11 +100,11 @@ def _train(inputs: Inputs, process: Process, earlier: Result | None) -> Result:
     with ExitStack() as stack:
         _enter_folder(inputs, trainer, callbacks, stack)
         check_signals = stack.enter_context(process.signals.listening())
-        capture(trainer, trainer.steps_left)  # before the loaders, whose threads must not use the device meanwhile
+        for_step = start_up(trainer, trainer.steps_left)
         stack.callback(trainer.graphs.clear)  # NCCL waits, when it shuts down, for every graph to be gone
-        loaders = Loaders(inputs, trainer, backend, check_signals, stack)
+        loaders = Loaders(inputs, trainer, backend, for_step, check_signals, stack)
         on_line = [callbacks.add_line, lambda line: loaders.skipped.collect()]
-        how = describe(inputs.split, trainer, loaders.training.name)
+        how = describe(inputs.split, trainer, loaders)
         batches = stack.enter_context(closing(traced(loaders.batches(trainer.steps_left), trainer, inputs.folder)))
         try:
             if trainer.needs_probe:
@@ -134,6 +138,7 @@ def _train(inputs: Inputs, process: Process, earlier: Result | None) -> Result:
 def _build_trainer(inputs: Inputs, ranks: Ranks, earlier: Result | None) -> Trainer:
     began_in = ranks.from_first(inputs.folder.precision) or (earlier["precision"] if earlier else None)
     runtime = choose_runtime(inputs.config.train, ranks, began_in)
+    runtime.ways.taken |= ranks.from_first(inputs.folder.ways)
     if runtime.device.type == "cpu":
         keep_freed_memory()
     trainer = Trainer(inputs.config, inputs.split, runtime, ranks.from_first(inputs.seen))

@@ -40,11 +40,13 @@ def step(
 
     chosen, chose_wider, shared = wider, None, None
     if dcaug:
+        rows = slice(dcaug.scored)
+        scored = weak[rows], wider[rows], plan.labels[rows], plan.domains[rows]
         if frozen and dcaug.scores_labels:
-            shared = frozen.of_both_views(weak, wider)
+            shared = frozen.of_both_views(*scored[:2])
         with tracked("scoring"):
             features = shared.at_end if shared else None
-            student, teacher = dcaug.score(weak, wider, plan.labels, plan.domains, plan.teacher_is_copy, features)
+            student, teacher = dcaug.score(*scored, plan.teacher_is_copy, features)
         with tracked("selection"):
             chosen, chose_wider = select_views(
                 *(weak, wider, student.logits, teacher.logits, student.labels, dcaug.lam),

@@ -196,6 +196,7 @@ class Trainer:
             return
         values = self.metrics.state_dict() | {"step": self.step, "evaluated": self.evaluated}
         values |= {"selected": self.selection.state_dict(), "precision": self.runtime.precision}
+        values["ways"] = dict(self.runtime.ways.taken)
         if self._needs_pretrained:
             values["pretrained"] = self.pretrained
         model = b"" if self.selection.weights else self.selection.file

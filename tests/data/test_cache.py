@@ -6,7 +6,7 @@ import torch
 
 from fastdg.config.schema import DataConfig
 from fastdg.data.index.building import build_index
-from fastdg.data.loading.cache import CachedLoader, spare_memory
+from fastdg.data.loading.cache import CachedLoader
 from fastdg.data.loading.loader import Loader
 from fastdg.data.loading.requests import evaluation_requests
 
@@ -22,8 +22,3 @@ def test_what_fits_is_decoded_once_and_the_rest_every_time(backend, digits, tmp_
         assert torch.equal(torch.cat([loaded.images for loaded in cached.load(requests)]), first) and len(first) == 20
         (index.root / index.files[19]).unlink()
         assert [loaded.failed for loaded in cached.load(requests)] == [[], [], [3]]
-
-
-def test_without_a_budget_it_takes_half_of_what_a_gpu_has_free(monkeypatch):
-    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda device: (30e9, 80e9))
-    assert spare_memory(torch.device("cuda", 0)) == 15e9 and spare_memory(torch.device("cpu")) == 1e9

@@ -13,9 +13,11 @@ from fastdg.common.errors import UserError
 from fastdg.config.schema import DataConfig
 from fastdg.data.frame import Frame
 from fastdg.data.index.building import build_index
-from fastdg.data.index.headers import Encoding
+from fastdg.data.index.headers import Encoding, read_header
+from fastdg.data.loading import loader as loading
 from fastdg.data.loading.loader import Loader, choose_backend
 from fastdg.data.loading.requests import Request, evaluation_requests
+from fastdg.data.loading.resident import ResidentLoader
 from fastdg.data.loading.sampling import random_boxes
 from tests.support.images import as_batch, mean_errors, picture
 
@@ -88,6 +90,60 @@ def test_real_images(backend, pacs_mini, device):
     index = build_index(pacs_mini, DataConfig(pixels="plain"))
     with open_loader(backend, index, device) as loader:
         assert_like_pillow(loader, index, cropping(index, np.arange(0, len(index.files), 9), 8), device)
+
+
+@pytest.mark.slow
+def test_resident_images_give_pillows_crops_with_no_file_left(assorted, tmp_path, device):
+    index = build_index(shutil.copytree(assorted.root, tmp_path / "copy"), DataConfig(pixels="plain"))
+    rows = np.arange(1, 19)
+    with open_loader("torch", index, device) as loader:
+        resident = ResidentLoader(loader, rows[::-1])
+    shutil.rmtree(index.root)
+    assert_like_pillow(resident, assorted, cropping(index, rows, 8), device)
+
+
+@pytest.mark.slow
+def test_the_kernel_cuts_pillows_crops_from_resident_real_images(pacs_mini, device, use_kernels):
+    index = build_index(pacs_mini, DataConfig(pixels="plain"))
+    rows = np.arange(0, len(index.files), 560)  # the interpreter is slow
+    with open_loader("torch", index, device) as loader:
+        assert_like_pillow(ResidentLoader(loader, rows), index, cropping(index, rows, 8), device)
+
+
+def test_no_task_holds_more_pixels_than_the_bound(backend, assorted, monkeypatch, device):
+    requests, held = cropping(assorted, np.tile(np.arange(19), 2), 8), []
+    row_of = {assorted.path(row): row for row in range(19)}
+
+    def noting(tasks):
+        for task in tasks:
+            held.append(assorted.pixels(np.array([row_of[path] for path in task.paths], int)).sum())
+            yield task
+
+    for bound, most in ((2 * 150 * 110 + 1, 2 * 150 * 110), (150 * 110 - 1, 20 * 17 + 1)):  # Pillow takes a larger one
+        monkeypatch.setattr(loading, "MOST_DECODED", bound)
+        held.clear()
+        with open_loader(backend, assorted, device) as loader:
+            decode = with_fast_jpeg(loader).decoder.decode
+            loader.decoder.decode = lambda tasks, decode=decode: decode(noting(tasks))
+            assert_like_pillow(loader, assorted, requests, device)
+        assert most - 20 * 17 - 1 <= max(held) <= bound and not loader._left_to_pillow
+
+
+@pytest.mark.parametrize(
+    ("options", "change", "encoding"),
+    [
+        *(({"subsampling": each}, None, Encoding.JPEG) for each in ("4:4:4", "4:2:2", "4:2:0")),
+        ({"progressive": True, "comment": b"\xff\xc9"}, None, Encoding.JPEG),
+        ({"keep_rgb": True}, None, Encoding.OTHER),
+        ({}, (b"\xff\xc0", b"\xff\xc9"), Encoding.OTHER),  # arithmetic coding
+        ({}, (b"\x03\x01\x22", b"\x03\x01\x31"), Encoding.OTHER),  # a third of the colour, across
+    ],
+)
+def test_only_a_jpeg_that_nvjpeg_decodes_counts_as_one(tmp_path, options, change, encoding):
+    picture(0).save(file := tmp_path / "a.jpg", **options)
+    if change:
+        file.write_bytes(file.read_bytes().replace(*change, 1))
+    assert read_header(file, plain=False).encoding == encoding
 
 
 def test_a_loader_that_was_left_midway_starts_clean(backend, assorted):
@@ -177,6 +233,9 @@ def test_dali_accepts_the_gpu_graph(frame):
     pipeline = dali.Pipeline(8, 1, device_id=None)
     define_graph(pipeline, lambda: None, frame, "mixed")
     assert b"mixed" in pipeline.serialize() and pipeline._graph_outputs[0].device == "gpu"
+    operators = {type(op._op).__name__: op for op in pipeline._ops}
+    assert len(operators["Image"].inputs) == 1 and "ImageSlice" not in operators  # the decoder gets no region
+    assert operators["Slice"].inputs[0].device == "gpu"
 
 
 def test_without_dali_auto_warns_and_dali_is_refused(monkeypatch, caplog):

@@ -29,8 +29,9 @@ def test_logits_in_the_wrong_layout_are_refused():
 
 @pytest.mark.slow
 @pytest.mark.parametrize("first_loss", [0.5, 2.0])
-def test_the_first_image_can_choose_for_the_whole_batch(first_loss, device, use_kernels):
-    student = logits_for([[1.0, 1, 1], [first_loss, 2, 0.5]]).to(device)
-    weak, labels = torch.zeros(3, 1, device=device), torch.zeros(3, dtype=torch.int64, device=device)
+@pytest.mark.parametrize("scored", [1, 3])
+def test_the_first_image_can_choose_for_the_whole_batch(first_loss, scored, device, use_kernels):
+    student = logits_for([[1.0, 1, 1], [first_loss, 2, 0.5]])[:, :scored].to(device)
+    weak, labels = torch.zeros(3, 1, device=device), torch.zeros(scored, dtype=torch.int64, device=device)
     images, chose_wider = fastdg.select_views(weak, weak + 1, student, student, labels, 0.2, per_sample=False)
     assert chose_wider.tolist() == images.flatten().tolist() == [first_loss > 1] * 3

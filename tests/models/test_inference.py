@@ -97,13 +97,13 @@ def test_any_wiring_keeps_its_meaning(wiring):
 
 def test_a_model_that_cannot_be_traced_runs_as_it_is(caplog):
     model = wired(lambda a, b, relu, x: a(x) if x.sum() > 0 else b(x))
-    assert for_inference(model, CPU, 2).name == "plain" and "does not run with fused layers" in caplog.text
+    assert for_inference(model, CPU, 2).name == "plain" and "without fused layers" in caplog.text
 
 
 def test_a_wrong_fused_kernel_is_replaced_with_a_warning(monkeypatch, caplog):
     call = convolution.Convolution.__call__
     monkeypatch.setattr(convolution.Convolution, "__call__", lambda self, x, residual: call(self, x, None))
-    assert for_inference(classifier("test_resnet"), CPU, 2).name == "plain" and "other features" in caplog.text
+    assert for_inference(classifier("test_resnet"), CPU, 2).name == "plain" and "not the model's own" in caplog.text
 
 
 @pytest.mark.slow

@@ -182,10 +182,7 @@ assert not torch.backends.cudnn.allow_tf32 and not torch.cuda.is_current_stream_
 torch.cuda.empty_cache()
 """
     keys = f"data.root={digits} out={tmp_path} {SMALL} train.precision=fp16"
-    assert (
-        "the step is not captured as a CUDA graph, and will be slower"
-        in on_null_gpu("-c", script, "train", "demo", *keys.split()).stderr
-    )
+    assert "going on without a CUDA graph" in on_null_gpu("-c", script, "train", "demo", *keys.split()).stderr
     assert json.loads((tmp_path / "result.json").read_text())["cuda_graphs"] is False
 
 

@@ -136,6 +136,9 @@ def test_the_shipped_sweeps_are_the_papers_tables(tmp_path):
 def test_each_visible_gpu_gets_a_job_before_any_gets_two(monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "5,GPU-a")
     assert [slot["CUDA_VISIBLE_DEVICES"] for slot in slots(2, 2)] == ["5", "GPU-a", "5", "GPU-a"]
+    assert {slot["FASTDG_JOBS_PER_GPU"] for slot in slots(2, 3)} == {"3"} and "FASTDG_JOBS_PER_GPU" not in slots(2, 1)[
+        0
+    ]
     assert slots(0, 1) == [{}] and len(slots(0, 3)) == 3
 
 

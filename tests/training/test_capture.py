@@ -134,7 +134,7 @@ def test_a_faulty_graph_is_noticed_and_leaves_no_trace(fault, monkeypatch, caplo
         fault(patch, tried)
         capture.capture(tried, range(1, 5))
     assert not tried.graphs
-    assert [record.levelname for record in caplog.records if "is not captured" in record.message] == ["WARNING"]
+    assert [record.levelname for record in caplog.records if "without a CUDA graph" in record.message] == ["WARNING"]
     torch.testing.assert_close(*(train(trainer, range(1, 5)) for trainer in (tried, plain)), atol=0, rtol=0)
     torch.testing.assert_close(snapshot(tried), snapshot(plain), atol=0, rtol=0)
 

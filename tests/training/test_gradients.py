@@ -45,7 +45,7 @@ def test_a_compiled_backbones_exchange_begins_before_its_backward_pass_ends(monk
 
         return noting
 
-    monkeypatch.setattr(Runtime, "compile", lambda _, function: torch.compile(function, backend=backend))
+    monkeypatch.setattr(Runtime, "compile", lambda _, function, way: torch.compile(function, backend=backend))
     monkeypatch.setattr(dist, "broadcast", lambda *_, **__: None)
     monkeypatch.setattr(
         dist, "all_reduce", lambda values, **options: events.extend([len(values)] * len(options.keys() & {"async_op"}))

@@ -27,7 +27,7 @@ def test_no_fallback_is_silent(caplog):
 
 @pytest.mark.slow
 def test_compiled_code_is_kept_in_the_cache_folder(tmp_path):
-    script = "from fastdg.runtime.compiling import *; choose_compiling(True, torch.device('cpu'))"
+    script = "from fastdg.runtime.compiling import *; choose_compiling(True, torch.device('cpu'), Ways())"
     environment = {name: value for name, value in os.environ.items() if name != "TORCHINDUCTOR_CACHE_DIR"}
     python("-c", script, env=environment | {"XDG_CACHE_HOME": str(tmp_path)}, check=True)
     assert any((tmp_path / "fastdg/compiled/fxgraph").iterdir())

@@ -15,7 +15,7 @@ from fastdg.methods.ema import EMA
 from fastdg.runtime.device import Runtime
 from fastdg.runtime.ranks import ALONE
 from fastdg.runtime.transfer import upload_together
-from fastdg.training.capture import capture
+from fastdg.training.start_up import start_up
 from tests.support.runs import SMALL_METHODS, make_batch, make_trainer
 from tests.support.weights import relative_error
 
@@ -117,7 +117,7 @@ def test_each_part_compiles_whole_and_once(settings, monkeypatch):
     counter = CompileCounterWithBackend("aot_eager")
     _, eager = make_trainer(CPU, settings)
     monkeypatch.setattr(
-        Runtime, "compile", lambda _, f: torch.compile(f, fullgraph=True, dynamic=False, backend=counter)
+        Runtime, "compile", lambda _, f, way: torch.compile(f, fullgraph=True, dynamic=False, backend=counter)
     )
     _, compiled = make_trainer(CPU, settings, compiled=True)
     graphs = []
@@ -135,7 +135,8 @@ def test_generated_code_trains_like_eager_code(device):
     settings = f"method=teach_dcaug_sfa {SFA} dcaug.lam=0.2 augment.jitter=0 augment.gray=0 augment.flip=0"
     _, eager = make_trainer(device, settings)
     _, compiled = make_trainer(device, settings, compiled=True, cuda_graphs=device.type == "cuda")
-    capture(compiled, range(1, 6))
+    start_up(compiled, range(1, 6))
+    assert not compiled.runtime.ways.given_up
     assert len(compiled.graphs) == (3 if device.type == "cuda" else 0)
     for number in range(1, 6):
         batch = make_batch(number, 32, device)

@@ -55,6 +55,10 @@ class Index:
         sizes: Ints = self.headers["size"]
         return sizes
 
+    def pixels(self, rows: Ints) -> Ints:
+        counts: Ints = self.size[rows].prod(axis=1, dtype=np.int64)
+        return counts
+
     def path(self, row: int) -> str:
         return self.files.path(self.root, row)
 

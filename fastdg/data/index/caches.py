@@ -30,7 +30,7 @@ from fastdg.data.layouts.wilds_release import wilds_in
 
 log = logging.getLogger(__name__)
 
-VERSION = 2  # raise it when the same data would be listed or read otherwise
+VERSION = 3  # raise it when the same data would be listed or read otherwise
 LISTING_KEYS = (
     "layout",
     "columns",

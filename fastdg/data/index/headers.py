@@ -8,7 +8,7 @@ import stat
 import zlib
 from enum import IntEnum
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import IO, Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -32,12 +32,15 @@ HEADER = np.dtype(
     ]
 )
 PNG_END = b"IEND\xaeB`\x82"
+HUFFMAN_FRAMES = (0xC0, 0xC1, 0xC2)  # the markers of a baseline, an extended and a progressive JPEG
+OTHER_FRAMES = (0xC3, 0xC5, 0xC6, 0xC7, 0xC9, 0xCA, 0xCB, 0xCD, 0xCE, 0xCF)  # lossless, hierarchical or arithmetic
+USUAL_SAMPLINGS = ((1, 1), (2, 1), (2, 2), (1, 2), (4, 1), (4, 2))  # 4:4:4, 4:2:2, 4:2:0, 4:4:0, 4:1:1 and 4:1:0
 TAIL = 4096  # bytes
 NO_STAMP = -1  # Python's hash never gives it
 
 
 class Encoding(IntEnum):
-    JPEG = 0  # whole, and colour or grey
+    JPEG = 0  # whole, colour or grey, and of a kind that nvJPEG decodes
     PNG = 1  # whole, opaque, and colour or grey
     OTHER = 2  # left to Pillow
     TRUNCATED = 3  # a JPEG, of which Pillow reads the first part
@@ -70,18 +73,19 @@ def read_header(path: str | Path, plain: bool) -> Header:
             file.seek(0)
             content = as_number(hashlib.file_digest(file, "sha256").digest())
             deep = is_deep(image)
-            return Header(size, _encoding(image, tail, path), orientation, deep, digest, content)
+            return Header(size, _encoding(image, file, tail, path), orientation, deep, digest, content)
 
 
 def as_number(digest: bytes) -> int:
     return int.from_bytes(digest[:8], "little", signed=True)
 
 
-def _encoding(image: Image.Image, tail: bytes, path: str | Path) -> Encoding:
+def _encoding(image: Image.Image, file: IO[bytes], tail: bytes, path: str | Path) -> Encoding:
     if is_unusual_tiff(image):
         return Encoding.UNUSUAL_TIFF
     kind = {"JPEG": Encoding.JPEG, "MPO": Encoding.JPEG, "PNG": Encoding.PNG}.get(image.format or "", Encoding.OTHER)
     simple = image.mode in ("RGB", "L") and "transparency" not in image.info
+    simple &= kind != Encoding.JPEG or _suits_nvjpeg(image, file)
     if kind != Encoding.OTHER and not tail.rstrip(b"\0\r\n").endswith(JPEG_END if kind == Encoding.JPEG else PNG_END):
         # Either it is cut short, or something follows it, as a video does in some phones' pictures.
         image.draft(None, (1, 1))
@@ -92,6 +96,19 @@ def _encoding(image: Image.Image, tail: bytes, path: str | Path) -> Encoding:
             return Encoding.TRUNCATED
         simple &= kind == Encoding.JPEG
     return kind if simple else Encoding.OTHER
+
+
+def _suits_nvjpeg(image: Any, file: IO[bytes]) -> bool:
+    """DALI would give any other JPEG to the CPU, with a warning each time. Pillow does not keep the frame's marker."""
+    luma, *chroma = ((across, down) for _, across, down, _ in image.layer)
+    if chroma and (luma not in USUAL_SAMPLINGS or set(chroma) != {(1, 1)} or image.info.get("adobe_transform") == 0):
+        return False
+    file.seek(2)
+    while len(segment := file.read(4)) == 4 and segment[0] == 0xFF and segment[1] not in OTHER_FRAMES:
+        if segment[1] in HUFFMAN_FRAMES:
+            return True
+        file.seek(int.from_bytes(segment[2:]) - 2, os.SEEK_CUR)
+    return False
 
 
 def stamp_files(root: Path, files: Files) -> NDArray[np.int64]:

@@ -13,9 +13,12 @@ from fastdg.config import Config
 from fastdg.data.index import Index
 from fastdg.data.loading.loader import Loader
 from fastdg.data.loading.requests import Request
+from fastdg.data.loading.resident import ResidentLoader
 from fastdg.data.loading.sampling import Sampler
 from fastdg.data.split import Split
 from fastdg.runtime.ranks import ALONE, Ranks, Shard
+
+TrainingLoader = Loader | ResidentLoader
 
 
 @dataclass(frozen=True)
@@ -30,7 +33,7 @@ class Batch:
 
 
 def training_batches(
-    config: Config, index: Index, split: Split, loader: Loader, steps: range, ranks: Ranks = ALONE
+    config: Config, index: Index, split: Split, loader: TrainingLoader, steps: range, ranks: Ranks = ALONE
 ) -> Iterator[Batch]:
     """Every rank plans the whole batch, which is cheap, and decodes its own rows."""
     sampler = Sampler(config, index, split)
@@ -50,7 +53,7 @@ def training_batches(
     next(loaded, None)  # a loader that has run to its end can be used again
 
 
-def _first_readable(loader: Loader, request: Request) -> tuple[int, Tensor]:
+def _first_readable(loader: TrainingLoader, request: Request) -> tuple[int, Tensor]:
     for row, box in zip(request.rows.tolist(), request.boxes, strict=True):
         if (image := loader.load_one(row, box)) is not None:
             return row, image

@@ -2,26 +2,24 @@
 
 from collections.abc import Iterable, Iterator
 
-import torch
-
 from fastdg.data.loading.loader import Loaded, Source
 from fastdg.data.loading.requests import Request
+from fastdg.runtime.memory import spare_memory
 
-FRACTION_OF_FREE = 0.5  # the rest is for evaluation's own activations, and for the decoder's buffers to grow
-ON_A_CPU = 1e9  # bytes. A scheduler's limit may be far below what looks free, and decoding is a small part there
+SHARE = 1 / 2  # of the free memory. The rest is for evaluation's own activations, and for the decoder's buffers
 
 
 class CachedLoader:
     """The first batches that fit in `budget` bytes stay. Evicting would not help: every pass reads all of them."""
 
-    def __init__(self, loader: Source, budget: float | None) -> None:
-        """With no budget, it is sized at the first `load`, when training has taken the memory that it needs."""
-        self.loader, self.device, self.room = loader, loader.device, budget
+    def __init__(self, loader: Source, budget: float | None, for_step: int = 0) -> None:
+        """With no budget, it is sized at the first `load`, and leaves `for_step` bytes for a training step."""
+        self.loader, self.device, self.room, self._for_step = loader, loader.device, budget, for_step
         self._kept: dict[bytes, Loaded] = {}
 
     def load(self, requests: Iterable[Request]) -> Iterator[Loaded]:
         if self.room is None:
-            self.room = spare_memory(self.device)
+            self.room = spare_memory(self.device, SHARE, self._for_step)
         missing: list[Request] = []
         for request in requests:
             if not missing and _key(request) in self._kept:
@@ -35,10 +33,6 @@ class CachedLoader:
                 self._kept[_key(loaded.request)] = loaded
             self.room -= loaded.images.nbytes
             yield loaded
-
-
-def spare_memory(device: torch.device) -> float:
-    return FRACTION_OF_FREE * torch.cuda.mem_get_info(device)[0] if device.type == "cuda" else ON_A_CPU
 
 
 def _key(request: Request) -> bytes:

@@ -24,31 +24,28 @@ def define_graph(pipeline: Any, source: Any, frame: Frame, decoder: str) -> None
     with pipeline:
         paths, corners, shapes, *placing = fn.external_source(source, num_outputs=3 if frame.is_squashed_square else 6)
         files = fn.io.file.read(paths, dont_use_mmap=True)
-        # When the decoder refuses a header or a crop, its threads outlive the error and crash the process (DALI 2.4).
-        # So it waits for an operator that reads the header and fails cleanly, and gets only crops that fit.
-        sizes = fn.peek_image_shape(files, adjust_orientation=False, dtype=types.INT32)[1::-1]
-        beyond = math.max(corners + shapes - sizes, 0)
-        # Cropping in the decoder keeps the resize from reading pixels outside the crop, as in Pillow.
-        crops = fn.decoders.image_slice(
-            files,
-            math.max(corners - beyond, 0),
-            math.min(shapes, sizes),
+        # When the decoder refuses a header, its threads outlive the error and crash the process (DALI 2.4). So the
+        # files reach it through a reshape to [-1], which waits for an operator that reads the header and fails cleanly.
+        heights = fn.peek_image_shape(files, adjust_orientation=False, dtype=types.INT32)[:1]
+        # Whole images: asked for a region of a usual JPEG, the GPU's decoder hands the file to the CPU's.
+        images = fn.decoders.image(
+            fn.reshape(files, shape=math.min(heights, -1)),
             device=decoder,
             output_type=types.RGB,
-            normalized_anchor=False,
-            normalized_shape=False,
             adjust_orientation=False,  # the loader turns the crops, if data.pixels asks for that
-            jpeg_fancy_upsampling=True,
+            jpeg_fancy_upsampling=True,  # as libjpeg does
         )
+        # Cropping first keeps the resize from reading pixels outside the crop, as in Pillow.
+        crops = fn.slice(images, start=corners, shape=shapes, axes=[1, 0])
         size, start, canvas = placing or ([frame.height, frame.width], None, None)
         resized = fn.resize(crops, size=size, interp_type=types.INTERP_LINEAR, antialias=True)
         if placing:
             resized = fn.slice(resized, start=start, shape=canvas, axes=[0, 1], out_of_bounds_policy="pad")
-        pipeline.set_outputs(resized, beyond)
+        pipeline.set_outputs(resized)
 
 
 class DaliDecoder:
-    takes = (Encoding.JPEG, Encoding.PNG)
+    takes = (Encoding.JPEG, Encoding.PNG)  # it decodes a PNG on the CPU, whatever the device
 
     def __init__(self, frame: Frame, batch_size: int, threads: int, device: torch.device) -> None:
         self.frame, self.batch_size, self.threads, self.device = frame, batch_size, threads, device
@@ -63,13 +60,11 @@ class DaliDecoder:
         while True:
             try:
                 # With no stream given, a batch is complete when `run` returns, so any stream may read it.
-                images, beyond = pipeline.run()
+                (images,) = pipeline.run()
             except StopIteration:
                 pipeline.reset()
                 self._idle_pipeline = pipeline
                 return
-            if beyond.as_array().any():
-                raise RuntimeError("an image is smaller than its crop")
             # `contiguous` copies, so nothing outlives this line in DALI's memory, and no graph ever reads from there.
             # DALI keeps a buffer that it has lent until the device has done all the work queued by then.
             yield from_dlpack(images.as_tensor()).permute(0, 3, 1, 2).contiguous()

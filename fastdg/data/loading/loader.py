@@ -5,13 +5,16 @@ import os
 from collections import deque
 from collections.abc import Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from itertools import chain
+from itertools import chain, islice
 from typing import NamedTuple, Protocol
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
+from PIL import Image
 from torch import Tensor
 
+from fastdg.common.environment import cores
 from fastdg.common.errors import UserError, first_line, is_out_of_memory
 from fastdg.config.schema import DataConfig
 from fastdg.data.frame import Frame
@@ -27,6 +30,7 @@ from fastdg.runtime.transfer import upload
 log = logging.getLogger(__name__)
 
 MOST_THREADS = 16
+MOST_DECODED = 2**26  # pixels in one task, which a fast decoder holds at their full size: 200 MB
 MOST_UNEXPLAINED = 5  # failures of the fast decoder in a row, before Pillow takes over
 # The EXIF orientations that need each move from stored to upright. The axes are swapped first.
 SWAPPED, MIRRORED_ACROSS, MIRRORED_DOWN = (5, 6, 7, 8), (2, 3, 6, 7), (3, 4, 7, 8)
@@ -60,6 +64,7 @@ class Source(Protocol):
 class _PendingBatch(NamedTuple):
     request: Request
     fast: Ints  # positions
+    tasks: int  # how many the fast decoder gets for them
     by_pillow: dict[int, Future[Tensor]]
 
 
@@ -78,8 +83,8 @@ class Loader:
         self.frame = Frame.of(config.image_size, config.fit)
         self.bad = bad or BadFiles(index, config)
         threads = config.threads or _default_threads()
-        self._pool = ThreadPoolExecutor(threads, thread_name_prefix="fastdg-load")
-        self.decoder: Decoder = TorchDecoder(self._pool, device)
+        self.pool = ThreadPoolExecutor(threads, thread_name_prefix="fastdg-load")
+        self.decoder: Decoder = TorchDecoder(self.pool, device)
         self._insists_on_dali = config.backend == "dali"
         if name == "dali":
             from fastdg.data.loading.dali_decoder import DaliDecoder
@@ -96,10 +101,11 @@ class Loader:
         remaining: Iterator[Request] = iter(requests)
         while True:
             pending: deque[_PendingBatch] = deque()
-            decoded = self.decoder.decode(self._begin(request, pending) for request in remaining)
+            decoded = self.decoder.decode(task for request in remaining for task in self._begin(request, pending))
             while True:
                 try:
-                    images = next(decoded)
+                    pieces = [next(decoded)]
+                    pieces += islice(decoded, pending[0].tasks - 1)
                 except StopIteration:
                     return
                 except CannotStart as error:  # DALI builds a new pipeline after one has failed
@@ -112,52 +118,77 @@ class Loader:
                     break
                 if len(pending[0].fast):
                     self._unexplained = 0
-                yield self._finish(pending.popleft(), images)
+                yield self._finish(pending.popleft(), pieces)
             remaining = chain([work.request for work in pending], remaining)
 
     def load_one(self, row: int, box: Ints) -> Tensor | None:
         """At once, with Pillow."""
-        image = self._result(row, self._pool.submit(self._by_pillow, row, box))
+        image = self.unless_bad(row, self.pool.submit(self._by_pillow, row, box))
         return None if image is None else upload(image.contiguous(), self.device)
+
+    def on_gpu(self, rows: Ints) -> NDArray[np.bool_]:
+        """Which of these files the GPU decodes."""
+        is_jpeg: NDArray[np.bool_] = self.index.headers["encoding"][rows] == Encoding.JPEG
+        return is_jpeg & self.is_fast(rows) & (self.device.type == "cuda")
+
+    def open_whole(self, row: int) -> Image.Image:
+        """Raises `Unreadable`."""
+        image = open_rgb(self.index.path(row), self.index.plain, self.index.pixel_range)
+        if list(image.size) != self.index.size[row].tolist():
+            raise Unreadable("it has changed since the run began")
+        return image
+
+    def unless_bad(self, row: int, future: Future[Tensor]) -> Tensor | None:
+        try:
+            return future.result()
+        except Unreadable as error:
+            self.bad.add(row, str(error))
+            return None
 
     def close(self) -> None:
         self.decoder.close()
-        self._pool.shutdown(cancel_futures=True)
+        self.pool.shutdown(cancel_futures=True)
 
     def _do_without_dali(self, error: CannotStart) -> None:
         problem = f"DALI cannot build its pipeline ({error})"
         if self._insists_on_dali:
             raise UserError(f"{problem}. Check that its build suits your driver, or set data.backend=torch.") from None
         log.warning("%s. Using the torch loader.", problem, extra=EVERY_RANK)
-        self.decoder = TorchDecoder(self._pool, self.device)
+        self.decoder = TorchDecoder(self.pool, self.device)
         self.name = "torch"
 
-    def _begin(self, request: Request, pending: deque[_PendingBatch]) -> DecodeTask:
-        rows = request.rows.tolist()
-        headers = self.index.headers[request.rows]
-        is_fast = np.isin(headers["encoding"], self.decoder.takes) & [row not in self._left_to_pillow for row in rows]
-        if self.index.pixel_range:
-            is_fast &= ~headers["deep"]
+    def is_fast(self, rows: Ints) -> NDArray[np.bool_]:
+        """Which of these files the fast decoder takes."""
+        headers = self.index.headers[rows]
+        is_fast: NDArray[np.bool_] = np.isin(headers["encoding"], self.decoder.takes)
+        is_fast &= (self.index.pixels(rows) <= MOST_DECODED) & ~np.isin(rows, list(self._left_to_pillow))
+        return is_fast & ~headers["deep"] if self.index.pixel_range else is_fast
+
+    def _begin(self, request: Request, pending: deque[_PendingBatch]) -> list[DecodeTask]:
+        rows, headers, is_fast = request.rows.tolist(), self.index.headers[request.rows], self.is_fast(request.rows)
         fast, slow = np.flatnonzero(is_fast), np.flatnonzero(~is_fast).tolist()
-        by_pillow = {i: self._pool.submit(self._by_pillow, rows[i], request.boxes[i]) for i in slow}
-        pending.append(_PendingBatch(request, fast, by_pillow))
+        by_pillow = {i: self.pool.submit(self._by_pillow, rows[i], request.boxes[i]) for i in slow}
+        runs = _bounded(self.index.pixels(request.rows[fast]))
+        pending.append(_PendingBatch(request, fast, len(runs), by_pillow))
         frame, orientations = self.frame, headers["orientation"][fast]
         shown, canvas = frame.shown(request.boxes[fast]), (frame.height, frame.width)
         if np.isin(orientations, SWAPPED).any():  # only a square can hold both standing and lying images
             canvas = max(canvas), max(canvas)
         boxes = _stored_boxes(shown, headers["size"][fast], orientations)
         places = _stored_boxes(frame.places(shown), np.array(canvas[::-1]), orientations)
-        return DecodeTask([self.index.path(rows[i]) for i in fast], boxes, places, canvas)
+        paths = [self.index.path(rows[i]) for i in fast]
+        return [DecodeTask(paths[run], boxes[run], places[run], canvas) for run in runs]
 
-    def _finish(self, work: _PendingBatch, decoded: Tensor) -> Loaded:
+    def _finish(self, work: _PendingBatch, pieces: list[Tensor]) -> Loaded:
         rows, height, width = work.request.rows, self.frame.height, self.frame.width
         parts = []
         if len(work.fast):
+            decoded = pieces[0] if len(pieces) == 1 else torch.cat(pieces)
             upright = _upright(decoded, self.index.headers["orientation"][rows[work.fast]])
             parts.append(upright[:, :, :height, :width].contiguous())
         if not work.by_pillow:
             return Loaded(work.request, parts[0], [])
-        results = {i: self._result(int(rows[i]), future) for i, future in work.by_pillow.items()}
+        results = {i: self.unless_bad(int(rows[i]), future) for i, future in work.by_pillow.items()}
         black = torch.zeros(3, height, width, dtype=torch.uint8)
         images = upload(torch.stack([black if image is None else image for image in results.values()]), self.device)
         if parts:
@@ -166,22 +197,12 @@ class Loader:
         return Loaded(work.request, images, [i for i, image in results.items() if image is None])
 
     def _by_pillow(self, row: int, box: Ints) -> Tensor:
-        image = open_rgb(self.index.path(row), self.index.plain, self.index.pixel_range)
-        if list(image.size) != self.index.size[row].tolist():
-            raise Unreadable("it has changed since the run began")
-        return torch.from_numpy(np.array(self.frame.picture(image, box))).permute(2, 0, 1)
-
-    def _result(self, row: int, future: Future[Tensor]) -> Tensor | None:
-        try:
-            return future.result()
-        except Unreadable as error:
-            self.bad.add(row, str(error))
-            return None
+        return torch.from_numpy(np.array(self.frame.picture(self.open_whole(row), box))).permute(2, 0, 1)
 
     def _blame(self, pending: deque[_PendingBatch], error: Exception) -> None:
         """Leaves to Pillow, from now on, the files that may have stopped the fast decoder."""
         suspects = list({int(row) for work in pending for row in work.request.rows[work.fast]})
-        is_sound = self._pool.map(self._is_sound, suspects)
+        is_sound = self.pool.map(self._is_sound, suspects)
         guilty = [row for row, sound in zip(suspects, is_sound, strict=True) if not sound]
         self._left_to_pillow.update(guilty or suspects)
         if guilty:
@@ -190,7 +211,7 @@ class Loader:
         taken = f"those {len(suspects)} files"
         if self._unexplained >= MOST_UNEXPLAINED:
             self.decoder.close()
-            self.decoder = TorchDecoder(self._pool, self.device)
+            self.decoder = TorchDecoder(self.pool, self.device)
             self.decoder.takes = ()
             self.name = "torch"
             taken = "every file"
@@ -222,8 +243,18 @@ def choose_backend(wanted: str) -> str:
 
 
 def _default_threads() -> int:
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    return max(1, min(cores // int(os.environ.get("LOCAL_WORLD_SIZE", 1)), MOST_THREADS))
+    return max(1, min(cores() // int(os.environ.get("LOCAL_WORLD_SIZE", 1)), MOST_THREADS))
+
+
+def _bounded(pixels: Ints) -> list[slice]:
+    """Runs of images that hold no more than MOST_DECODED pixels each. There is always one, even if it is empty."""
+    starts, held = [0], 0
+    for position, count in enumerate(pixels.tolist()):
+        held += count
+        if held > MOST_DECODED:
+            starts.append(position)
+            held = count
+    return list(map(slice, starts, [*starts[1:], len(pixels)]))
 
 
 def _stored_boxes(boxes: Ints, upright_sizes: Ints, orientations: Ints) -> Ints:

@@ -70,7 +70,10 @@ def _model_and_length(
         return ranks.from_first(lambda: deadline - time.monotonic())
 
     def costs_of(candidate: Config) -> Costs:
-        return measure_costs(_with_work(candidate, wanted, split), index, split, ranks)
+        nonlocal deadline
+        costs = measure_costs(_with_work(candidate, wanted, split), index, split, ranks)
+        deadline += costs.compiling
+        return costs
 
     costs = costs_of(best)
     if "model.name" in config.unsized and BASE_COSTS * costs.of(wanted) <= seconds_left():

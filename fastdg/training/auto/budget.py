@@ -29,6 +29,7 @@ class Costs(NamedTuple):
     probed_image: float
     step: float
     evaluation: float
+    compiling: float = 0  # spent in finding these. It is not taken from the run's time
 
     def of(self, work: Work) -> float:
         return self.once + work.probed * self.probed_image + work.steps * self.step + work.evaluations * self.evaluation

@@ -1,0 +1,28 @@
+"""How much of the device's memory is left for keeping images and features."""
+
+from collections.abc import Callable
+
+import torch
+
+from fastdg.common.environment import jobs_per_gpu
+
+ON_A_CPU = 1e9  # bytes. A scheduler's limit may be far below what looks free, and decoding is a small part there
+
+
+def spare_memory(device: torch.device, share: float, for_step: int = 0) -> float:
+    """That share of the bytes that are this job's to take, once `for_step` are left for a training step."""
+    if device.type != "cuda":
+        return ON_A_CPU
+    torch.cuda.empty_cache()  # CUDA counts torch's idle blocks as used. A graph keeps its own
+    (free, total), jobs = torch.cuda.mem_get_info(device), jobs_per_gpu()
+    # The other jobs may see the same free memory at this moment, or may not have started yet.
+    ours = min(free / jobs, total / jobs - torch.cuda.memory_reserved(device))
+    return float(share * max(0, ours - for_step))
+
+
+def working_memory(work: Callable[[], object], device: torch.device) -> int:
+    """The bytes that `work` takes on a GPU, and gives back."""
+    work()  # the first call tries out algorithms, in buffers that no later one needs
+    torch.cuda.reset_peak_memory_stats(device)
+    work()
+    return torch.cuda.max_memory_allocated(device) - torch.cuda.memory_allocated(device)

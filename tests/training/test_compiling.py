@@ -1,0 +1,123 @@
+"""A compiler that fails, or that gives wrong values, costs a run its speed and nothing else."""
+
+import json
+from functools import partial
+from types import SimpleNamespace
+
+import pytest
+import torch
+from functorch.compile import make_boxed_func
+from torch._dynamo.backends.common import aot_autograd
+
+from fastdg.kernels import convolution
+from fastdg.training import compiled_passes, passes
+from fastdg.training.start_up import start_up
+from tests.support.jobs import last_state
+from tests.support.runs import make_batch, make_trainer, train
+from tests.support.weights import relative_error
+
+pytestmark = pytest.mark.slow
+
+KEYS = "method=dcaug_label model.name=test_vit augment.jitter=0 train.steps=2"
+VIEWS, SCORING, PASSES = "the compiled views", "the compiled plain network", "the compiled training passes"
+
+
+def sound(graph, _):
+    return make_boxed_func(graph)
+
+
+def refusing(graph, _):
+    raise OSError("no compiler for this")
+
+
+def crashing(graph, _):
+    return make_boxed_func(lambda *values: 1 / 0)
+
+
+def off(graph, _):
+    def changed(value):
+        return value.flip(0) if isinstance(value, torch.Tensor) and value.ndim else value
+
+    return make_boxed_func(lambda *values: [changed(each) for each in graph(*values)])
+
+
+def for_images(compiler):
+    """Of the graphs without a gradient, those that give images are the views'."""
+    return lambda graph, inputs: (compiler if gives_images(graph) else sound)(graph, inputs)
+
+
+def for_features(compiler):
+    return lambda graph, inputs: (sound if gives_images(graph) or len(inputs) == 1 else compiler)(graph, inputs)
+
+
+def gives_images(graph):
+    return graph.graph.output_node().args[0][0].meta["val"].dtype == torch.uint8
+
+
+@pytest.fixture(scope="module")
+def eager(digits, tmp_path_factory):
+    train(digits, out := tmp_path_factory.mktemp("eager"), KEYS)
+    return last_state(out)
+
+
+@pytest.mark.parametrize(
+    ("compilers", "given_up", "why"),
+    [
+        ({}, [], ""),
+        ({"inference_compiler": for_images(refusing)}, [VIEWS], "no compiler for this"),
+        ({"inference_compiler": for_images(off)}, [VIEWS], "differ from Kornia's"),
+        ({"inference_compiler": for_features(refusing)}, [SCORING], "no compiler for this"),
+        ({"inference_compiler": for_features(off)}, [SCORING], "not the model's own"),
+        ({"fw_compiler": refusing}, [PASSES], "no compiler for this"),
+        ({"bw_compiler": refusing}, [PASSES], "no compiler for this"),
+        ({"bw_compiler": crashing}, [PASSES], "division by zero"),
+        ({"bw_compiler": off}, [PASSES], "do not give the eager step's result"),
+    ],
+)
+def test_only_the_faulty_part_runs_eagerly(compilers, given_up, why, eager, digits, tmp_path, monkeypatch, capsys):
+    backend = aot_autograd(**dict.fromkeys(["fw_compiler", "bw_compiler", "inference_compiler"], sound) | compilers)
+    compile = partial(torch.compile, backend=backend)
+    monkeypatch.setattr(torch, "compile", lambda function, options=None, **rest: compile(function, **rest))
+    torch.compiler.reset()
+    train(digits, tmp_path, f"{KEYS} train.compile=true")
+    messages = capsys.readouterr().err
+    assert json.loads((tmp_path / "result.json").read_text())["given_up"] == given_up
+    assert messages.count("going on without") == len(given_up) and why in messages
+    ours = last_state(tmp_path)
+    for name in (name for name in eager if name.endswith("exp_avg")):
+        torch.testing.assert_close(ours[name], eager[name], atol=1e-5, rtol=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("faster", "stored", "is_wrong", "taken"),
+    [("fused", {}, False, "fused"), ("plain", {}, False, "plain"), (None, {passes.PASSES: "fused"}, True, "plain")],
+)
+def test_the_faster_passes_are_taken_if_they_give_the_eager_values(
+    faster, stored, is_wrong, taken, weights, monkeypatch
+):
+    """With the real compiler. The CPU runs cuDNN's call in three passes, and is told which way is the faster."""
+    conv2d, calls, cpu = torch.nn.functional.conv2d, [], torch.device("cpu")
+
+    def noted(x, weight, bias, *geometry):
+        calls.append(type(x) is torch.Tensor)
+        return conv2d(x, weight, None if is_wrong else bias, *geometry)
+
+    monkeypatch.setattr(convolution, "F", SimpleNamespace(conv2d=noted))
+    monkeypatch.setattr(passes, "FUSING_DEVICES", ("cpu",))
+    monkeypatch.setattr(compiled_passes, "fastest", lambda works: [work() for work in works.values()] and faster)
+    keys = (
+        f"method=erm model.name=test_resnet model.pretrained={weights} augment.jitter=0 augment.gray=0 augment.flip=0"
+    )
+    torch.compiler.reset()
+    (_, ours), (_, eager) = make_trainer(cpu, keys, compiled=True), make_trainer(cpu, keys)
+    ours.runtime.ways.taken |= stored
+    start_up(ours, ours.steps_left)
+    assert ours.runtime.ways.taken == {passes.PASSES: taken}
+    assert [problem.wrong_values for problem in ours.runtime.ways.given_up.values()] == [True] * is_wrong
+    calls.clear()
+    for trainer in (ours, eager):
+        trainer.train_step(make_batch(1, 32, cpu))
+    relus = sum(isinstance(module, torch.nn.ReLU) for module in eager.final_model.modules())
+    assert sum(calls) == (relus if taken == "fused" else 0)
+    gradients = ([each.grad for each in trainer.learners["label"].trained] for trainer in (ours, eager))
+    assert relative_error(*gradients) < 1e-4
