@@ -55,6 +55,7 @@ def parts(setting: Setting) -> dict[str, Part]:
     order |= {name: part for case in others for name, part in case.items()}
     return order | {
         "host": host.measure,
+        "host/loader": host.with_loader,
         "executors": inputs.executors,
         "exchange": scaling.exchange,
         "scaling": scaling.measure,

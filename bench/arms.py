@@ -25,6 +25,7 @@ from fastdg.config import Config
 from fastdg.data.loading.batches import training_batches
 from fastdg.data.loading.cache import CachedLoader
 from fastdg.data.loading.loader import Loader, choose_backend
+from fastdg.data.loading.resident import ResidentLoader, choose_resident
 from fastdg.evaluation import Evaluator
 from fastdg.models.inference import for_inference
 from fastdg.runtime.allocator import keep_freed_memory
@@ -95,10 +96,13 @@ class Contender:
                 keep_freed_memory()
             self.trainer = Trainer(config, split, self.runtime)
             self.step = self.trainer.train_step
-            start_up(self.trainer, range(1, config.train.steps + 1))
+            for_step = start_up(self.trainer, range(1, config.train.steps + 1))
             loader = Loader(choose_backend(config.data.backend), index, config.data, self.batch_size, device)
             self.backend = loader.name
-            self.batches = training_batches(config, index, split, loader, range(1, config.train.steps + 1))
+            rows = np.concatenate(list(split.train.values()))
+            is_resident = choose_resident(config.data, index, rows, self.runtime, for_step)
+            source = ResidentLoader(loader, rows) if is_resident else loader
+            self.batches = training_batches(config, index, split, source, range(1, config.train.steps + 1))
         self.turn(0, 1)
         self.first_step = time.perf_counter() - start
 
@@ -119,9 +123,15 @@ class Contender:
 
     def what_ran(self) -> dict[str, Any]:
         """fastdg's side of any fallback, so that a figure is not credited to code that did not run."""
-        how = {"backend": self.backend, "compiled": self.runtime.compiled, "cuda_graphs": bool(self.trainer.graphs)}
+        how: dict[str, Any] = {
+            "backend": self.backend,
+            "compiled": self.runtime.compiled,
+            "cuda_graphs": bool(self.trainer.graphs),
+        }
         scoring = [scorer.name for scorer in self.trainer.scorers.values()]
-        return how | {"scoring": scoring, "kernels": self.trainer.kernels}
+        how |= {"ways": self.runtime.ways.taken, "given_up": list(self.runtime.ways.given_up)}
+        scored = self.trainer.dcaug and self.trainer.dcaug.scored
+        return how | {"scoring": scoring, "scored": scored, "kernels": self.trainer.kernels}
 
     def evaluation_rates(self, rounds: int) -> dict[str, list[float]]:
         """Images a second, when each evaluation decodes and when it need not."""

@@ -22,7 +22,8 @@ from fastdg.runtime.device import Runtime
 from fastdg.training.trainer import Trainer
 
 # Further arms of fastdg's. They never cost the others their figures by failing.
-LEVERS = {"fast": "dcaug.scoring=fast", "no graph": "train.cuda_graphs=false"}
+OPTIONS = {"fast": "dcaug.scoring=fast", "one choice": "dcaug.per_sample=false"}  # each has ratios of its own
+LEVERS = OPTIONS | {"no graph": "train.cuda_graphs=false", "decoding": "data.resident=false"}
 PACS_RUN = {"steps": 5000, "evaluated images": 25 * 1588 + 1639}  # with art_painting as the target
 
 
@@ -47,10 +48,12 @@ def measure(setting: Setting, case: Case) -> Iterator[Row]:
     sizes = setting.sizes
     names = ["fastdg", *(BASELINES if case != everything_on(setting) else ())]
     if case.method == "dcaug_label":
-        names.insert(1, "fast")
+        names[1:1] = OPTIONS
         names += [PEER] if setting.peer and case.data == "pacs" else []
     if setting.runtime.cuda_graphs and (case.method == "dcaug_label" or case == everything_on(setting)):
         names.append("no graph")  # also for the stages, which a graph hides
+    if setting.runtime.device.type == "cuda" and is_headline:
+        names.append("decoding")  # the generated files are few, so they always stay on the device
     with ExitStack() as stack:
         arms = {}
         for name in names:
@@ -74,17 +77,17 @@ def measure(setting: Setting, case: Case) -> Iterator[Row]:
             [a.seconds / b.seconds for a, b in zip(turns[other], turns[name], strict=True)],
             "×",
         )
-        for name, prefix in (("fastdg", ""), ("fast", "fast "))
+        for name, prefix in [("fastdg", ""), *((option, f"{option} ") for option in OPTIONS)]
         for other in turns
-        if name in turns and other not in (name, "fast")
+        if name in turns and other not in (name, *OPTIONS)
     ]
     idle = [LEVERS[name] for name in ran if name in LEVERS and ran[name] == ran["fastdg"]]
     yield Row(f"**{title}**", rates + ratios, "; ".join(f"{key} changed nothing" for key in idle), ran)
     if case.method != "dcaug_label" and case != everything_on(setting):
         return
     yield Row("… by stage", _stages(turns.get("no graph", turns["fastdg"])))
-    if "fast" in turns and "no graph" not in turns:
-        yield Row("… by stage, fast", _stages(turns["fast"]))
+    if "no graph" not in turns:
+        yield from (Row(f"… by stage, {name}", _stages(turns[name])) for name in OPTIONS if name in turns)
     on_gpu = setting.runtime.device.type == "cuda"
     memory = "peak of torch's allocator, without DALI's buffers" if on_gpu else "peak memory, without workers"
     yield Row(f"… {memory}", [Figure(name, [taken[-1].peak_bytes / 1e9], "GB") for name, taken in turns.items()])

@@ -6,13 +6,18 @@ from contextlib import closing
 from dataclasses import replace
 from itertools import count
 
-from bench.end_to_end import everything_on
+import numpy as np
+
+from bench.end_to_end import everything_on, headline
 from bench.setting import Setting, open_data
 from bench.table import Figure, Row
-from fastdg.data.loading.batches import training_batches
+from fastdg.data.loading.batches import TrainingLoader, training_batches
 from fastdg.data.loading.loader import Loader
+from fastdg.data.loading.resident import ResidentLoader
 from fastdg.training.start_up import start_up
 from fastdg.training.trainer import Trainer
+
+STEPS = 20  # in a round
 
 
 def measure(setting: Setting) -> Iterator[Row]:
@@ -43,3 +48,30 @@ def measure(setting: Setting) -> Iterator[Row]:
     captured, launched = zip(*rounds, strict=True)
     figures = [Figure("captured", captured, "ms")] if graphs else []
     yield Row(title, [*figures, Figure("kernel by kernel", launched, "ms")], "" if graphs else "failed: no capture")
+
+
+def with_loader(setting: Setting) -> Iterator[Row]:
+    """The CPU time of all the process's threads. On the null GPU, nvJPEG's own share of that is missing."""
+    case, runtime = headline(setting), setting.runtime
+    title = f"the host's CPU time for an image of {setting.title(case)}, with the torch loader"
+    if runtime.device.type != "cuda":
+        yield Row(title, problem="not measured: a CPU is its own host")
+        return
+    config = setting.config(case)
+    index, split = open_data(config)
+    trainer = Trainer(config, split, runtime)
+    start_up(trainer, trainer.steps_left)
+
+    def microseconds(loader: TrainingLoader) -> float:
+        spent = time.process_time()
+        for batch in training_batches(config, index, split, loader, range(2, 2 + STEPS)):
+            trainer.train_step(batch)
+        spent = time.process_time() - spent
+        runtime.synchronize()
+        return 1e6 * spent / STEPS / trainer.shard.total
+
+    with closing(Loader("torch", index, config.data, setting.batch_size(case), runtime.device)) as loader:
+        resident = ResidentLoader(loader, np.concatenate(list(split.train.values())))
+        _, *rounds = ([microseconds(loader), microseconds(resident)] for _ in range(1 + setting.sizes.rounds))
+    decoding, kept = zip(*rounds, strict=True)
+    yield Row(title, [Figure("decoding at every step", decoding, "µs"), Figure("resident", kept, "µs")])

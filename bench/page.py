@@ -22,6 +22,7 @@ ARMS = {
     "careful": "`careful`",
     "fastdg": "fastdg",
     "fast": "fastdg, `dcaug.scoring=fast`",
+    "one choice": "fastdg, `dcaug.per_sample=false`",
 }
 OURS, THEIRS = "#0072b2", "#999999"
 
@@ -51,11 +52,11 @@ def table(results: dict[str, Any]) -> str:
 def chart(results: dict[str, Any]) -> bytes:
     (rates,) = read_rows(results, "**`dcaug_label`")
     arms = [arm for arm in reversed(ARMS) if arm in rates]
-    figure = Chart((7, 2.6), layout="constrained")
+    figure = Chart((7, 2.9), layout="constrained")
     axes = figure.subplots()
     for place, arm in enumerate(arms):
         samples = list(rates[arm].samples)
-        axes.barh(place, rates[arm].median, 0.6, color=OURS if arm.startswith("fast") else THEIRS)
+        axes.barh(place, rates[arm].median, 0.6, color=OURS if ARMS[arm].startswith("fastdg") else THEIRS)
         axes.plot(samples, [place] * len(samples), "o", color="black", markersize=2.5)
         axes.annotate(short(rates[arm].median), (max(samples), place), (6, 0), textcoords="offset points", va="center")
     axes.set_yticks(range(len(arms)), [ARMS[arm].replace("`", "") for arm in arms])

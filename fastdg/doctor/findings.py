@@ -16,7 +16,7 @@ from fastdg.common.errors import first_line
 # "off" is not in use here, and runs do without it. "failed" could not be checked.
 Status = Literal["ok", "off", "wrong", "failed"]
 
-PATH = re.compile(r"(?<![\w.])(?:<path>|~|\.{1,2})?/[^\s'\",)]+|<path>")
+PATH = re.compile(r"""'[^']*/[^']*'|"[^"]*/[^"]*"|(?<!\S)(?!images/s)\S*/\S*""")  # in quotes, or a word with a slash
 
 
 @dataclass(frozen=True)
@@ -43,7 +43,7 @@ def anonymous(text: str) -> str:
     """A library's message may hold a path, the user's name or the machine's."""
     folders = {str(Path.home()), str(Path.cwd()), tempfile.gettempdir(), sys.prefix} - {"/"}
     for folder in sorted(folders, key=len, reverse=True):  # first, since they may hold spaces
-        text = text.replace(folder, "<path>")
+        text = text.replace(folder, "/")
     text = PATH.sub("<path>", text)
     names = [platform.node()]
     with suppress(KeyError, OSError):  # a container's user may have no name

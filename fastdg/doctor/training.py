@@ -9,6 +9,9 @@ from itertools import count, product
 from pathlib import Path
 
 import numpy as np
+import timm
+import torch
+from safetensors.torch import save_file
 
 from fastdg.config import Config, load_config
 from fastdg.data.index import Index
@@ -33,9 +36,10 @@ PER_DOMAIN = {"cuda": 32, "cpu": 2}  # images in a step, from each of three doma
 
 def check(runtime: Runtime, folder: Path, model: str, method: str) -> Iterator[Finding]:
     device = runtime.device.type
-    keys = f"method={method} model.name={model} model.pretrained=false data.target=null train.steps=1000000"
+    keys = f"method={method} model.name={model} data.target=null train.steps=1000000"
     keys += f" train.device={device} data.batch_per_domain={PER_DOMAIN[device]}"
-    config = load_config("pacs", [*keys.split(), f"data.root={folder}"])
+    weights = _write_weights(model, folder / "weights.safetensors")
+    config = load_config("pacs", [*keys.split(), f"data.root={folder}", f"model.pretrained={weights}"])
     index = build_index(_write_photos(folder / "data"), config.data)
     split = split_index(index, config.data, config.seed)
     if device == "cpu":
@@ -97,6 +101,17 @@ def _rate(step: Callable[[], object], runtime: Runtime) -> float:
         runtime.synchronize()
         steps, lot = steps + lot, min(2 * lot, 32)
     return steps / seconds
+
+
+def _write_weights(model: str, path: Path) -> Path:
+    """Random ones. timm starts each residual branch at zero, which would hide a fault in it."""
+    torch.manual_seed(0)
+    network = timm.create_model(model)
+    for module in network.modules():
+        if isinstance(module, torch.nn.BatchNorm2d):
+            torch.nn.init.ones_(module.weight)
+    save_file(network.state_dict(), path)
+    return path
 
 
 def _write_photos(root: Path) -> Path:

@@ -27,6 +27,9 @@ def test_a_tiny_run_reports_ratios_of_its_own_rates(tmp_path, device):
     assert rates["fast over careful"] == pytest.approx(
         [a / b for a, b in zip(rates["fast"], rates["careful"], strict=True)]
     )
+    assert rates["one choice over plain"] == pytest.approx(
+        [a / b for a, b in zip(rates["one choice"], rates["plain"], strict=True)]
+    )
     assert {"waiting for data", "scoring", "backward", "EMA"} < set(stages) and stages["other"][0] >= 0
     assert all(f"| {row['what']} |" in done.stdout for row in report["rows"])
 
@@ -80,7 +83,7 @@ def test_the_manual_and_the_readme_give_the_stored_results():
     assert page.table(results) in text and page.with_table(text, results) == text
     (rates,) = page.read_rows(results, "**`dcaug_label`")
     readme = (page.ROOT / "README.md").read_text()
-    for name in ("over authors", "over careful", "fast over authors", "fast over careful"):
+    for name in ("over authors", "over careful", "fast over authors", "one choice over authors"):
         assert f"{rates[name].median:.2f}×" in readme and f"{rates[name].median:.2f}×" in text
     assert f">{rates['fastdg'].median:.2f}<" in page.chart(results).decode()
     assert f">{rates['fastdg'].median:.2f}<" in page.CHART.read_text()

@@ -18,6 +18,7 @@ import torch
 import torchvision
 
 from fastdg.cli import main
+from fastdg.data.loading.resident import ResidentLoader
 from fastdg.kernels import noise_triton, select_triton
 from fastdg.training import inputs
 from fastdg.training.trainer import Trainer
@@ -25,19 +26,24 @@ from tests.null_gpu.counts import counts, since
 
 FALLBACKS = (
     "fastdg.training.capture",
-    "fastdg.augment.views",
+    "fastdg.runtime.ways",
     "fastdg.models",
     "fastdg.kernels",
-    "fastdg.data.loading.loader",
+    "fastdg.data.loading",
 )
 
 
 def measure(command):
-    """A step's counts run until the next step begins, so they hold the loop's work too. The loader's are apart."""
+    """A step's counts run until the next step begins, so they hold the loop's work too.
+
+    A decoding loader works ahead in threads, so its counts are apart. A resident one's are in the step's.
+    """
     report = {"steps": {}, "messages": [], "decoded_on": [], "in_graph": Counter()}
     load, train, last = inputs.training_batches, Trainer.train_step, {}
 
     def load_first(*arguments):
+        if isinstance(arguments[3], ResidentLoader):
+            return load(*arguments)
         before = counts()
         batches = list(load(*arguments))
         report["loader"] = {name: total / max(1, len(batches)) for name, total in since(before).items()}
@@ -68,6 +74,7 @@ def measure(command):
     handler.emit = lambda record: report["messages"].append(f"{record.levelname} {record.getMessage()}")
     for name in FALLBACKS:
         logging.getLogger(name).handlers = [handler]
+    torch.cuda.reset_peak_memory_stats()
     before, arguments = counts(), shlex.split(command)
     with (
         patch.object(inputs, "training_batches", load_first),
@@ -82,7 +89,7 @@ def measure(command):
         report["status"] = main(["train", *arguments])
     result = Path(dict(argument.split("=", 1) for argument in arguments[1:])["out"], "result.json")
     report["result"] = json.loads(result.read_text()) if result.exists() else None
-    return report | {"total": since(before)}
+    return report | {"total": since(before), "peak": torch.cuda.max_memory_allocated()}
 
 
 if __name__ == "__main__":

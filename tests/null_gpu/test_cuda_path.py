@@ -1,5 +1,6 @@
 """The CUDA path on the null GPU: that it runs, and what each step asks of the device. No value means anything here."""
 
+import io
 import json
 import os
 import shutil
@@ -11,6 +12,7 @@ import pytest
 import torch
 from PIL import Image
 
+from bench.files import marked
 from fastdg.config.presets import PRESETS
 from tests.support.images import picture
 from tests.support.runs import CHECKOUT, OWN_UPDATE, SMALL_METHODS, train
@@ -18,6 +20,7 @@ from tests.support.runs import CHECKOUT, OWN_UPDATE, SMALL_METHODS, train
 RUN = Path(__file__).with_name("run")
 SMALL = "data.backend=torch data.batch_per_domain=4 data.holdout=0.05 train.steps=8 train.eval_every=8"
 SMALL += f" sfa.warmup=3 sfa.update_every=2 teacher.decay=0.5 irm.anneal=1 {SMALL_METHODS}"
+SMALL += " data.resident=false"
 SMALL += " l2a_ot.warmup=1"  # cuDNN waits while it tunes a new convolution, which must be over by step 3
 RESNET = "model.name=test_resnet dcaug.domain_model=test_resnet model.dropout=0.1"
 FROM_THE_HOST = ("irm", "mixup", "mixstyle", "sagnet")  # the objectives that cannot be captured
@@ -32,22 +35,30 @@ pytestmark = [
 ]
 
 
-def on_null_gpu(*arguments, devices=1):
-    environment = os.environ | {"TRITON_INTERPRET": "0", "NULL_GPU_DEVICES": str(devices)}
+def on_null_gpu(*arguments, devices=1, status=0, **variables):
+    environment = os.environ | {"TRITON_INTERPRET": "0", "NULL_GPU_DEVICES": str(devices)} | variables
     environment.pop("CUDA_VISIBLE_DEVICES", None)
     command = [RUN, sys.executable, *map(str, arguments)]
     done = subprocess.run(command, cwd=CHECKOUT, env=environment, capture_output=True, text=True, timeout=1800)
-    assert done.returncode == 0, done.stderr[-3000:]
+    assert done.returncode == status, done.stderr[-3000:]
     return done
 
 
 @pytest.fixture
 def measure(digits, tmp_path):
-    def measuring(runs, processes=1):
+    def measuring(runs, processes=1, **variables):
         """`runs` are the keys of each, by name. Gives the first rank's reports, by name."""
         commands = [f"demo data.root={digits} out={tmp_path}/{name} {SMALL} {keys}" for name, keys in runs.items()]
         launcher = ["-m", "torch.distributed.run", "--standalone", "--nproc-per-node", processes] * (processes > 1)
-        on_null_gpu(*launcher, "-m", "tests.null_gpu.measure", tmp_path / "{rank}.json", *commands, devices=processes)
+        on_null_gpu(
+            *launcher,
+            "-m",
+            "tests.null_gpu.measure",
+            tmp_path / "{rank}.json",
+            *commands,
+            devices=processes,
+            **variables,
+        )
         reports = dict(zip(runs, json.loads((tmp_path / "0.json").read_text()), strict=True))
         for name, report in reports.items():
             assert report["status"] == 0 and report["result"]["device"] == "cuda", name
@@ -120,7 +131,11 @@ def test_the_main_methods_are_compiled_and_captured_with_both_kernels_and_fused_
         assert_captured(name, report)
         assert bool(report["in_graph"].get("select_triton")) == ("dcaug" in name)
         assert bool(report["in_graph"].get("add_noise_triton")) == ("sfa" in name)
-        assert bool(report["in_graph"].get("cudnn_convolution_add_relu")) == ("dcaug" in name)
+        assert report["in_graph"]["cudnn_convolution_add_relu"] and not report["result"]["given_up"]
+    fused = {name: report["in_graph"]["cudnn_convolution_add_relu"] for name, report in reports.items()}
+    assert fused["dcaug_label"] == 3 * fused["erm"]  # the student and the teacher score, and then the student trains
+    ways = {"label scoring": "fused", "training passes": "fused", "sources": "decoded"}
+    assert reports["dcaug_label"]["result"]["ways"] == ways
     assert reports["teach_dcaug_sfa"]["result"]["kernels"] == dict.fromkeys(["select", "noise", "resize"], "triton")
 
 
@@ -157,6 +172,106 @@ def test_the_torch_loader_adds_few_launches_and_no_wait_of_the_trainers(measure,
     loader = report["loader"]
     assert 3 < sum(loader[name] for name in LAUNCHES) <= 30 and loader["main_thread_synchronizations"] == 0
     assert report["decoded_on"] == ["its own stream"]
+    assert report["result"]["decoded_on"] == {"gpu": 82, "cpu": 14}
+
+
+def test_resident_sources_add_one_launch_and_one_upload_to_the_whole_step(measure):
+    reports = measure({"kept": "data.resident=auto augment.crop=true", "decoded": "augment.crop=true"})
+    kept, decoded = (steady(report) for report in reports.values())
+    assert [report["result"]["resident"] for report in reports.values()] == [True, False]
+    assert kept["launches"] == decoded["launches"] + 1 <= 10 and kept["graph_launches"] == 1
+    assert kept["host_to_device"] == 2 and kept["synchronizations"] == kept["device_to_host"] == 0
+
+
+def test_photos_of_12_megapixels_train_and_evaluate_on_a_12_gb_card(measure, tmp_path):
+    picture(0, 400, 300).resize((4000, 3000)).save(file := io.BytesIO(), "JPEG", quality=30)
+    for number in range(400):  # one batch of the target would be 4.6 GB, and the sources 7 GB
+        (path := tmp_path / f"data/{number % 2}/{number // 2 % 2}/{number}.jpg").parent.mkdir(
+            parents=True, exist_ok=True
+        )
+        path.write_bytes(marked(file.getvalue(), str(number)))
+    keys = f"method=erm data.root={tmp_path}/data data.target=0 data.batch_per_domain=64 data.resident=auto"
+    (report,) = measure({"run": f"{keys} train.steps=3"}, NULL_GPU_GB="12").values()
+    assert not report["result"]["resident"] and report["result"]["decoded_on"]["cpu"] == 0
+    assert 12e6 * 3 < report["peak"] < 0.5e9
+
+
+def test_the_faster_way_to_score_is_kept_when_the_run_resumes(digits, tmp_path):
+    script = """
+import sys, torch
+from itertools import cycle
+from fastdg.cli import main
+from fastdg.runtime import ways
+for steps, seconds in ((2, cycle([2, 1])), (4, cycle([1, 2]))):  # of the fused way and the plain one
+    ways.device_seconds = lambda work: next(seconds)
+    assert main([*sys.argv[1:], f"train.steps={steps}"]) == 0
+"""
+    keys = f"data.root={digits} out={tmp_path} {SMALL} method=dcaug_label data.resident=auto"
+    assert on_null_gpu("-c", script, "train", "demo", *keys.split()).stderr.count("plain scoring") == 2
+    assert json.loads((tmp_path / "result.json").read_text())["ways"] == {
+        "label scoring": "plain",
+        "sources": "resident",
+    }
+
+
+def test_idle_blocks_are_spare_and_jobs_that_share_a_gpu_divide_it():
+    script = """
+import os, torch
+from fastdg.runtime.memory import spare_memory, working_memory
+gpu, GB = torch.device("cuda", 0), 2**30
+def take(count): return torch.empty(count * GB, dtype=torch.uint8, device=gpu)
+held = take(2)
+for_step = working_memory(lambda: take(6), gpu)  # its block is idle afterwards
+print(for_step / GB, spare_memory(gpu, 1) / GB, spare_memory(gpu, 0.5, for_step) / GB)
+os.environ["FASTDG_JOBS_PER_GPU"] = "2"
+print(spare_memory(gpu, 1) / GB)
+"""
+    assert list(map(float, on_null_gpu("-c", script, NULL_GPU_GB="12").stdout.split())) == [6, 10, 2, 4]
+
+
+def test_a_driver_that_is_too_old_stops_a_run_and_says_what_to_install(digits, tmp_path):
+    command = "-m", "fastdg.train", "demo", f"data.root={digits}", f"out={tmp_path}/run", "train.steps=1"
+    message = on_null_gpu(*command, status=2, NULL_GPU_DRIVER="12040").stderr
+    assert "only CUDA 12.4" in message and "driver 580 or later" in message and len(message.splitlines()) == 1
+    assert not (tmp_path / "run").exists()
+    assert "runs on the CPU" in on_null_gpu(*command, "data.backend=torch", devices=0, NULL_GPU_DRIVER="12040").stderr
+
+
+def test_auto_plans_from_the_captured_step_and_the_gpus_own_loader(digits):
+    script = """
+import sys, time
+from fastdg.config import load_config
+from fastdg.data.index.building import build_index
+from fastdg.data.loading.loader import Loader
+from fastdg.data.split import split_index
+from fastdg.runtime.ranks import ALONE
+from fastdg.training.auto import timing
+from tests.null_gpu.counts import counts
+open_whole, opened = Loader.open_whole, []
+Loader.open_whole = lambda *given: opened.append(time.sleep(0.2)) or open_whole(*given)
+timing.LEAST_SECONDS = 0.1
+for resident in ("false", "auto"):
+    config = load_config("demo", [*sys.argv[1:], f"data.resident={resident}"])
+    index = build_index(config.data.root, config.data)
+    costs = timing.measure_costs(config, index, split_index(index, config.data, 0), ALONE)
+    print(len(opened), costs.once, counts()["graph_launches"])
+"""
+    keys = f"data.root={digits} data.sources=[pen,poster] data.backend=torch data.batch_per_domain=2 data.threads=1"
+    decoding, resident = (line.split() for line in on_null_gpu("-c", script, *keys.split()).stdout.splitlines())
+    # Pillow is made to take 0.2 s for each of the 160 sources. Only keeping them on the device goes through it.
+    assert int(decoding[0]) == 0 and int(decoding[2]) > 4 and float(resident[1]) > 160 * 0.2
+
+
+def test_the_doctor_finds_that_no_value_is_right_here():
+    script = "from fastdg import doctor; doctor.PARTS = {'device': 1, 'decoders': 1}; from fastdg.cli import main; "
+    lines = on_null_gpu("-c", script + "raise SystemExit(main(['doctor']))", status=1).stdout.splitlines()
+    found = {line[8:41].strip(): (line[:8].strip(), line[43:]) for line in lines[1:]}
+    assert found["driver"][0] == "ok" and "H100" in found["driver"][1] and found["DALI"][0] == "off"
+    assert {found[name][0] for name in ("precision, bf16", "attention", "kernel, noise", "resident images")} == {
+        "wrong"
+    }
+    assert found["decoder, JPEG 4:2:0"][1].startswith("nvJPEG on the GPU")
+    assert found["decoder, PNG"][1].startswith("Pillow on the CPU")
 
 
 def test_without_overrides_every_fallback_is_named(digits, tmp_path):
