@@ -40,6 +40,7 @@ nav:
   - tutorial.md
   - methods.md
   - Guides:
+      - machines.md
       - data.md
       - tuning.md
       - models.md

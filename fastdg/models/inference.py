@@ -87,17 +87,17 @@ def for_inference(model: Classifier, runtime: Runtime, batch_size: int, part: st
     """
     if not (has_fusions(model) and can_fuse(runtime.device, runtime.dtype)):
         return _plain(model, runtime, batch_size)
-    taken = runtime.ways.taken
-    is_timed = part is not None and runtime.device.type == "cuda"
-    way = taken.get(part) if part and is_timed else Fused.name
-    fused = None if way == Plain.name else tried(Fused, model, runtime, batch_size, ROUNDING[runtime.precision])
-    if way or not part:
-        return fused or _plain(model, runtime, batch_size)
+    fuse_it = partial(tried, Fused, model, runtime, batch_size, ROUNDING[runtime.precision])
+    if part is None or runtime.device.type != "cuda":
+        return fuse_it() or _plain(model, runtime, batch_size)
+    if way := runtime.ways.taken.get(part):
+        return (fuse_it() if way == Fused.name else None) or _plain(model, runtime, batch_size)
 
     plain, images = _plain(model, runtime, batch_size), model.trial_input(batch_size)
-    own = fastest({each.name: partial(each.features, images) for each in (fused, plain) if each})
-    taken[part] = runtime.ranks.from_first(lambda: own)
-    return fused if fused and taken[part] == Fused.name else plain
+    networks = {network.name: network for network in (fuse_it(), plain) if network}
+    own = fastest({name: partial(network.features, images) for name, network in networks.items()})
+    way = runtime.ways.taken[part] = runtime.ranks.from_first(lambda: own)
+    return networks.get(way, plain)
 
 
 def has_fusions(model: Classifier) -> bool:

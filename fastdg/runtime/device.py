@@ -62,7 +62,7 @@ def choose_runtime(config: TrainConfig, ranks: Ranks = ALONE, began_in: str | No
     precision = choose_precision(config.precision, device, began_in)
     ranks = _connect(ranks, device, precision)
     ways = Ways()
-    compiled = choose_compiling(config.compile, device, ways)
+    compiled = all(ranks.from_each(choose_compiling(config.compile, device, ways)))  # its checks need every rank
     if config.cuda_graphs is True and device.type != "cuda":
         log.warning("train.cuda_graphs needs a GPU, so it is off")
     if config.reuse_scoring is True:

@@ -12,9 +12,9 @@ from fastdg.runtime.ranks import EVERY_RANK
 
 log = logging.getLogger(__name__)
 
-ROUNDS, CALLS = 3, 3
+ROUNDS = 5
 MARGIN = 1.02  # by which a way must beat the usual one, so that noise does not decide
-HEAD_START = 10**8  # cycles, or about 50 ms
+HEAD_START = 2 * 10**8  # cycles, or about 100 ms. The host needs 30 ms to queue a ResNet-50's step
 
 
 class Problem(NamedTuple):
@@ -65,8 +65,7 @@ def device_seconds(work: Callable[[], object]) -> float:
     start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
     torch.cuda._sleep(HEAD_START)  # meanwhile the host queues the work
     start.record()
-    for _ in range(CALLS):
-        work()
+    work()
     end.record()
     end.synchronize()
-    return float(start.elapsed_time(end)) / 1000 / CALLS
+    return float(start.elapsed_time(end)) / 1000

@@ -24,11 +24,13 @@ ROUNDINGS = 2  # how many times the effect of one rounding of the weights is all
 def choose_passes(trainer: Trainer, trial: Trial) -> None:
     """The views and the scoring models have had their own checks. They stay the same here, and so do their choices."""
     runtime, ways = trainer.runtime, trainer.runtime.ways
+    expected: State = {}
     try:
         expected = _eagerly(trainer, trial)
     except RuntimeError as error:
-        if runtime.ranks.count > 1 or not is_out_of_memory(error):  # the other ranks would be left waiting
+        if not is_out_of_memory(error):
             raise
+    if not all(runtime.ranks.from_each(bool(expected))):
         log.warning("the step does not fit into memory uncompiled, so its compiled values are not checked")
         return
     is_sound = partial(_is_sound, trainer, trial, expected)

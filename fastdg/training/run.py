@@ -2,8 +2,8 @@
 
 import gc
 import logging
-from collections.abc import Callable
-from contextlib import AbstractContextManager, ExitStack, closing
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, closing, contextmanager
 from dataclasses import asdict, dataclass, replace
 from typing import Any
 
@@ -100,6 +100,7 @@ def _train(inputs: Inputs, process: Process, earlier: Result | None) -> Result:
     with ExitStack() as stack:
         _enter_folder(inputs, trainer, callbacks, stack)
         check_signals = stack.enter_context(process.signals.listening())
+        stack.enter_context(_saying_if_stopped(trainer))
         for_step = start_up(trainer, trainer.steps_left)
         stack.callback(trainer.graphs.clear)  # NCCL waits, when it shuts down, for every graph to be gone
         loaders = Loaders(inputs, trainer, backend, for_step, check_signals, stack)
@@ -122,17 +123,23 @@ def _train(inputs: Inputs, process: Process, earlier: Result | None) -> Result:
             on_target = loaders.measure_on_target(calibration.thresholds if calibration else None)
             how |= wilds_outcome(inputs, trainer, loaders, on_target)
             loaders.skipped.collect()
-        except Stopped as stop:
+        except Stopped:
             loaders.skipped.collect()
-            log.info(
-                "stopped by %s after step %d. Run the same command again to resume", stop.signal.name, trainer.step
-            )
-            ranks.from_each(None)  # once one rank has ended, torchrun gives the others only so long
             raise
         result = outcome(inputs, trainer, loaders, on_target, how)
         stored = ranks.from_first(lambda: inputs.folder.finish(result))
         callbacks.finish(stored)
         return stored
+
+
+@contextmanager
+def _saying_if_stopped(trainer: Trainer) -> Iterator[None]:
+    try:
+        yield
+    except Stopped as stop:
+        log.info("stopped by %s after step %d. Run the same command again to resume", stop.signal.name, trainer.step)
+        trainer.runtime.ranks.from_each(None)  # once one rank has ended, torchrun gives the others only so long
+        raise
 
 
 def _build_trainer(inputs: Inputs, ranks: Ranks, earlier: Result | None) -> Trainer:

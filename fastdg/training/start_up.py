@@ -33,4 +33,4 @@ def start_up(trainer: Trainer, steps: range) -> int:
 def _fullest_trial(trainer: Trainer, steps: range, start: State) -> Trial:
     """Of the last phase, in which the warm-ups are over."""
     *_, (phase, step) = trainer.planner.phases(steps).items()
-    return Trial(phase, start, trial_batch(trainer, step), is_first=True)
+    return Trial(phase, start, trial_batch(trainer, max(step, trainer.config.method_warmup + 1)), is_first=True)

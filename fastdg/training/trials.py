@@ -68,7 +68,8 @@ def spare_objective(trainer: Trainer) -> Iterator[None]:
 
 def begin(trainer: Trainer, trial: Trial) -> Plan:
     """Puts the trainer in the trial's state, and plans a step of the trial's phase."""
-    trainer.load_state_dict(trial.start)
+    held = trainer.state_dict()  # the classifier's optimiser has no moments for a spare objective
+    trainer.load_state_dict({name: value for name, value in trial.start.items() if name in held})
     plan, _ = trainer.planner.plan(trial.batch)
     noise = plan.noise if trial.phase.noisy else None
     if noise:
@@ -85,9 +86,8 @@ def outcome(trainer: Trainer, trial: Trial, replay: Replay | None = None) -> Sta
     with spare_objective(trainer):
         totals = trainer.launch(trial.batch.images, begin(trainer, trial), replay)
         for name, after in trainer.state_dict().items():
-            sample, before = _sample(after), trial.start.get(name)
-            is_comparable = before is not None and before.shape == after.shape
-            moves[_kind(name)].append(sample - _sample(trial.start[name]) if is_comparable else sample)
+            sample, before = _sample(after), trial.start[name]
+            moves[_kind(name)].append(sample - _sample(before) if before.shape == after.shape else sample)
     given = {"metrics": totals.values[: len(totals.names)].cpu(), "choices": totals.chose_wider.cpu()}
     return given | {kind: torch.cat(parts) for kind, parts in moves.items()}
 

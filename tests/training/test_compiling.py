@@ -2,6 +2,7 @@
 
 import json
 from functools import partial
+from itertools import product
 from types import SimpleNamespace
 
 import pytest
@@ -13,7 +14,7 @@ from fastdg.kernels import convolution
 from fastdg.training import compiled_passes, passes
 from fastdg.training.start_up import start_up
 from tests.support.jobs import last_state
-from tests.support.runs import make_batch, make_trainer, train
+from tests.support.runs import SMALL_METHODS, make_batch, make_trainer, train
 from tests.support.weights import relative_error
 
 pytestmark = pytest.mark.slow
@@ -121,3 +122,30 @@ def test_the_faster_passes_are_taken_if_they_give_the_eager_values(
     assert sum(calls) == (relus if taken == "fused" else 0)
     gradients = ([each.grad for each in trainer.learners["label"].trained] for trainer in (ours, eager))
     assert relative_error(*gradients) < 1e-4
+
+
+OWN = """
+import torch, fastdg
+class Own(fastdg.Objective):
+    def __init__(self, setup):
+        super().__init__(setup)
+        self.gain, self.calls = torch.nn.Parameter(torch.rand(()) + 1), 0
+    def loss(self, features, head, batch):
+        self.calls += 1
+        return torch.nn.functional.cross_entropy(self.gain * head(features), batch.labels) / self.calls
+"""
+
+
+@pytest.mark.parametrize("keys", ["method=erm objective.name={}/own.py:Own", "method=metareg", "method=ddaig"])
+def test_the_check_leaves_no_trace_and_reaches_past_a_methods_warm_up(keys, tmp_path, monkeypatch):
+    (tmp_path / "own.py").write_text(OWN)
+    cpu, compile, keys = torch.device("cpu"), torch.compile, f"{keys.format(tmp_path)} {SMALL_METHODS} augment.jitter=0"
+    backend = aot_autograd(fw_compiler=sound, bw_compiler=off, inference_compiler=sound)
+    monkeypatch.setattr(torch, "compile", lambda function, **_: compile(function, backend=backend, dynamic=False))
+    torch.compiler.reset()
+    (_, ours), (_, eager) = make_trainer(cpu, keys, compiled=True), make_trainer(cpu, keys)
+    start_up(ours, ours.steps_left)
+    assert list(ours.runtime.ways.given_up) == [PASSES]
+    for trainer, step in product((ours, eager), (1, 2, 3, 4)):
+        trainer.train_step(make_batch(step, 32, cpu))
+    torch.testing.assert_close(ours.state_dict(), eager.state_dict(), atol=0, rtol=0)

@@ -21,16 +21,17 @@ from fastdg.runtime.memory import spare_memory
 log = logging.getLogger(__name__)
 
 SOURCES, RESIDENT, DECODED = "sources", "resident", "decoded"  # the part's name in `Ways`, and its two ways
-SHARE = 1 / 3  # of the free memory. Evaluation and its cache need the rest
+SHARE = 1 / 3  # of the spare memory. Evaluation and its cache need the rest
+MOST = 2 / 3  # if the user, or the run before it was resumed, has chosen to keep them
 FILES_AT_ONCE = 256  # that are queued for the threads. A signal is heard between two such lots
 
 
 def choose_resident(config: DataConfig, index: Index, rows: Ints, runtime: Runtime, for_step: int) -> bool:
-    """Whether these images are kept on the device. A resumed run keeps to its way, unless they no longer fit at all."""
+    """Whether these images are kept on the device. A resumed run keeps to its way, unless they no longer fit."""
     needed, taken = 3 * int(index.pixels(rows).sum()), runtime.ways.taken
     wanted = taken.get(SOURCES) == RESIDENT if config.resident == "auto" else bool(config.resident)
     is_open = config.resident == "auto" and SOURCES not in taken and runtime.device.type == "cuda"
-    room = min(runtime.ranks.from_each(spare_memory(runtime.device, SHARE if is_open else 1, for_step)))
+    room = min(runtime.ranks.from_each(spare_memory(runtime.device, SHARE if is_open else MOST, for_step)))
     if wanted and needed > room:
         sizes = f"the decoded sources take {needed / 1e9:,.1f} GB, and this device can spare {room / 1e9:,.1f} GB"
         if config.resident is True:
