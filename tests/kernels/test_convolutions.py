@@ -67,6 +67,10 @@ def test_max_pooling(sizes):
 @pytest.mark.parametrize(("kernel", "stride", "padding"), [((1, 1), (1, 1), (0, 0)), ((3, 5), (2, 1), (1, 2))])
 def test_a_weights_gradient_as_a_product(kernel, stride, padding, threads, monkeypatch):
     monkeypatch.setattr(torch, "get_num_threads", lambda: threads)
-    given = [torch.randn(shape, requires_grad=True) for shape in ((10, 8, 25, 22), (6, 8, *kernel), (6,))]
-    ours, theirs = (torch.autograd.grad(f(*given, stride, padding).sin().sum(), given) for f in (convolve, F.conv2d))
+    given = [torch.randn(shape, requires_grad=True) for shape in ((10, 8, 25, 22), (6, 8, *kernel), (6, 1, 1, 1), (6,))]
+
+    def plain(x, weight, scale, *others):
+        return F.conv2d(x, weight * scale, *others)
+
+    ours, theirs = (torch.autograd.grad(f(*given, stride, padding).sin().sum(), given) for f in (convolve, plain))
     assert all(relative_error([one], [other]) < 1e-4 for one, other in zip(ours, theirs, strict=True))

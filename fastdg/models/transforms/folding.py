@@ -24,7 +24,9 @@ class FoldedConv(nn.Conv2d):
 
     def forward(self, x: Tensor) -> Tensor:
         if product_is_faster(self, x):
-            return convolve(x, self.folded_weight(), self.folded_bias(), self.stride, self.padding)
+            return convolve(
+                x, self.weight, self._scale()[:, None, None, None], self.folded_bias(), self.stride, self.padding
+            )
         y: Tensor = self._conv_forward(x, self.folded_weight(), self.folded_bias())
         return y
 

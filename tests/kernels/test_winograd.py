@@ -1,0 +1,56 @@
+"""Winograd's convolution against the direct sum in double precision."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+from fastdg.kernels import convolution, weight_gradient, winograd
+from tests.support.weights import relative_error
+
+
+@pytest.fixture
+def convolve(monkeypatch):
+    monkeypatch.setattr(winograd, "saves_time", lambda *_: True)
+    return lambda x, weight, bias: weight_gradient.convolve(
+        x, weight / 2, torch.full((7, 1, 1, 1), 2.0), bias, (1, 1), (1, 1)
+    )
+
+
+def arguments(count, height, width, inputs=5, outputs=7):
+    values = torch.randn(count, inputs, height, width), torch.randn(outputs, inputs, 3, 3), torch.randn(outputs)
+    return [each.requires_grad_() for each in values], [each.detach().double().requires_grad_() for each in values]
+
+
+@pytest.mark.parametrize("shape", [(1, 1, 1), (3, 4, 8), (2, 7, 7), (5, 14, 9), (3, 38, 45)])
+@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
+def test_values_and_gradients(shape, layout, convolve):
+    ours, exact = arguments(*shape)
+    y = convolve(ours[0].contiguous(memory_format=layout), *ours[1:])
+    expected, gradient = F.conv2d(*exact, padding=1), torch.randn_like(y)
+    found = y, *torch.autograd.grad(y, ours, gradient)
+    for pair in zip(found, (expected, *torch.autograd.grad(expected, exact, gradient.double())), strict=True):
+        assert relative_error(*zip(pair)) < 3e-6
+
+
+def test_second_derivatives(convolve):
+    def of_penalty(convolve, values):
+        gradients = torch.autograd.grad(convolve(*values).sin().sum(), values, create_graph=True)
+        return torch.autograd.grad(sum(each.square().sum() for each in gradients), values)
+
+    ours, exact = arguments(2, 6, 9)
+    expected = of_penalty(lambda *values: F.conv2d(*values, padding=1), exact)
+    assert relative_error(of_penalty(convolve, ours), expected) < 1e-4
+
+
+@pytest.mark.parametrize("changed", [{}, {"stride": 2}, {"padding": 0}, {"dilation": 2}])
+@torch.no_grad()
+def test_a_fused_convolution_takes_it_only_where_it_applies(changed, monkeypatch):
+    monkeypatch.setattr(convolution, "ONLY_AVX2", True)
+    (x, weight, bias), exact = arguments(6, 14, 14, 128, 128)
+    sizes = {"stride": 1, "padding": 1, "dilation": 1} | changed
+    geometry = convolution.Geometry(*([size] * 2 for size in sizes.values()), list(x.shape))
+    fused = convolution.prepare_convolution(weight, bias, geometry, True, torch.float32)
+    expected = F.conv2d(*exact, **sizes)
+    residual = 30 * torch.randn(expected.shape)
+    assert relative_error([fused(x, residual.clone())], [(expected + residual).relu()]) < 3e-6
+    assert (fused.weight.ndim == 3) == (not changed)
