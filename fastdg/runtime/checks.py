@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from fastdg.config.schema import Size, as_shape
+from fastdg.runtime.memory import idle_blocks
 
 
 def agree(ours: Tensor, reference: Tensor, tolerance: float) -> bool:
@@ -23,11 +24,12 @@ def distance(ours: Tensor, reference: Tensor) -> float:
 
 
 def spoil_free_memory(device: torch.device) -> None:
-    """Fills what the allocator hands out next with NaN, so that a kernel that reads it before writing shows."""
-    if device.type == "cuda":
-        free = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
-        torch.cuda.empty_cache()
-        torch.full((min(free, torch.cuda.mem_get_info(device)[0] // 2),), 255, dtype=torch.uint8, device=device)
+    """Fills torch's idle blocks with NaN, so that a kernel that reads its output before writing it shows.
+
+    It takes them as they are. One large new block could never be given back, once a small tensor had settled in it.
+    """
+    filled = [torch.full((size,), 255, dtype=torch.uint8, device=device) for size in idle_blocks(device)]
+    filled.clear()
 
 
 def trial_images(count: int, size: Size, seed: int = 0) -> Tensor:

@@ -13,11 +13,20 @@ def spare_memory(device: torch.device, share: float, for_step: int = 0) -> float
     """That share of the bytes that are this job's to take, once `for_step` are left for a training step."""
     if device.type != "cuda":
         return ON_A_CPU
-    torch.cuda.empty_cache()  # CUDA counts torch's idle blocks as used. A graph keeps its own
+    torch.cuda.empty_cache()  # CUDA counts torch's idle blocks as used. This frees those that lie apart
     (free, total), jobs = torch.cuda.mem_get_info(device), jobs_per_gpu()
     # The other jobs may see the same free memory at this moment, or may not have started yet.
     ours = min(free / jobs, total / jobs - torch.cuda.memory_reserved(device))
-    return float(share * max(0, ours - for_step))
+    return float(share * max(0, ours + sum(idle_blocks(device)) - for_step))
+
+
+def idle_blocks(device: torch.device) -> list[int]:
+    """The sizes of those that torch would hand out next. A graph's and another stream's are not among them."""
+    if device.type != "cuda" or torch.cuda.get_allocator_backend() != "native":
+        return []
+    ours = device.index, torch.cuda.current_stream(device).cuda_stream, (0, 0)
+    segments = [s for s in torch.cuda.memory_snapshot() if (s["device"], s["stream"], s["segment_pool_id"]) == ours]
+    return [block["size"] for segment in segments for block in segment["blocks"] if block["state"] == "inactive"]
 
 
 def working_memory(work: Callable[[], object], device: torch.device) -> int:

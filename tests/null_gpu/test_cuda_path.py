@@ -223,10 +223,27 @@ def take(count): return torch.empty(count * GB, dtype=torch.uint8, device=gpu)
 held = take(2)
 for_step = working_memory(lambda: take(6), gpu)  # its block is idle afterwards
 print(for_step / GB, spare_memory(gpu, 1) / GB, spare_memory(gpu, 0.5, for_step) / GB)
+take(6)
+settled = take(1)  # in the idle block, which torch can now not give back
+print(spare_memory(gpu, 1) / GB)
+del settled
 os.environ["FASTDG_JOBS_PER_GPU"] = "2"
 print(spare_memory(gpu, 1) / GB)
 """
-    assert list(map(float, on_null_gpu("-c", script, NULL_GPU_GB="12").stdout.split())) == [6, 10, 2, 4]
+    assert list(map(float, on_null_gpu("-c", script, NULL_GPU_GB="12").stdout.split())) == [6, 10, 2, 9, 4]
+
+
+def test_spoiling_fills_the_idle_blocks_and_takes_no_more_memory():
+    script = """
+import torch
+from fastdg.runtime.checks import spoil_free_memory
+blocks = [torch.empty(size << 24, dtype=torch.uint8, device="cuda") for size in (1, 5, 3, 2)]
+del blocks[1:3]
+torch.cuda.reset_peak_memory_stats()
+spoil_free_memory(torch.device("cuda", 0))
+print(torch.cuda.max_memory_allocated() >> 24, torch.cuda.max_memory_reserved() >> 24, torch.cuda.memory_allocated() >> 24)
+"""
+    assert on_null_gpu("-c", script).stdout.split() == ["11", "11", "3"]
 
 
 def test_a_driver_that_is_too_old_stops_a_run_and_says_what_to_install(digits, tmp_path):
