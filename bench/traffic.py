@@ -27,7 +27,11 @@ from fastdg.training.trials import trial_batch
 # What a large kernel is taken to reach: 60% of an H100 SXM's 989 TFLOP/s in bf16, and 80% of its 3.35 TB/s.
 FLOP_RATE, BYTE_RATE = 0.6 * 989e12, 0.8 * 3.35e12
 LEAST_SECONDS = 2e-6  # of any kernel in a graph
-CHOICES = {"a choice for each image": "dcaug.per_sample=true", "one choice a batch": "dcaug.per_sample=false"}
+VARIANTS = {
+    "a choice for each image": "dcaug.per_sample=true",
+    "one choice a batch": "dcaug.per_sample=false",
+    "an eighth of the batch": "data.batch_per_domain=4",  # what one of eight GPUs has
+}
 STAGES = {
     "weak view": "views",
     "wider view": "views",
@@ -73,9 +77,15 @@ class Counter(TorchDispatchMode):
             flops = flop_registry[op.overloadpacket](*args, **kwargs, out_val=result)
         elif name == "cudnn_convolution_relu":
             flops = conv_flop_count(args[0].shape, args[1].shape, result.shape)
+        if name == "convolution_backward":  # a kernel for the input's gradient, and another for the weight's
+            gradient, x, weight = args[:3]
+            wanted = [pair for pair in ((weight, result[0]), (x, result[1])) if pair[1] is not None]
+            for pair in wanted:
+                self.counts[self.stage].add(flops / len(wanted), _bytes((gradient, pair)))
+            return result
         schema = op._schema.arguments
         changed = [value for value, given in zip(args, schema, strict=False) if given.is_write]
-        if moved := _bytes((args, kwargs, changed or result)):
+        if moved := _bytes((args, kwargs, changed or (None if "out" in kwargs else result))):
             self.counts[self.stage].add(flops, moved)
         return result
 
@@ -112,14 +122,14 @@ def measure(setting: Setting) -> Iterator[Row]:
     if setting.runtime.device.type != "cuda":
         yield Row("the compiled step's traffic", problem="not counted: it needs a GPU, or the null GPU")
         return
-    for choice, key in CHOICES.items():
+    for variant, key in VARIANTS.items():
         config = setting.config(case, key, "train.cuda_graphs=false")  # a replay would hide its kernels
         trainer = Trainer(config, open_data(config)[1], choose_runtime(config.train))
         counts = count_step(trainer)
         total = Count(*map(sum, zip(*(vars(count).values() for count in counts.values()), strict=True)))
         rate = Figure("estimated", [trainer.shard.total / total.seconds], "images/s")
         ran = {"fastdg": {"ways": trainer.runtime.ways.taken, "given_up": list(trainer.runtime.ways.given_up)}}
-        yield Row(f"counted: {setting.title(case)}, {choice}", [*_figures(total), rate], what_ran=dict(ran))
+        yield Row(f"counted: {setting.title(case)}, {variant}", [*_figures(total), rate], what_ran=dict(ran))
         yield from (Row(f"… {stage}", _figures(count)) for stage, count in counts.items())
 
 

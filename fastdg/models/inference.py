@@ -95,7 +95,7 @@ def for_inference(model: Classifier, runtime: Runtime, batch_size: int, part: st
 
     plain, images = _plain(model, runtime, batch_size), model.trial_input(batch_size)
     networks = {network.name: network for network in (fuse_it(), plain) if network}
-    own = fastest({name: partial(network.features, images) for name, network in networks.items()})
+    own = fastest({name: partial(network.features, images) for name, network in networks.items()}, runtime.cuda_graphs)
     way = runtime.ways.taken[part] = runtime.ranks.from_first(lambda: own)
     return networks.get(way, plain)
 

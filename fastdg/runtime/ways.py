@@ -14,7 +14,7 @@ log = logging.getLogger(__name__)
 
 ROUNDS = 5
 MARGIN = 1.02  # by which a way must beat the usual one, so that noise does not decide
-HEAD_START = 2 * 10**8  # cycles, or about 100 ms. The host needs 30 ms to queue a ResNet-50's step
+HEAD_START = 2 * 10**8  # cycles, or about 100 ms. The host needs up to 60 ms to queue a ResNet-50's step
 
 
 class Problem(NamedTuple):
@@ -52,18 +52,19 @@ class Ways:
             del self.given_up[way]
 
 
-def fastest(works: Mapping[str, Callable[[], object]]) -> str:
+def fastest(works: Mapping[str, Callable[[], object]], is_replayed: bool) -> str:
     """Times them in turn on the current GPU. Each has run before, and the first is the usual way."""
-    rounds = [{name: device_seconds(work) for name, work in works.items()} for _ in range(ROUNDS)]
+    rounds = [{name: device_seconds(work, is_replayed) for name, work in works.items()} for _ in range(ROUNDS)]
     seconds = {name: min(each[name] for each in rounds) for name in works}
     seconds[next(iter(works))] /= MARGIN
     return min(seconds, key=seconds.__getitem__)
 
 
-def device_seconds(work: Callable[[], object]) -> float:
-    """The device's time for a call, without the host's, as when a graph replays it."""
+def device_seconds(work: Callable[[], object], is_replayed: bool) -> float:
+    """If a graph will replay it, the time in which the device would wait for the host is left out."""
     start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
-    torch.cuda._sleep(HEAD_START)  # meanwhile the host queues the work
+    if is_replayed:
+        torch.cuda._sleep(HEAD_START)  # meanwhile the host queues the work
     start.record()
     work()
     end.record()

@@ -8,6 +8,7 @@ import torch
 from fastdg.common.errors import first_line, is_out_of_memory
 from fastdg.runtime.checks import distance, spoil_free_memory
 from fastdg.runtime.ways import Problem, fastest
+from fastdg.training.capture import why_not_capturable
 from fastdg.training.passes import COMPILED, FUSED, PASSES, PLAIN, has_two_ways
 from fastdg.training.plan import Plan
 from fastdg.training.trainer import Trainer
@@ -67,9 +68,10 @@ def _faster(trainer: Trainer, trial: Trial) -> str:
         with trainer.runtime.ways.taking(PASSES, way):
             trainer.launch(trial.batch.images, plan, None)
 
+    is_replayed = trainer.runtime.cuda_graphs and not why_not_capturable(trainer)
     with spare_objective(trainer):
         plan = begin(trainer, trial)
-        own = fastest({way: partial(step, way, plan) for way in (FUSED, PLAIN)})
+        own = fastest({way: partial(step, way, plan) for way in (FUSED, PLAIN)}, is_replayed)
     return trainer.runtime.ranks.from_first(lambda: own)
 
 

@@ -203,7 +203,7 @@ from itertools import cycle
 from fastdg.cli import main
 from fastdg.runtime import ways
 for steps, seconds in ((2, cycle([2, 1])), (4, cycle([1, 2]))):  # of the fused way and the plain one
-    ways.device_seconds = lambda work: next(seconds)
+    ways.device_seconds = lambda *given: next(seconds)
     assert main([*sys.argv[1:], f"train.steps={steps}"]) == 0
 """
     keys = f"data.root={digits} out={tmp_path} {SMALL} method=dcaug_label data.resident=auto"
@@ -241,9 +241,25 @@ blocks = [torch.empty(size << 24, dtype=torch.uint8, device="cuda") for size in 
 del blocks[1:3]
 torch.cuda.reset_peak_memory_stats()
 spoil_free_memory(torch.device("cuda", 0))
-print(torch.cuda.max_memory_allocated() >> 24, torch.cuda.max_memory_reserved() >> 24, torch.cuda.memory_allocated() >> 24)
+for count in (torch.cuda.max_memory_allocated, torch.cuda.max_memory_reserved, torch.cuda.memory_allocated):
+    print(count() >> 24)
 """
     assert on_null_gpu("-c", script).stdout.split() == ["11", "11", "3"]
+
+
+def test_the_benchmark_counts_a_compiled_functions_arithmetic_and_traffic():
+    script = """
+import torch
+from bench.traffic import Counter
+a, b = (torch.empty(shape, device="cuda") for shape in ((64, 32), (32, 16)))
+work, counter = torch.compile(lambda a, b: (a.exp().sin() + 1).cos() @ b), Counter()
+work(a, b)
+with counter.with_generated_kernels(), counter:
+    work(a, b)
+print(*list(vars(counter.counts["other"]).values())[:3])
+"""
+    moved = 4 * (2 * 64 * 32 + 64 * 32 + 32 * 16 + 64 * 16)  # one generated kernel, and the product
+    assert list(map(float, on_null_gpu("-c", script).stdout.split())) == [2, 2 * 64 * 32 * 16, moved]
 
 
 def test_a_driver_that_is_too_old_stops_a_run_and_says_what_to_install(digits, tmp_path):

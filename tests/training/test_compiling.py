@@ -105,7 +105,7 @@ def test_the_faster_passes_are_taken_if_they_give_the_eager_values(
 
     monkeypatch.setattr(convolution, "F", SimpleNamespace(conv2d=noted))
     monkeypatch.setattr(passes, "FUSING_DEVICES", ("cpu",))
-    monkeypatch.setattr(compiled_passes, "fastest", lambda works: [work() for work in works.values()] and faster)
+    monkeypatch.setattr(compiled_passes, "fastest", lambda works, _: [work() for work in works.values()] and faster)
     keys = (
         f"method=erm model.name=test_resnet model.pretrained={weights} augment.jitter=0 augment.gray=0 augment.flip=0"
     )
