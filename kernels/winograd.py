@@ -16,8 +16,8 @@ from torch import Tensor
 OUT, IN = 4, 6  # a tile's sides
 POINTS = (0, 2 / 3, -2 / 3, 3 / 2, -3 / 2)  # and infinity. They round less than 0, ±1 and ±2 do
 TILES_AT_ONCE = 192  # enough rows for a fast product, and few enough to stay in the cache
-FEWEST_TILES = 96  # or transforming the weight costs more than is saved
-FEWEST_CHANNELS = {True: 64, False: 128}  # with a gradient and without, or transforming the tiles does
+TILES_PER_CHANNEL = 0.5  # with fewer, the transformed weight costs more time and memory than is saved
+FEWEST_CHANNELS = {True: 64, False: 128}  # with a gradient and without. With fewer, the tiles' transforms dominate
 
 
 def _evaluation(terms: int) -> Tensor:
@@ -38,7 +38,8 @@ def saves_time(weight: Tensor, shape: Sequence[int], *geometry: Sequence[int]) -
     if weight.shape[1:] != (shape[1], 3, 3) or any(tuple(sides) != (1, 1) for sides in geometry):
         return False
     tiles = math.prod(_grid(shape))
-    is_large = shape[0] * tiles >= FEWEST_TILES and min(weight.shape[:2]) >= FEWEST_CHANNELS[torch.is_grad_enabled()]
+    channels = min(weight.shape[:2])
+    is_large = FEWEST_CHANNELS[torch.is_grad_enabled()] <= channels <= shape[0] * tiles / TILES_PER_CHANNEL
     return is_large and shape[2] * shape[3] >= 0.75 * tiles * OUT**2  # a small image's tiles are largely padding
 
 
