@@ -10,9 +10,6 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from . import winograd
-from .weight_gradient import ONLY_AVX2
-
 CHANNELS_LAST = torch.channels_last
 
 
@@ -27,7 +24,7 @@ class Geometry(NamedTuple):
 class Convolution:
     """relu(conv(x) + bias + residual), in the weight's precision."""
 
-    weight: Tensor  # with three dimensions, it is transformed for Winograd's method
+    weight: Tensor
     bias: Tensor | None
     geometry: Geometry
     relu: bool
@@ -49,12 +46,9 @@ class Convolution:
         elif x.is_cuda and self.relu:
             y = cudnn_convolution_relu(x, self.weight, self.bias, residual, stride, padding, dilation)
         else:
-            if self.weight.ndim == 3:
-                y = winograd.forward(x, self.weight, self.bias)
-            else:
-                y = F.conv2d(x, self.weight, self.bias, stride, padding, dilation)
-            y = y if residual is None else y.add_(residual)
-            y = y.relu_() if self.relu else y
+            y = F.conv2d(x, self.weight, self.bias, stride, padding, dilation)
+            y = y if residual is None else y + residual
+            y = y.relu() if self.relu else y
         return y
 
 
@@ -62,11 +56,8 @@ def prepare_convolution(
     weight: Tensor, bias: Tensor | None, geometry: Geometry, relu: bool, dtype: torch.dtype
 ) -> Convolution:
     weight = weight.to(dtype).contiguous(memory_format=CHANNELS_LAST)
-    stride, padding, dilation, shape = geometry
-    is_dear = weight.is_cpu and ONLY_AVX2 and dtype == torch.float32
-    if is_dear and winograd.saves_time(weight, shape, stride, padding, dilation):
-        weight = winograd.transformed(weight)
-    elif weight.is_cpu:
+    if weight.is_cpu:
+        stride, padding, dilation, shape = geometry
         weight = torch.ops.mkldnn._reorder_convolution_weight(weight, padding, stride, dilation, 1, shape)
     return Convolution(weight, None if bias is None else bias.to(dtype), geometry, relu)
 

@@ -3,7 +3,7 @@
     y = Aᵀ [(G w Gᵀ) ⊙ (Bᵀ x B)] A
 
 Each tile x of 6 × 6 pixels gives 4 × 4 of the output. Summed over the channels, its products are 36 matrix products.
-cuDNN has the same algorithm for fp32. Here it is for a CPU, and is off by about 1e-6.
+cuDNN has the same algorithm for fp32. Here it is for a CPU's training passes, and is off by about 1e-6.
 """
 
 import math
@@ -17,7 +17,7 @@ OUT, IN = 4, 6  # a tile's sides
 POINTS = (0, 2 / 3, -2 / 3, 3 / 2, -3 / 2)  # and infinity. They round less than 0, ±1 and ±2 do
 TILES_AT_ONCE = 192  # enough rows for a fast product, and few enough to stay in the cache
 TILES_PER_CHANNEL = 0.5  # with fewer, the transformed weight costs more time and memory than is saved
-FEWEST_CHANNELS = {True: 64, False: 128}  # with a gradient and without. With fewer, the tiles' transforms dominate
+FEWEST_CHANNELS = 64  # with fewer, transforming the tiles costs more than is saved
 
 
 def _evaluation(terms: int) -> Tensor:
@@ -34,12 +34,12 @@ A, G, B = (
 
 
 def saves_time(weight: Tensor, shape: Sequence[int], *geometry: Sequence[int]) -> bool:
-    """`shape` is the input's, and `geometry` the stride, the padding and the dilation."""
+    """`shape` is the input's, and `geometry` the stride and the padding."""
     if weight.shape[1:] != (shape[1], 3, 3) or any(tuple(sides) != (1, 1) for sides in geometry):
         return False
     tiles = math.prod(_grid(shape))
     channels = min(weight.shape[:2])
-    is_large = FEWEST_CHANNELS[torch.is_grad_enabled()] <= channels <= shape[0] * tiles / TILES_PER_CHANNEL
+    is_large = FEWEST_CHANNELS <= channels <= shape[0] * tiles / TILES_PER_CHANNEL
     return is_large and shape[2] * shape[3] >= 0.75 * tiles * OUT**2  # a small image's tiles are largely padding
 
 
@@ -48,13 +48,13 @@ def transformed(weight: Tensor) -> Tensor:
     return (G @ weight.permute(2, 3, 0, 1).reshape(9, -1)).view(IN**2, *weight.shape[:2])
 
 
-def forward(x: Tensor, weights: Tensor, bias: Tensor | None) -> Tensor:
+def forward(x: Tensor, weights: Tensor, bias: Tensor) -> Tensor:
     """With a stride and a padding of 1. The weights are `transformed`."""
     y = torch.empty((len(x), weights.shape[1], *x.shape[2:]), memory_format=torch.channels_last)
     for images, result in _in_parts(x, y):
         tiles = _each(A.T, (_spectra(images) @ weights.mT).transpose(0, 1))
         pixels = tiles.view(len(images), *_grid(x.shape), OUT, OUT, -1).transpose(2, 3).flatten(3, 4).flatten(1, 2)
-        torch.add(pixels[:, : x.shape[2], : x.shape[3]], 0 if bias is None else bias, out=result)
+        torch.add(pixels[:, : x.shape[2], : x.shape[3]], bias, out=result)
     return y
 
 

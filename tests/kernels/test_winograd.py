@@ -4,7 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from fastdg.kernels import convolution, weight_gradient, winograd
+from fastdg.kernels import weight_gradient, winograd
 from tests.support.weights import relative_error
 
 
@@ -42,15 +42,9 @@ def test_second_derivatives(convolve):
     assert relative_error(of_penalty(convolve, ours), expected) < 1e-4
 
 
-@pytest.mark.parametrize("changed", [{}, {"stride": 2}, {"padding": 0}, {"dilation": 2}])
-@torch.no_grad()
-def test_a_fused_convolution_takes_it_only_where_it_applies(changed, monkeypatch):
-    monkeypatch.setattr(convolution, "ONLY_AVX2", True)
-    (x, weight, bias), exact = arguments(6, 14, 14, 128, 128)
-    sizes = {"stride": 1, "padding": 1, "dilation": 1} | changed
-    geometry = convolution.Geometry(*([size] * 2 for size in sizes.values()), list(x.shape))
-    fused = convolution.prepare_convolution(weight, bias, geometry, True, torch.float32)
-    expected = F.conv2d(*exact, **sizes)
-    residual = 30 * torch.randn(expected.shape)
-    assert relative_error([fused(x, residual.clone())], [(expected + residual).relu()]) < 3e-6
-    assert (fused.weight.ndim == 3) == (not changed)
+@pytest.mark.parametrize(
+    ("kernel", "stride", "padding", "applies"), [(3, 1, 1, True), (3, 2, 1, False), (3, 1, 0, False), (1, 1, 1, False)]
+)
+def test_it_is_taken_only_where_it_applies(kernel, stride, padding, applies):
+    weight = torch.empty(64, 64, kernel, kernel)
+    assert winograd.saves_time(weight, (8, 64, 28, 28), (stride, stride), (padding, padding)) == applies
