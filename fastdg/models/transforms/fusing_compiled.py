@@ -58,7 +58,7 @@ def _is_fusable(node: fx.Node, result: fx.Node) -> bool:
     if node.target is not aten.convolution.default or len(node.users) > 1 or not _is_like(node, result):
         return False
     *_, is_transposed, _, groups = node.args
-    return node.args[BIAS] is not None and not is_transposed and groups == 1
+    return bool(node.args[BIAS] is not None and not is_transposed and groups == 1)
 
 
 def _is_like(node: fx.Node, other: fx.Node) -> bool:
