@@ -164,8 +164,8 @@ class Loaders:
     def decoded_on(self) -> dict[str, int]:
         """How many of the run's files the GPU decodes, and how many the CPU."""
         split = self._inputs.split
-        others = np.concatenate([*split.validation.values(), *split.target.values(), *split.wilds.values()])
-        others = np.setdiff1d(others, self._sources)
+        every = [self._sources, *split.validation.values(), *split.target.values(), *split.wilds.values()]
+        others = np.setdiff1d(np.concatenate(every), self._sources)
         on_gpu = int(self._images.on_gpu(others).sum())
         if isinstance(self._training, Loader) and not self.is_resident:
             on_gpu += int(self._training.on_gpu(self._sources).sum())

@@ -153,7 +153,8 @@ def compare(config, trainer, layer, seen, device):
                 [papers.reward(config.dcaug.reward, config.dcaug.lam, f, h, x, y, d) for x in (x1, x2)]
                 for x1, x2, y, d in samples
             ]
-            torch.testing.assert_close(rewards.T.cpu(), torch.tensor(literal), atol=1e-4, rtol=0)
+            deciding = literal if config.dcaug.per_sample else literal[:1]
+            torch.testing.assert_close(rewards.T.cpu(), torch.tensor(deciding), atol=1e-4, rtol=0)
             chosen = []
             for i, (x1, x2, _, _) in enumerate(samples):
                 r1, r2 = literal[i if config.dcaug.per_sample else 0]
