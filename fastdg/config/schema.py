@@ -25,6 +25,7 @@ class DataConfig:
     columns: dict[str, str] | None = None
     parts: dict[str, str] | None = None
     legend: str | None = None
+    encoding: str | None = field(default=None, kw_only=True)
     group_pattern: str | None = None
     sources: list[str] | None = None
     target: str | list[str] | None = None

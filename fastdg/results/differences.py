@@ -9,7 +9,7 @@ from fastdg.config.sizing import AUTO, AUTO_KEYS
 # These say where and how fast a run computes, not what. A resumed job may need others, on another node.
 MAY_CHANGE = frozenset(
     {"out", "data.root", "data.backend", "data.threads", "data.cache_gb", "data.resident"}
-    | {"data.layout", "data.strict", "data.bad_limit", "data.min_overlap"}
+    | {"data.layout", "data.encoding", "data.strict", "data.bad_limit", "data.min_overlap"}
     | {"train.steps", "train.checkpoint_every", "train.micro_batch", "train.profile", "train.tensorboard"}
     | {"train.device", "train.compile", "train.cuda_graphs", "train.reuse_scoring", "train.wandb", "hooks.callbacks"}
 )

@@ -30,12 +30,13 @@ from fastdg.data.layouts.wilds_release import wilds_in
 
 log = logging.getLogger(__name__)
 
-VERSION = 3  # raise it when the same data would be listed or read otherwise
+VERSION = 4  # raise it when the same data would be listed or read otherwise
 LISTING_KEYS = (
     "layout",
     "columns",
     "parts",
     "legend",
+    "encoding",
     "group_pattern",
     "rename",
     "sources",
