@@ -12,7 +12,7 @@ from bench.setting import Case, Setting, open_data
 from bench.table import Figure, Row
 from fastdg.data.loading.batches import Batch, training_batches
 from fastdg.data.loading.loader import Loader
-from fastdg.training.auto import SMALL
+from fastdg.training.auto.for_device import SMALL
 from fastdg.training.start_up import start_up
 from fastdg.training.trainer import Trainer
 

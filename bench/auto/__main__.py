@@ -28,7 +28,7 @@ from fastdg.runtime.device import choose_runtime
 from fastdg.sweep.jobs import PlannedRun
 from fastdg.sweep.plan import plan_runs
 from fastdg.sweep.recipes import load_recipe, parse_grid
-from fastdg.training.auto import BASE, SMALL
+from fastdg.training.auto.for_device import BASE, SMALL
 
 SWEEP = "auto_confirm"
 IN_OTHER_FIELDS = ("data.root", "data.target", "seed", "train.minutes", "method")

@@ -1,6 +1,6 @@
 """Draws the stages of the weak view, and of the policy that goes on top of it."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import cache
 
@@ -10,9 +10,10 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torchvision.transforms import AutoAugment, AutoAugmentPolicy
 
-from fastdg.augment.operations import Function
+from fastdg.augment.operations import OPERATIONS, Function
 from fastdg.augment.spaces import STEPS, Range, search_space
 from fastdg.augment.stages import Stage, apply
+from fastdg.common.errors import UserError, suggest
 from fastdg.config.schema import AugmentConfig, Size
 
 Rng = np.random.Generator
@@ -34,6 +35,15 @@ def draw_weak(config: AugmentConfig, count: int, rng: Rng) -> list[Stage]:
     return stages
 
 
+def pool_of(config: AugmentConfig, size: Size, own: Iterable[str] = ()) -> dict[str, Range]:
+    """The operations that the policy draws from."""
+    space = search_space(config.space, size, own) | ({"Invert": Range()} if config.policy == "autoaugment" else {})
+    for op in config.exclude or ():
+        if op not in (known := [*OPERATIONS, *own]):
+            raise UserError(f"augment.exclude has '{op}', which is no operation. {suggest(op, known)}")
+    return {op: each for op, each in space.items() if op not in (config.exclude or ())} or {"Identity": Range()}
+
+
 def draw_policy(
     config: AugmentConfig, size: Size, count: int, rng: Rng, own: Mapping[str, Function] | None = None
 ) -> list[Stage]:
@@ -41,7 +51,7 @@ def draw_policy(
     own = own or {}
     if config.policy == "none":
         return []
-    space = search_space(config.space, size, own)
+    space = pool_of(config, size, own)
     if config.policy == "autoaugment":
         return _autoaugment(space, count, rng)
 
@@ -94,7 +104,7 @@ def _autoaugment(space: dict[str, Range], count: int, rng: Rng) -> list[Stage]:
     chosen = [policy[i] for i in rng.integers(len(policy), size=count)]
     stages = []
     for entries in zip(*chosen, strict=True):
-        ops = [op if rng.random() < probability else "Identity" for op, probability, _ in entries]
+        ops = [op if rng.random() < probability and op in space else "Identity" for op, probability, _ in entries]
         shares = np.array([(level or 0) / (AUTOAUGMENT_LEVELS - 1) for _, _, level in entries])
-        stages.append(_stage(space | {"Invert": Range()}, ops, shares, rng))
+        stages.append(_stage(space | {"Identity": Range()}, ops, shares, rng))
     return stages

@@ -74,5 +74,9 @@ def _remarks(found: dict[str, Any], targets: list[str]) -> Iterator[tuple[str, l
     yield "Identical in a source and the target: a leak", leaks
     yield "Identical across domains: a leak if one is the target", across
     yield "Identical within a domain", within
+    yield (
+        "Near-copies, which auto and custom keep on one side",
+        [listed(each["paths"], " ~ ") for each in found["near_copies"]],
+    )
     if found["benchmark"]:
         yield f"Differences from {found['benchmark']['name']}", found["benchmark"]["differences"]

@@ -17,7 +17,8 @@ from fastdg.config.names import NULL, checked_names
 from fastdg.config.presets import BASELINES, Settings
 from fastdg.config.sampling import check_sampling
 from fastdg.config.schema import Config, DataConfig, Size, as_shape
-from fastdg.config.sizing import AUTO, AUTO_KEYS, is_left_to_the_run, with_steps
+from fastdg.config.sizing import AUTO, AUTO_KEYS, RANGE_KEY, is_left_to_the_run, with_steps
+from fastdg.config.spelling import spelled
 from fastdg.config.tuning import parse_tuning
 
 TYPE_WORDS = {int: "a whole number", float: "a number", bool: "true or false", str: "text", type(None): "null"}
@@ -35,7 +36,7 @@ KEYS = dict(_leaves(Config))
 NAME_KEYS = {key for key, item in KEYS.items() if {list[str], dict[str, str]} & set(get_args(item.type))}
 TEXT_KEYS = NAME_KEYS | {key for key, item in KEYS.items() if item.type in (str, str | None)}
 MAPPING_KEYS = {key for key, item in KEYS.items() if dict[str, str] in get_args(item.type)}
-RANGE_KEY, SIZE_KEY = "data.pixel_range", "data.image_size"
+SIZE_KEY = "data.image_size"
 COLUMN_ROLES = ("path", "label", "domain", "split", "group")
 PART_NAMES = ("train", "val", "test", NULL)
 NEED_ONE_CLASS = {
@@ -92,13 +93,13 @@ def checked(key: str, value: object) -> Any:
     if key in NAME_KEYS:
         return None if value is None else checked_names(key, value, types)
     if key == RANGE_KEY:
-        return None if value is None else _checked_range(value)
+        return None if value in (None, AUTO) else _checked_range(value)
     if key == SIZE_KEY and isinstance(value, list):
         return _checked_rectangle(value)
     typed = _typed(key, value, (int,) if key == SIZE_KEY else types)
     limits = KEYS[key].metadata
     if "choices" in limits and typed not in limits["choices"]:
-        choices = (str(choice).lower() for choice in limits["choices"])
+        choices = (spelled(key, choice) for choice in limits["choices"])
         raise UserError(f"unknown {key} '{typed}'. {suggest(str(typed), choices)}")
     if "range" in limits and typed is not None:
         wording, holds = limits["range"]

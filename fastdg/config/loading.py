@@ -4,12 +4,15 @@ Each file's rows apply right after its own keys.
 """
 
 import io
+import json
 import logging
 import math
+import os
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import asdict, dataclass
 from functools import cache
-from itertools import product
+from itertools import product, takewhile
 from pathlib import Path
 from typing import Any
 
@@ -22,7 +25,6 @@ from fastdg.common.paths import user_path
 from fastdg.config.checks import (
     KEYS,
     NAME_KEYS,
-    RANGE_KEY,
     SIZE_KEY,
     TEXT_KEYS,
     build,
@@ -35,14 +37,18 @@ from fastdg.config.checks import (
 )
 from fastdg.config.limits import MOST_COMBINATIONS, MOST_LEVELS, check_references, read_yaml_text
 from fastdg.config.names import parse_names, quote_names
+from fastdg.config.plugin_files import COPIES
 from fastdg.config.presets import METHOD_KEYS, PRESETS, Settings
 from fastdg.config.schema import Config
+from fastdg.config.sizing import RANGE_KEY
 from fastdg.config.spelling import named
 
 log = logging.getLogger(__name__)
 
 SHIPPED = Path(__file__).parents[1] / "configs"
 RUN_HEADER = "# Every key of a fastdg run. Training from this file repeats it."  # the first line of a run's config.yaml
+BEGAN_IN = "# began in: "  # a later line of it
+PATH_KEYS = {"data.root", "model.init", "model.pretrained", "dcaug.domain_pretrained"}
 LIST_KEYS = {*NAME_KEYS, RANGE_KEY}
 
 
@@ -61,8 +67,11 @@ def shipped_names() -> list[str]:
 def load_config(source: str | Path, arguments: Sequence[str] = ()) -> Config:
     """`source` is a YAML file or the name of a shipped one; `arguments` are `key=value`."""
     path = _locate(str(source), Path())
-    settings = _resolve([*_read_overrides(path), Override(parse_arguments(arguments), when={})])
-    config = build(settings)
+    given = parse_arguments(arguments)
+    settings = _resolve([*_read_overrides(path), Override(given, when={})])
+    config = build(settings | _from_where_it_began(path, {key: settings.get(key) for key in PATH_KEYS - given.keys()}))
+    if (path.parent / COPIES).is_dir() and _began_in(path):
+        config.stored_in = path.parent.absolute()
     check_combination(config)
     if config.out is None:
         config.out = f"runs/{path.stem}-{config.method}-{'+'.join(config.data.targets) or 'all'}-seed{config.seed}"
@@ -87,6 +96,23 @@ def parse_arguments(arguments: Sequence[str]) -> Settings:
 
 def to_yaml(config: Config) -> str:
     return yaml.safe_dump(asdict(config), sort_keys=False, allow_unicode=True)
+
+
+def _began_in(path: Path) -> Path | None:
+    """The working folder of the run whose config.yaml this is. It is stored as seen from the run, so both may move."""
+    with suppress(ValueError, TypeError), path.open("rb") as file:
+        for line in takewhile(lambda line: line.startswith(b"#"), file):
+            if line.startswith(BEGAN_IN.encode()):
+                return (path.parent.resolve() / str(json.loads(line[len(BEGAN_IN) :]))).resolve()
+    return None
+
+
+def _from_where_it_began(path: Path, paths: Settings) -> Settings:
+    """So that a run's config.yaml repeats it from any folder."""
+    if not (folder := _began_in(path)) or folder == Path.cwd():
+        return {}
+    there = {key: folder / value for key, value in paths.items() if isinstance(value, str)}
+    return {key: str(each) for key, each in there.items() if os.path.exists(each)}  # noqa: PTH110 (it never raises)
 
 
 def _resolve(overrides: list[Override]) -> Settings:

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass, field
+from pathlib import Path
 
 from fastdg.config import baselines
 from fastdg.config.fields import at_least, auto_or_bool, below_one, between, bounded, one_of, positive
@@ -33,11 +34,12 @@ class DataConfig:
     min_overlap: float = between(0, 1, default=0.5)
     min_domain_size: int | None = at_least(1, default=None)
     small_domains: str = one_of("pool", "drop")
-    pixels: str = one_of("viewer", "plain")
+    pixels: str = one_of("viewer", "plain", "channels")
     pixel_range: list[float] | None = None
     strict: bool = False
     bad_limit: float = between(0, 1, default=0.2)
     split: str = one_of("domainbed", "official", "stratified")
+    copies: str | None = field(default=None, kw_only=True, metadata={"choices": ("near", "identical", "ignore", None)})
     image_size: Size = between(8, 4096, default=224)  # noqa: RUF009 (the default is a number)
     batch_per_domain: int = between(1, 2**16, default=32)
     holdout: float = bounded(0.2, "above 0 and below 1", lambda value: 0 < value < 1)
@@ -82,6 +84,7 @@ class AugmentConfig:
     num_ops: int = between(1, 16, default=1)
     magnitude: int = between(0, 30, default=9)
     quarter_turns: bool = False
+    exclude: list[str] | None = None
 
 
 @dataclass
@@ -289,6 +292,7 @@ class Config:
     def __post_init__(self) -> None:
         self.unsized: tuple[str, ...] = ()  # the keys that are `auto` and wait for the data. Not a key itself
         self.chosen: tuple[str, ...] = ()  # and those to which the run has given a value on its own device
+        self.stored_in: Path | None = None  # the run whose config.yaml this was read from
 
     @property
     def training_seed(self) -> int:
@@ -315,6 +319,10 @@ class Config:
         named += [("hooks.reward", self.hooks.reward or ""), ("hooks.loss", self.hooks.loss or "")]
         return [(key, name) for key, name in named if name and not self.ignores(key)]
 
+    @property
+    def plugins_that_train(self) -> list[str]:
+        return [self.objective.name] * self.objective.is_own + [name for _, name in self.hooks_in_use]
+
     def ignores(self, key: str) -> bool:
         """Whether the key belongs to a part that this run does not have."""
         if key.endswith(".enabled") or key in ("dcaug.reward", "teacher.final", "sam.kind", "objective.name"):
@@ -324,6 +332,7 @@ class Config:
         has_dcaug = self.dcaug.reward != "none"
         has = {
             "data.added": bool(self.data.added),
+            "augment.exclude": self.augment.policy != "none",
             "optim.step_size": self.optim.schedule == "step",
             "optim.step_factor": self.optim.schedule == "step",
             "dcaug": has_dcaug,

@@ -22,12 +22,16 @@ FROM_STEPS: dict[str, Callable[[int], float]] = {
 LEFT_TO_THE_RUN = ["model.name", "model.tune", "optim.lr", "probe.images"]
 LEFT_TO_THE_RUN += ["data.split", "data.holdout", "data.batch_per_domain"]
 LEFT_TO_THE_RUN += ["data.balance", "train.select_by", "train.full_weight_at", "data.added"]
-AUTO_KEYS = (*LEFT_TO_THE_RUN, "train.steps", *FROM_STEPS)
+# The run settles these too, from its sources and its backbone. Its length does not depend on them.
+AUGMENTATION = ["augment.flip", "augment.jitter", "augment.gray", "augment.exclude"]
+FROM_SOURCES = ["data.copies", *AUGMENTATION, "optim.backbone_lr_scale"]
+AUTO_KEYS = (*FROM_SOURCES, *LEFT_TO_THE_RUN, "train.steps", *FROM_STEPS)
+RANGE_KEY = "data.pixel_range"  # a run settles it wherever it is null
 
 
 def is_left_to_the_run(config: Config) -> bool:
     has_budget = config.train.minutes is not None
-    return any(has_budget or key in LEFT_TO_THE_RUN for key in config.unsized)
+    return any(has_budget or key in LEFT_TO_THE_RUN for key in config.unsized if key not in FROM_SOURCES)
 
 
 def with_keys(config: Config, keys: Settings) -> Config:
@@ -37,6 +41,10 @@ def with_keys(config: Config, keys: Settings) -> Config:
         section, name = key.split(".")
         setattr(getattr(changed, section), name, value)
     return changed
+
+
+def where_auto(config: Config, keys: Settings) -> Config:
+    return with_keys(config, {key: value for key, value in keys.items() if key in config.unsized})
 
 
 def with_steps(config: Config, steps: int) -> Config:

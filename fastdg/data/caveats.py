@@ -1,18 +1,17 @@
 """What in a run's data spoils its figures. These sentences are stored with the figures, and shown wherever they are."""
 
 import logging
-import math
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from fastdg.common.errors import listed
 from fastdg.data.benchmarks import recognise
-from fastdg.data.images import Unreadable, value_span
+from fastdg.data.copies import is_among
 from fastdg.data.index import NO_GROUP, Index, Ints, Skipped
-from fastdg.data.split import Split
+from fastdg.data.pixels import FEW_LEVELS, SET_RANGE, spans_by_domain
+from fastdg.data.split import Split, all_rows
 from fastdg.data.wilds import WILDS
 from fastdg.data.wilds_split import rows_by_set
 
@@ -22,9 +21,7 @@ UNREAD_LABELS = "unread_labels"
 NEARLY_ALL = 0.95  # of the images, in one class
 MANY_CLASSES = 10
 HARDLY_CLASSES = ("images", "masks", "labels", "annotations", "test", "val", "validation")
-FEW_LEVELS = 70  # of 256. Fourteen bits in sixteen give 64
-SAMPLED_FILES, SAMPLED_DOMAINS = 8, 16
-KEEP_TOGETHER = "data.split=stratified keeps them on one side"
+KEEP_TOGETHER = "data.copies=near keeps them on one side"
 
 
 class Caveat(NamedTuple):
@@ -33,7 +30,7 @@ class Caveat(NamedTuple):
 
 
 def of_data(index: Index, split: Split) -> list[Caveat]:
-    train, validation, measured = map(_joined, (split.train, split.validation, split.target))
+    train, validation, measured = map(all_rows, (split.train, split.validation, split.target))
     sources = np.concatenate([train, validation])
     return [
         *_of_labels(index, sources if len(sources) else measured),
@@ -117,17 +114,15 @@ def _of_the_split(index: Index, split: Split, train: Ints, validation: Ints) -> 
 def _of_pixels(index: Index, split: Split) -> Iterator[Caveat]:
     if index.plain:  # it promises only DomainBed's pixels
         return
-    deep = np.flatnonzero(index.headers["deep"])
     narrow, most_levels = [], 0
-    for number in np.unique(index.domain[deep])[:SAMPLED_DOMAINS]:
-        name, (least, most, levels) = index.domains[number], _span(index, deep[index.domain[deep] == number])
-        if 0 < levels < FEW_LEVELS:
+    for name, span in spans_by_domain(index, np.arange(len(index.files))).items():
+        if (levels := span.levels(index.pixel_range)) < FEW_LEVELS:
             is_secret = bool(split.train) and name in _target_domains(index, split)  # its values must guide nothing
-            narrow.append(name if is_secret else f"{name} (from {least:g} to {most:g})")
+            narrow.append(name if is_secret else f"{name} ({span})")
             most_levels = max(most_levels, levels)
     if narrow:
-        text = f"The 16-bit or deeper images of {listed(narrow)} keep only {most_levels} of 256 levels."
-        yield Caveat("narrow_range", f"{text} Set data.pixel_range to the values of black and white, as in [0,4095].")
+        fate = f"keep only {most_levels} of 256 levels" if most_levels else "are not all on one scale"
+        yield Caveat("narrow_range", f"The 16-bit or deeper images of {listed(narrow)} {fate}. {SET_RANGE}.")
 
 
 def _of_wilds(index: Index, split: Split) -> Iterator[Caveat]:
@@ -141,42 +136,15 @@ def _of_wilds(index: Index, split: Split) -> Iterator[Caveat]:
 
 def _target_domains(index: Index, split: Split) -> set[str]:
     if split.wilds:
-        return {index.domains[number] for number in np.unique(index.domain[_joined(split.target)])}
+        return {index.domains[number] for number in np.unique(index.domain[all_rows(split.target)])}
     return set(split.target)
-
-
-def _span(index: Index, rows: Ints) -> tuple[float, float, int]:
-    """The least and the greatest value in a few of these files, and how many levels they become."""
-    spans = []
-    for row in rows[:: math.ceil(len(rows) / SAMPLED_FILES)]:
-        with suppress(Unreadable):
-            spans.append(value_span(index.path(row)))
-    if not spans:
-        return 0, 0, 0
-    leasts, mosts, whites = zip(*spans, strict=True)
-    black, white = index.pixel_range or (0, max(*whites, *mosts))
-    shown = min(max(mosts), white) - max(min(leasts), black)
-    return min(leasts), max(mosts), 1 + round(255 * max(0, shown) / (white - black))
 
 
 def _copies(index: Index, rows: Ints, others: Ints) -> Ints:
     contents = index.headers["content"]
-    return rows.take(_is_among(contents[rows], contents[others]))
+    return rows.compress(is_among(contents[rows], contents[others]))
 
 
 def _in_the_same_groups(index: Index, rows: Ints, others: Ints) -> Ints:
     grouped: Ints = rows[index.group[rows] != NO_GROUP]
-    return grouped.take(_is_among(index.group[grouped], index.group[others])) if len(grouped) else grouped
-
-
-def _is_among(values: Ints, others: Ints) -> Ints:
-    """As `np.isin`, for which hashes are a slow case. Gives positions."""
-    ordered = np.sort(others)
-    if not len(ordered):
-        return np.zeros(0, np.int64)
-    positions: Ints = np.flatnonzero(ordered[ordered.searchsorted(values).clip(max=len(ordered) - 1)] == values)
-    return positions
-
-
-def _joined(parts: Mapping[str, Ints]) -> Ints:
-    return np.concatenate([np.zeros(0, np.int64), *parts.values()])
+    return grouped.compress(is_among(index.group[grouped], index.group[others])) if len(grouped) else grouped

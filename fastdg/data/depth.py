@@ -9,8 +9,11 @@ from numpy.typing import NDArray
 from PIL import Image, ImageFile, TiffImagePlugin
 
 PixelRange = Sequence[float] | None  # data.pixel_range: the values of black and of white
+STRETCHED = (-np.inf, np.inf)  # as a range: from each image's own least value to its greatest
 
 BITS_PER_SAMPLE, PHOTOMETRIC, WHITE_IS_ZERO = 258, 262, 0  # TIFF's two tags, and a value of the second
+NO_DATA = 42113  # GDAL's tag, with the value that marks a gap in a map
+LOWEST, HIGHEST = -9999, 1e30  # these and all beyond them are the usual marks for a gap
 COLOUR_16 = re.compile(r"([RGBAX]+;16)([BLN])")  # Pillow's name for such data, which ends in the byte order
 
 # Pillow can unpack these greys too, and lacks only their rows in its table of TIFF's kinds.
@@ -43,7 +46,7 @@ def full_white(image: Image.Image) -> float:
 def stored_values(image: Image.Image, reopen: Callable[[], Image.Image]) -> NDArray[np.float32]:
     """`[H, W]` or `[H, W, 3]`. Of a colour Pillow keeps the high byte, and in the other byte order the low one."""
     if is_deep_grey(image):
-        return np.nan_to_num(np.asarray(image, np.float32), posinf=0, neginf=0)
+        return np.asarray(image, np.float32)
     with reopen() as again:
         assert isinstance(again, ImageFile.ImageFile)
         again.tile = [_in_the_other_order(tile) for tile in again.tile]
@@ -51,10 +54,21 @@ def stored_values(image: Image.Image, reopen: Callable[[], Image.Image]) -> NDAr
         return values[..., :3]
 
 
+def measured_values(image: Image.Image, values: NDArray[np.float32]) -> NDArray[np.float32]:
+    """Without those that only mark a gap."""
+    gap = np.float32(getattr(image, "tag_v2", {}).get(NO_DATA, np.nan))
+    measured: NDArray[np.float32] = values[(values > LOWEST) & (values < HIGHEST) & (values != gap)]
+    return measured
+
+
 def to_8_bits(image: Image.Image, values: NDArray[np.float32], pixel_range: PixelRange) -> Image.Image:
     """Without a range, white is the most that the depth allows, or the image's largest value if that is higher."""
+    values = np.nan_to_num(values, posinf=0, neginf=0)
     black, white = pixel_range or (0, max(full_white(image), float(values.max())))
-    levels = ((values - black) * (255 / (white - black))).clip(0, 255).round().astype(np.uint8)
+    if pixel_range is STRETCHED:
+        measured = measured_values(image, values)
+        black, white = (float(measured.min()), float(measured.max())) if len(measured) else (0, 1)
+    levels = ((values - black) * (255 / (white - black or 1))).clip(0, 255).round().astype(np.uint8)
     if _white_is_zero(image):
         levels = 255 - levels
     if "transparency" in image.info:

@@ -1,4 +1,4 @@
-"""One image file's pixels: as a viewer shows them, or `plain`, as Pillow's convert("RGB") and DomainBed have them."""
+"""One image file's pixels: in each of the ways that data.pixels names."""
 
 import io
 import warnings
@@ -13,7 +13,7 @@ from PIL import Image, UnidentifiedImageError
 from PIL.Image import Transpose
 
 from fastdg.common.errors import UserError, first_line
-from fastdg.data.depth import PixelRange, full_white, is_deep, is_deep_grey, stored_values, to_8_bits
+from fastdg.data.depth import PixelRange, is_deep, is_deep_grey, stored_values, to_8_bits
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -24,6 +24,7 @@ HEIC_MARKS = (b"ftyphei", b"ftyphev")  # from the fifth byte
 JPEG_START, JPEG_END = b"\xff\xd8", b"\xff\xd9"
 JPEG_FILLER = b"".join(bytes([*range(1, 255), 0xFF, 0xD0 + number % 8]) for number in range(9))  # with restart markers
 EXIF_ORIENTATION = 0x0112
+MOST_PAGES = 8  # that are counted
 
 TURNS = {2: Transpose.FLIP_LEFT_RIGHT, 3: Transpose.ROTATE_180, 4: Transpose.FLIP_TOP_BOTTOM, 5: Transpose.TRANSPOSE}
 TURNS |= {6: Transpose.ROTATE_270, 7: Transpose.TRANSVERSE, 8: Transpose.ROTATE_90}
@@ -73,37 +74,42 @@ def orientation_of(image: Image.Image) -> int:
     return 1
 
 
-def open_rgb(path: str | Path, plain: bool, pixel_range: PixelRange = None) -> Image.Image:
-    """Raises `Unreadable`."""
+def pages_of(image: Image.Image) -> list[int]:
+    """A TIFF's first pages of full size, which leaves out thumbnails and the levels of a pyramid."""
+    pages, size = [0], image.size
+    if image.format == "TIFF" and getattr(image, "is_animated", False):
+        with suppress(Exception):  # the last page, or one of a kind that Pillow lacks
+            for page in range(1, MOST_PAGES):
+                image.seek(page)
+                pages += [page] if image.size == size else []
+        image.seek(0)
+    return pages
+
+
+def open_rgb(path: str | Path, pixels: str, pixel_range: PixelRange = None, side: int | None = None) -> Image.Image:
+    """With a `side`, it is squeezed to that square, and a JPEG is decoded at a reduced size. Raises `Unreadable`."""
     with reading():
         encoded = Path(path).read_bytes()
         if encoded.startswith(JPEG_START) and not encoded.endswith(JPEG_END):
             encoded += JPEG_END  # a truncated JPEG is read as far as it goes, without Pillow's process-wide switch
-        with _open_bytes(encoded) as image:
-            if plain:
+        with open_bytes(encoded) as image:
+            reduced = image.draft(None, (side, side)) if side else None
+            orientation = 1 if pixels == "plain" else orientation_of(image)
+            if pixels == "plain":
                 image.load()
                 image.info.pop("transparency", None)  # it changes no pixel here, and Pillow would warn of that
-                return image.convert("RGB")
-            orientation = orientation_of(image)
-            if is_deep_grey(image) or (pixel_range and is_deep(image)):
-                shown = _as_shown(to_8_bits(image, stored_values(image, partial(_open_bytes, encoded)), pixel_range))
+                shown = image.convert("RGB")
+            elif pixels == "channels":
+                shown = _as_channels(image, encoded, pixel_range)
             else:
-                shown = _as_shown(image)
+                shown = _as_shown(_in_8_bits(image, encoded, pixel_range))
+            if side:
+                shown = shown.resize((side, side), Image.Resampling.BILINEAR, reduced[1] if reduced else None)
             return shown.transpose(TURNS[orientation]) if orientation in TURNS else shown
 
 
 def open_square(path: str | Path, size: int, plain: bool, pixel_range: PixelRange = None) -> Image.Image:
-    """The whole image, squeezed to a square. Raises `Unreadable`."""
-    return open_rgb(path, plain, pixel_range).resize((size, size), Image.Resampling.BILINEAR)
-
-
-def value_span(path: str | Path) -> tuple[float, float, float]:
-    """A deep image's least and greatest values, and the value of white at its depth. Raises `Unreadable`."""
-    with reading():
-        reopen = partial(_open_bytes, Path(path).read_bytes())
-        with reopen() as image:
-            values = stored_values(image, reopen)
-            return float(values.min()), float(values.max()), full_white(image)
+    return open_rgb(path, "plain" if plain else "viewer", pixel_range, size)
 
 
 def is_cut_before_its_end_marker(path: str | Path) -> bool:
@@ -112,29 +118,32 @@ def is_cut_before_its_end_marker(path: str | Path) -> bool:
         encoded = Path(path).read_bytes().rstrip(b"\0\r\n")
         if not (encoded.startswith(JPEG_START) and encoded.endswith(JPEG_END)):
             return False
-        pixels = _open_bytes(encoded).tobytes()
+        pixels = open_bytes(encoded).tobytes()
         padded = encoded.removesuffix(JPEG_END).rstrip(b"\xff") + JPEG_FILLER + JPEG_END
     try:
-        return _open_bytes(padded).tobytes() != pixels
+        return open_bytes(padded).tobytes() != pixels
     except OSError:
         return True
 
 
-def load_image(path: str | Path, plain: bool = False, pixel_range: PixelRange = None) -> "Tensor":
+def load_image(
+    path: str | Path, plain: bool = False, pixel_range: PixelRange = None, channels: bool = False
+) -> "Tensor":
     """Reads an image as training does, before any resize, and gives uint8 `[3, H, W]`.
 
-    Set `plain` for a model that was trained with `data.pixels=plain`. A loaded model's `pixel_range` is the
-    `data.pixel_range` that it was trained with.
+    Set `plain` or `channels` for a model that was trained with that value of `data.pixels`. A loaded model's
+    `pixel_range` is the `data.pixel_range` that it was trained with.
     """
     import torch  # the rest of this package indexes and checks data without waiting for it
 
     try:
-        return torch.from_numpy(np.array(open_rgb(path, plain, pixel_range))).permute(2, 0, 1).contiguous()
+        image = open_rgb(path, "plain" if plain else "channels" if channels else "viewer", pixel_range)
     except Unreadable as error:
         raise UserError(f"cannot read the image {path}: {error}.") from None
+    return torch.from_numpy(np.array(image)).permute(2, 0, 1).contiguous()
 
 
-def _open_bytes(encoded: bytes) -> Image.Image:
+def open_bytes(encoded: bytes) -> Image.Image:
     return open_image(io.BytesIO(encoded))
 
 
@@ -146,6 +155,23 @@ def _formats() -> tuple[str, ...]:
         register_heif_opener()
     Image.init()
     return tuple(name for name in FORMATS if name in Image.OPEN)
+
+
+def _in_8_bits(image: Image.Image, encoded: bytes, pixel_range: PixelRange) -> Image.Image:
+    if is_deep_grey(image) or (pixel_range and is_deep(image)):
+        return to_8_bits(image, stored_values(image, partial(open_bytes, encoded)), pixel_range)
+    return image
+
+
+def _as_channels(image: Image.Image, encoded: bytes, pixel_range: PixelRange) -> Image.Image:
+    """Grey pages become red, green and blue. Whatever follows the third channel is left out."""
+    if len(pages := pages_of(image)) == 1 or len(image.getbands()) > 1:
+        return _in_8_bits(image, encoded, pixel_range).convert("RGB")
+    channels = [Image.new("L", image.size)] * 3
+    for number, page in enumerate(pages[:3]):
+        image.seek(page)
+        channels[number] = _in_8_bits(image, encoded, pixel_range).convert("L")
+    return Image.merge("RGB", channels)
 
 
 def _as_shown(image: Image.Image) -> Image.Image:

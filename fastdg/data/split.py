@@ -11,8 +11,10 @@ from numpy.typing import NDArray
 
 from fastdg.common.errors import UserError, listed
 from fastdg.config.schema import DataConfig
+from fastdg.data.copies.memory import Memory
 from fastdg.data.index import Index, Ints
 from fastdg.data.layouts.parts import SplitPart
+from fastdg.data.sides import OPEN, TARGET, TRAINING, VALIDATION, Sides, keep_apart
 from fastdg.data.stratified import hold_out_in_turn
 from fastdg.data.wilds import TEST, TRAIN, VAL, WILDS
 from fastdg.data.wilds_split import wilds_sets
@@ -35,6 +37,7 @@ class Split:
     members: NDArray[np.bool_] | None = None  # with several labels, the classes in each combination
     # With WILDS's split, the sets that are measured. `validation` and `target` then each hold one of them, as a whole.
     wilds: dict[str, Ints] = field(default_factory=dict)
+    record: dict[str, Any] | None = None  # with data.copies, what `split_index` needs to give this split again
 
     @staticmethod
     def of_every_image(index: Index, classes: list[str], numbers: Mapping[str, int]) -> "Split":
@@ -55,8 +58,12 @@ class Split:
         return sizes
 
     def for_retraining(self) -> "Split":
-        both = {name: np.concatenate([rows, self.validation[name]]) for name, rows in self.train.items()}
+        both = {name: np.concatenate([rows, self.validation.get(name, rows[:0])]) for name, rows in self.train.items()}
         return replace(self, train=both, validation={})
+
+
+def all_rows(parts: Mapping[str, Ints]) -> Ints:
+    return np.concatenate([np.zeros(0, np.int64), *parts.values()])
 
 
 def hold_out(count: int, seed: int, domain_number: int, fraction: float) -> tuple[Ints, Ints]:
@@ -73,8 +80,11 @@ def source_domains(index: Index, config: DataConfig) -> list[str]:
     return [name for name in index.domains if name in wanted and name not in config.targets]
 
 
-def split_index(index: Index, config: DataConfig, seed: int) -> Split:
-    split = _split(index, config, seed)
+def split_index(
+    index: Index, config: DataConfig, seed: int, memory: Memory | None = None, record: dict[str, Any] | None = None
+) -> Split:
+    """`memory` is that of the model that the run starts from, and `record` is from a run that has begun."""
+    split = _split(index, config, seed, memory or Memory(), record)
     if (config.domains_per_step or 0) > len(split.train):
         raise UserError(
             f"data.domains_per_step={config.domains_per_step} is more than the {len(split.train)} source domains. "
@@ -83,7 +93,7 @@ def split_index(index: Index, config: DataConfig, seed: int) -> Split:
     return split
 
 
-def _split(index: Index, config: DataConfig, seed: int) -> Split:
+def _split(index: Index, config: DataConfig, seed: int, memory: Memory, record: dict[str, Any] | None) -> Split:
     if config.added and config.split != "stratified":
         raise UserError(f"data.added needs data.split=stratified, and the split is {config.split}.")
     if index.layout in WILDS and config.split == "official":
@@ -96,14 +106,63 @@ def _split(index: Index, config: DataConfig, seed: int) -> Split:
     sources = source_domains(index, config)
     if not sources:
         raise UserError(f"with {listed(config.targets)} left out, no domain is left to train on. Set data.target=null.")
+    if config.copies is None:
+        return _as_published(index, config, seed, sources)
 
+    asked = [seed, config.targets, sources, config.split, config.holdout, config.copies]
+    digest = hashlib.sha256(ascii(asked).encode() + index.headers["content"].tobytes()).hexdigest()[:16]
+    if record and record["of"] == digest:
+        sides = Sides.of_json(record)
+    else:
+        keep_apart(sides := _given_sides(index, config, seed, sources), index, config, seed, memory)
+    train, validation, test = (by_domain(index, sides.side == side) for side in (TRAINING, VALIDATION, TARGET))
+    if lost := [name for name in (*validation, *config.targets) if name not in (*train, *test)]:
+        raise _too_small(lost[0], len(index.rows_of(lost[:1])), config)
+    split = _with_classes(index, train, validation, test, sides.official)
+    return replace(split, record=sides.as_json() | {"of": digest})
+
+
+def training_sizes(index: Index, config: DataConfig, seed: int) -> list[int]:
+    """The sources' training images before any copy is moved, so that a run's length does not depend on its target."""
+    if config.copies is None or (index.layout in WILDS and config.split == "official"):
+        return [len(rows) for rows in split_index(index, config, seed).train.values()]
+    side = _given_sides(index, config, seed, sources := source_domains(index, config)).side
+    counts = (np.bincount(side[index.rows_of([name])], minlength=OPEN + 1).tolist() for name in sources)
+    return [each[TRAINING] + each[OPEN] - int(each[OPEN] * config.holdout) for each in counts]
+
+
+def _given_sides(index: Index, config: DataConfig, seed: int, sources: list[str]) -> Sides:
+    """What the data's own parts say, or DomainBed's split. The rest of the sources is open."""
+    sides = Sides(np.zeros(len(index.files), np.uint8), [], {})
+    for name in (each for each in index.domains if each in (*sources, *config.targets)):
+        rows = index.rows_of([name])
+        given = _own_split(index.part[rows], name in config.targets) if config.split == "official" else None
+        sides.official += [name] if given else []
+        if config.split == "domainbed":
+            given = hold_out(len(rows), seed, index.domains.index(name), config.holdout)
+        if name in config.targets:
+            sides.side[rows[given[1]] if given else rows] = TARGET
+        elif given:
+            sides.side[rows[given[0]]], sides.side[rows[given[1]]] = VALIDATION, TRAINING
+        else:
+            sides.side[rows] = OPEN
+    return sides
+
+
+def by_domain(index: Index, is_chosen: NDArray[np.bool_]) -> dict[str, Ints]:
+    rows = np.flatnonzero(is_chosen)
+    return {index.domains[number]: rows[index.domain[rows] == number] for number in np.unique(index.domain[rows])}
+
+
+def _as_published(index: Index, config: DataConfig, seed: int, sources: list[str]) -> Split:
+    """Without data.copies. The rows keep the order of the shuffle, as DomainBed has them."""
     train: dict[str, Ints] = {}
     validation: dict[str, Ints] = {}
     test: dict[str, Ints] = {}
     official: list[str] = []
     is_held = np.zeros(len(index.files), bool)  # a target has none that are held out, and is measured whole
     if is_stratified := config.split == "stratified":
-        in_sources = np.flatnonzero(np.isin(index.domain, [index.domains.index(name) for name in sources]))
+        in_sources = index.rows_of(sources)
         is_held[in_sources] = hold_out_in_turn(index, in_sources, config.holdout, seed, config.added or ())
     for number, name in enumerate(index.domains):
         rows = np.flatnonzero(index.domain == number)
@@ -112,8 +171,6 @@ def _split(index: Index, config: DataConfig, seed: int) -> Split:
         held, rest = own or by_class or hold_out(len(rows), seed, number, config.holdout)
         if own:
             official.append(name)
-        if own and name in sources and (unassigned := np.count_nonzero(index.part[rows] == 0)):
-            log.warning("%s images of %s are in no part, and are left out", f"{unassigned:,}", name)
         if name in config.targets and len(rest):
             test[name] = rows[rest]
         elif name in sources and len(held):
@@ -187,7 +244,7 @@ def _own_split(parts: Ints, is_target: bool) -> tuple[Ints, Ints] | None:
     return (np.flatnonzero(held), np.flatnonzero(train & ~held)) if held.any() and (train & ~held).any() else None
 
 
-def say_which(split: Split) -> None:
+def say_which(index: Index, split: Split) -> None:
     """Logs which domains use their official split."""
     if split.wilds:
         log.info(
@@ -197,4 +254,8 @@ def say_which(split: Split) -> None:
     if split.official:
         log.info("split by the data's own parts: %s", listed(split.official))
     if others := [name for name in (*split.train, *split.target) if name not in split.official]:
-        log.info("no official split in %s, so images are held out at random, as in DomainBed", listed(others))
+        how = "by class" if split.record else "at random, as in DomainBed"
+        log.info("no official split in %s, so images are held out %s", listed(others), how)
+    for name in split.official:
+        if name in split.train and (unassigned := np.count_nonzero(index.part[index.rows_of([name])] == 0)):
+            log.warning("%s images of %s are in no part, and are left out", f"{unassigned:,}", name)

@@ -4,10 +4,10 @@ from collections import Counter
 from collections.abc import Sequence
 
 import numpy as np
-from numpy.typing import NDArray
 
 from fastdg.common.errors import UserError, suggest
-from fastdg.data.index import NO_GROUP, Index, Ints
+from fastdg.data.copies import first_with, units_of
+from fastdg.data.index import Index, Ints, Mask
 
 
 def strata_of(index: Index, rows: Ints) -> Ints:
@@ -16,7 +16,7 @@ def strata_of(index: Index, rows: Ints) -> Ints:
     return index.domain[rows] * np.int64(classes.max(initial=0) + 1) + classes
 
 
-def hold_out_in_turn(index: Index, rows: Ints, fraction: float, seed: int, added: Sequence[str]) -> NDArray[np.bool_]:
+def hold_out_in_turn(index: Index, rows: Ints, fraction: float, seed: int, added: Sequence[str]) -> Mask:
     """Each added domain or class is split by itself, so the others keep the split that they had without it."""
     if not added:
         return hold_out_stratified(index, rows, fraction, seed)
@@ -31,18 +31,31 @@ def hold_out_in_turn(index: Index, rows: Ints, fraction: float, seed: int, added
         is_held[turn == number] = hold_out_stratified(index, rows[turn == number], fraction, seed)
     # An added image joins its copy or its group, on the side where that already is.
     oldest_first = turn.argsort(kind="stable")
-    unit = _units(index.headers["content"][rows], index.group[rows])
-    is_held[oldest_first] = is_held[oldest_first][_first_with(unit[oldest_first])]
+    unit = units_of(index.headers["content"][rows], index.group[rows])
+    is_held[oldest_first] = is_held[oldest_first][first_with(unit[oldest_first])]
     return is_held
 
 
-def hold_out_stratified(index: Index, rows: Ints, fraction: float, seed: int) -> NDArray[np.bool_]:
-    """Which of `rows` to hold out. They are the rows of all the sources, since a patient may be in two of them.
+def hold_out_stratified(index: Index, rows: Ints, fraction: float, seed: int) -> Mask:
+    """Which of `rows` to hold out. They are the rows of all the sources, since a patient may be in two of them."""
+    unit = units_of(index.headers["content"][rows], index.group[rows])
+    return _hold_out(index, rows, unit, np.random.RandomState(seed).permutation(unit.max(initial=-1) + 1), fraction)
 
-    A stratum is one class of one domain. A unit is a set of images that must stay together.
-    """
+
+def hold_out_by_content(index: Index, rows: Ints, unit: Ints, fraction: float, seed: int) -> Mask:
+    """The same for any units. Each one's own content gives its turn, so an added image moves hardly any other."""
+    names, unit = np.unique(unit, return_inverse=True)
+    salt, factor = np.random.SeedSequence(seed).generate_state(2, np.uint64)
+    lots = np.full(len(names), np.iinfo(np.uint64).max)
+    np.minimum.at(lots, unit, index.headers["content"][rows].astype(np.uint64))
+    for _ in range(2):  # so that every bit of the seed reaches every bit of a lot
+        lots = (lots ^ (lots >> np.uint64(32)) ^ salt) * (factor | np.uint64(1))
+    return _hold_out(index, rows, unit, lots.argsort(kind="stable"), fraction)
+
+
+def _hold_out(index: Index, rows: Ints, unit: Ints, shuffled: Ints, fraction: float) -> Mask:
+    """A stratum is one class of one domain. A unit is a set of images that must stay together."""
     _, stratum = np.unique(strata_of(index, rows), return_inverse=True)
-    unit = _units(index.headers["content"][rows], index.group[rows])
     strata_by_unit = stratum[unit.argsort(kind="stable")].tolist()
     unit_sizes = np.bincount(unit)
     starts = [0, *unit_sizes.cumsum().tolist()]
@@ -52,43 +65,26 @@ def hold_out_stratified(index: Index, rows: Ints, fraction: float, seed: int) ->
     held = [0] * len(sizes)
     is_held = np.zeros(len(unit_sizes), bool)
 
-    def brings_closer(counts: Counter[int]) -> bool:
+    def brings_closer(counts: dict[int, int]) -> bool:
         """Each stratum weighs the same, so that a rare class is served as well as a common one."""
         gains = ((abs(wanted[s] - held[s]) - abs(wanted[s] - held[s] - n)) / wanted[s] for s, n in counts.items())
         return sum(gains) > 0
 
-    def fills_a_gap(counts: Counter[int]) -> bool:
+    def fills_a_gap(counts: dict[int, int]) -> bool:
         return any(not held[s] for s in counts)
 
-    shuffled = np.random.RandomState(seed).permutation(len(unit_sizes))
     smallest_first = shuffled[unit_sizes[shuffled].argsort(kind="stable")]
     for order, is_wanted in ((shuffled, brings_closer), (smallest_first, fills_a_gap)):
         if all(held):
             break
         for number in order[~is_held[order]].tolist():
-            counts = Counter(strata_by_unit[starts[number] : starts[number + 1]])
+            strata = strata_by_unit[starts[number] : starts[number + 1]]
+            if len(strata) == 1 and held[strata[0]] >= wanted[strata[0]]:
+                continue  # the usual case, which must be quick
+            counts = Counter(strata) if len(strata) > 1 else {strata[0]: 1}
             if is_wanted(counts) and all(held[s] + n < sizes[s] for s, n in counts.items()):  # some are left to train
                 is_held[number] = True
                 for s, n in counts.items():
                     held[s] += n
-    held_rows: NDArray[np.bool_] = is_held[unit]
+    held_rows: Mask = is_held[unit]
     return held_rows
-
-
-def _units(contents: Ints, groups: Ints) -> Ints:
-    """A number for each image, which it shares with its copies, with its group, and with all that those lead to."""
-    from scipy.sparse import coo_array
-    from scipy.sparse.csgraph import connected_components
-
-    images = np.arange(len(contents))
-    first_copy = _first_with(contents)
-    first_of_group = np.where(groups == NO_GROUP, images, _first_with(groups))
-    ends = np.concatenate([images, images]), np.concatenate([first_copy, first_of_group])
-    links = coo_array((np.ones(len(ends[0]), bool), ends), shape=(len(images), len(images)))
-    units: Ints = connected_components(links, directed=False)[1]
-    return units
-
-
-def _first_with(values: Ints) -> Ints:
-    _, first, which = np.unique(values, return_index=True, return_inverse=True)
-    return first[which]

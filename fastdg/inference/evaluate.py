@@ -17,7 +17,7 @@ from fastdg.data.wilds import WILDS
 from fastdg.evaluation.calibration import SOURCE_VALIDATION, Calibration
 from fastdg.evaluation.novelty import Novelty
 from fastdg.inference.figures import EXTRAS, figures_of
-from fastdg.inference.labelled import ALL_IMAGES, evaluator, labelled_data
+from fastdg.inference.labelled import ALL_IMAGES, TRAINED, evaluator, labelled_data
 from fastdg.models.classifier import Classifier
 from fastdg.models.inference import Plain, for_inference
 from fastdg.results.caveats import of_model
@@ -39,10 +39,10 @@ def evaluate(run: Path, given: Settings) -> dict[str, Any]:
                 figures[name] = figures_of(measure.answers(described, parts, EXTRAS), measure, calibration)
     found = caveats.of_data(index, split) + caveats.of_skipped(index, loader.bad.skipped, split)
     if not model.multilabel:
-        found += of_model(model.classes, {name: own["by_class"] for name, own in figures.items()})
+        found += of_model(model.classes, {name: own["by_class"] for name, own in figures.items() if name != TRAINED})
     origin = stored_origin(run)
     found += _of_what_it_saw(origin, calibration)
-    if ALL_IMAGES not in sets:
+    if not sets.keys() & {ALL_IMAGES, TRAINED}:
         found += [Caveat(kind, text) for kind, text in origin.get("init_caveats", {}).items()]
     return {
         "format": 1,

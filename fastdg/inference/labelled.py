@@ -8,17 +8,21 @@ from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
+import numpy as np
+
 from fastdg.common.errors import UserError, listed
 from fastdg.config import Config
 from fastdg.config.checks import build, check_combination
 from fastdg.config.presets import Settings
 from fastdg.config.schema import DataConfig
-from fastdg.data.index import Index, Ints
+from fastdg.data.copies import is_among
+from fastdg.data.index import NO_GROUP, Index, Ints
 from fastdg.data.index.building import build_index
 from fastdg.data.index.vetting import vet
 from fastdg.data.loading.loader import Loader, choose_backend
+from fastdg.data.pixels import misreading
 from fastdg.data.spelling import fold
-from fastdg.data.split import Split, fate_of_unseen, split_index
+from fastdg.data.split import Split, by_domain, fate_of_unseen, split_index
 from fastdg.data.synthetic import data_root
 from fastdg.data.wilds import TEST
 from fastdg.data.wilds_split import wants_wilds_split
@@ -27,6 +31,7 @@ from fastdg.evaluation.calibration import SOURCE_VALIDATION
 from fastdg.inference.predict import serve
 from fastdg.models.classifier import Classifier
 from fastdg.results.images import Stored, as_the_run_had_it
+from fastdg.results.lineage import memory_of
 from fastdg.results.model_file import model_path, stored_origin, training_settings
 from fastdg.runtime.device import Runtime
 
@@ -35,10 +40,10 @@ log = logging.getLogger(__name__)
 HOW_TO_RUN = ("train.device", "train.precision", "train.micro_batch")
 HOW_TO_READ = ("data.root", "data.layout", "data.backend", "data.threads", "data.batch_per_domain")
 CHOICE_OF_DOMAINS = ["data.sources", "data.target"]
-OF_ONE_DATA_SET = ["data.layout", "data.columns", "data.parts", "data.legend", "data.group_pattern"]
+OF_ONE_DATA_SET = ["data.layout", "data.columns", "data.parts", "data.legend", "data.encoding", "data.group_pattern"]
 OF_ONE_DATA_SET += ["data.min_domain_size", "data.small_domains", *CHOICE_OF_DOMAINS]
 OF_THE_MODEL = ("data.image_size", "data.fit", "data.multilabel", "data.balance")
-ALL_IMAGES = "all images"
+ALL_IMAGES, TRAINED = "all images", "trained"
 
 
 class Labelled(NamedTuple):
@@ -66,7 +71,7 @@ def labelled_data(run: Path, given: Settings, command: str) -> Labelled:
     index = own_index(run, config, trained_on, "data.root" in given) if same_split else None
     sets: dict[str, Mapping[str, Ints]]
     if index:
-        split = split_index(index, config.data, config.seed)
+        split = split_index(index, config.data, config.seed, record=trained_on.get("split"))
         sets = {SOURCE_VALIDATION: split.validation, "target": split.target}
         if split.wilds:
             sets = {name: {name: rows} for name, rows in split.wilds.items()}
@@ -78,9 +83,9 @@ def labelled_data(run: Path, given: Settings, command: str) -> Labelled:
         kept = {key: value for key, value in stored.items() if key not in forgotten}
         config = build(kept | {"data.min_overlap": 0} | given)
         check_combination(config)
-        index, split = _every_image(config, model.classes)
-        sets = {ALL_IMAGES: split.target}
-        log.info("measuring every image of each domain. Any that the model was trained on will flatter it")
+        index, split = _every_image(config, model.classes, model.is_strict)
+        split, trained = _without_the_trained(run, index, split, config.data.copies)
+        sets = {ALL_IMAGES: split.target, TRAINED: trained}
     return Labelled(model, runtime, config, index, split, {name: parts for name, parts in sets.items() if parts})
 
 
@@ -115,7 +120,21 @@ def own_index(run: Path, config: Config, trained_on: Stored, may_be_other: bool)
     return None
 
 
-def _every_image(config: Config, classes: list[str]) -> tuple[Index, Split]:
+def _without_the_trained(run: Path, index: Index, split: Split, copies: str | None) -> tuple[Split, dict[str, Ints]]:
+    """Also gives those, by domain: the images that the model was trained on, their near-copies and their groups."""
+    if (memory := memory_of(str(run), index)) is None:
+        log.warning("this older model does not say what it was trained on. Any such image here will flatter it")
+        return split, {}
+    is_trained = memory.has_trained_on(index, np.arange(len(index.files)), near=copies == "near")
+    if copies:
+        is_trained |= (index.group != NO_GROUP) & is_among(index.group, index.group[is_trained])
+    if is_trained.any():
+        message = "the model was trained on %s of these images, or on copies of them. They are the set '%s'"
+        log.info(message, f"{is_trained.sum():,}", TRAINED)
+    return replace(split, target=by_domain(index, ~is_trained)), by_domain(index, is_trained)
+
+
+def _every_image(config: Config, classes: list[str], is_strict: bool) -> tuple[Index, Split]:
     data = deepcopy(config.data)
     if data.targets or data.sources:  # either names the domains to measure
         data.sources = [*data.targets, *(data.sources or ())]
@@ -123,6 +142,8 @@ def _every_image(config: Config, classes: list[str]) -> tuple[Index, Split]:
     known = {fold(name): number for number, name in enumerate(classes)}
     index = _index_for(data, set(known))
     vet(index, data)
+    if is_strict and (why := misreading(index)):
+        raise UserError(why)
     names = index.classes_of()
     numbers = {name: known[fold(name)] for name in names if fold(name) in known}
     if unseen := [name for name in names if name not in numbers]:

@@ -1,7 +1,7 @@
 """Reads any number of files as a model's evaluation does, and holds only a few batches of them at a time."""
 
 import logging
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from itertools import islice
@@ -10,7 +10,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from fastdg.common.errors import MOST_NAMED
 from fastdg.data.images import Unreadable, open_rgb
+from fastdg.data.pixels import NO_RANGE, OUTSIDE, contents_of
 from fastdg.models.classifier import Classifier
 from fastdg.results.model_file import frame_of
 from fastdg.runtime.transfer import upload
@@ -32,8 +34,17 @@ def _decoded(
 ) -> Iterator[tuple[str, Tensor]]:
     frame = frame_of(model)
 
+    doubted = Counter[str]()
+
     def decode(path: str) -> Tensor:
-        image = frame.picture(open_rgb(path, model.pixels == "plain", model.pixel_range))
+        if why := contents_of(path).misread(model.pixels, model.pixel_range):
+            cure = ". --pixel-range gives the values of black and white, as in 0,4095" * (why in (NO_RANGE, OUTSIDE))
+            if model.is_strict and why != OUTSIDE:  # a dark image may be just that
+                raise Unreadable(f"it {why}{cure}")
+            doubted[why] += 1
+            if doubted[why] <= MOST_NAMED:
+                log.warning("%s %s%s", path, why, cure)
+        image = frame.picture(open_rgb(path, model.pixels, model.pixel_range))
         return torch.from_numpy(np.array(image)).permute(2, 0, 1)
 
     remaining = (path for path in paths if path not in (skipped or ()))

@@ -12,9 +12,10 @@ from torch import Tensor, nn
 from fastdg.augment.operations import OPERATIONS, Function
 from fastdg.common.errors import UserError
 from fastdg.config import Config
+from fastdg.config.plugin_files import split_name
 from fastdg.methods.dcaug import Reward, Scores
 from fastdg.methods.objective import named_terms
-from fastdg.methods.plugins import blamed, find, split_name, typed_options
+from fastdg.methods.plugins import blamed, find, typed_options
 
 log = logging.getLogger(__name__)
 
@@ -57,7 +58,7 @@ def load_hooks(config: Config) -> Hooks:
     loss: ViewLoss | None = None
     known: set[str] = set()
     for key, name in config.hooks_in_use:
-        hook = _load(key, name, options)
+        hook = _load(config, key, name, options)
         known |= hook.options
         if key == "hooks.operations":
             _, short_name = split_name(name)
@@ -75,9 +76,10 @@ def load_hooks(config: Config) -> Hooks:
     return Hooks(operations, reward, loss)
 
 
-def _load(key: str, name: str, options: dict[str, Any]) -> _Hook:
+def _load(config: Config, key: str, name: str, options: dict[str, Any]) -> _Hook:
     """A function's options are its further parameters, and a class's are its constructor's."""
-    found, setting, arguments = find(key, name, "function or class", callable), f"{key}={name}", ARGUMENTS[key]
+    found = find(config, key, name, "function or class", callable)
+    setting, arguments = f"{key}={name}", ARGUMENTS[key]
     with blamed(setting):
         parameters = list(inspect.signature(found).parameters)
         takes = set(parameters if isinstance(found, type) else parameters[len(arguments) :])

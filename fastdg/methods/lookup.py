@@ -19,7 +19,7 @@ log = logging.getLogger(__name__)
 def build_objective(config: Config, setup: Setup) -> Objective:
     name = config.objective.name
     if config.objective.is_own:
-        objective = _own_objective(name, setup, typed_options(config.objective.options))
+        objective = _own_objective(config, setup)
     else:
         objective = Objective(setup) if name == "erm" else BY_NAME[name](setup, **_keys(config, name))
         if config.objective.options:
@@ -61,8 +61,9 @@ def _keys(config: Config, baseline: str) -> dict[str, Any]:
     return keys
 
 
-def _own_objective(name: str, setup: Setup, options: dict[str, Any]) -> Objective:
-    kind: type[Objective] = find("objective.name", name, "subclass of fastdg.Objective", _is_objective)
+def _own_objective(config: Config, setup: Setup) -> Objective:
+    name, options = config.objective.name, typed_options(config.objective.options)
+    kind: type[Objective] = find(config, "objective.name", name, "subclass of fastdg.Objective", _is_objective)
     try:
         inspect.signature(kind).bind(setup, **options)
     except TypeError as error:

@@ -1,5 +1,6 @@
 """Finds the code that a config names as FILE.py:Name or module:Name, and reports the mistakes in it."""
 
+import logging
 import runpy
 import sys
 import sysconfig
@@ -11,32 +12,33 @@ from pathlib import Path
 from typing import Any
 
 from fastdg.common.errors import Stopped, TrainingError, UserError, first_line, is_out_of_memory, suggest
-from fastdg.common.paths import user_path
 from fastdg.common.text import parse_json
+from fastdg.config import Config
+from fastdg.config.plugin_files import folder_for, split_name
+
+log = logging.getLogger(__name__)
 
 LIBRARIES = (str(Path(__file__).parents[1]), *(sysconfig.get_path(kind) for kind in ("stdlib", "purelib")), "<")
 
 
-def find(key: str, name: str, wanted: str, fits: Callable[[Any], bool]) -> Any:
+def find(config: Config, key: str, name: str, wanted: str, fits: Callable[[Any], bool]) -> Any:
     """The object that `key=name` means. `wanted` says in words what `fits` accepts."""
     source, attribute = split_name(name)
     if attribute == "py" or not source:
         raise UserError(
             f"{key}={name} does not say where to find a {wanted}. Write {name if source else 'FILE.py'}:Name."
         )
+    folder = folder_for(config, source)
+    if config.stored_in and folder.is_relative_to(config.stored_in):
+        log.info("%s is the run's own copy, in %s", source, folder)
+        sys.path.insert(0, str(folder))
     with blamed(f"{key}={name}"):
-        names = _run_file(key, user_path(source)) if source.endswith(".py") else _import(key, source)
+        names = _run_file(key, folder / Path(source).name) if source.endswith(".py") else _import(key, source, folder)
     found = [each for each, value in names.items() if fits(value)]
     if attribute not in found:
         own = [each for each in found if getattr(names[each], "__module__", None) == names["__name__"]]
         raise UserError(f"{source} has no {wanted} called '{attribute}'. {suggest(attribute, own)}".strip())
     return names[attribute]
-
-
-def split_name(name: str) -> tuple[str, str]:
-    """The file or module, and the name in it."""
-    source, _, attribute = name.rpartition(":" if ":" in name else ".")
-    return source, attribute
 
 
 def typed_options(options: Mapping[str, str] | None) -> dict[str, Any]:
@@ -70,8 +72,8 @@ def _run_file(key: str, path: Path) -> dict[str, Any]:
     return runpy.run_path(str(path))
 
 
-def _import(key: str, module: str) -> dict[str, Any]:
-    sys.path.append(str(Path.cwd()))  # `python -m fastdg` looks there, and the `fastdg` script does not
+def _import(key: str, module: str, folder: Path) -> dict[str, Any]:
+    sys.path.append(str(folder))  # `python -m fastdg` looks in the working folder, and the `fastdg` script does not
     try:
         if all(part.isidentifier() for part in module.split(".")):
             return vars(import_module(module))

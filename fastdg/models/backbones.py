@@ -53,7 +53,7 @@ def create_backbone(
 
     If some of the file's names begin with `part`, those are the weights.
     """
-    _check_name(name)
+    check_name(name)
     weights = _read_weights(user_path(pretrained), key) if isinstance(pretrained, str) else None
     if weights and any(name.startswith(part) for name in weights):
         weights = {name.removeprefix(part): value for name, value in weights.items() if name.startswith(part)}
@@ -96,7 +96,7 @@ def has_fixed_input(name: str) -> bool:
 
 def published_as(model: ModelConfig) -> PretrainedCfg | None:
     """timm's record of the weights that would be downloaded."""
-    _check_name(model.name)
+    check_name(model.name)
     return get_pretrained_cfg(model.name) if model.pretrained is True else None
 
 
@@ -108,7 +108,7 @@ def domain_backbone_for(name: str) -> str:
     return same_recipe if same_recipe in list_pretrained("resnet18.*") else "resnet18.tv_in1k"
 
 
-def _check_name(name: str) -> None:
+def check_name(name: str) -> None:
     if name in (DIGITS, ALEXNET):
         return
     architecture, tag = split_model_name_tag(name)

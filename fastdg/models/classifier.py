@@ -65,7 +65,8 @@ class Head(nn.Linear):
 
 class Classifier(nn.Module):
     pixels = "viewer"  # of a loaded model: the data.pixels that it was trained with
-    pixel_range: list[float] | None = None  # and its data.pixel_range,
+    pixel_range: list[float] | None = None  # and its data.pixel_range
+    is_strict = False  # whether files that those would misread are refused. An older model may have learnt from such
     fit = "squash"  # its data.fit
     multilabel = False  # and its data.multilabel
     temperature: float | None = None  # of a loaded model that is calibrated: what its logits are divided by

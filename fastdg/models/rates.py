@@ -15,6 +15,7 @@ OTHERS = 5e-5  # DomainBed's
 FROM_RANDOM = 1e-3
 LORA = 1e-3
 PART = 3  # a part of the backbone bears this many times the whole one's rate
+HEAD = 2e-3  # the rate of a new head in `custom`, of which optim.backbone_lr_scale=auto is a share
 RUINOUS = 10  # times the suited rate
 
 

@@ -20,12 +20,12 @@ MOST_NAMED, MOST_NUMBERED = 60, 25  # classes in the matrix
 
 
 @styled()
-def render(title: str, found: dict[str, Any], plain: bool, pixel_range: PixelRange) -> str:
-    """`plain` and `pixel_range` say how the model's images are read."""
+def render(title: str, found: dict[str, Any], pixels: str, pixel_range: PixelRange) -> str:
+    """`pixels` and `pixel_range` say how the model's images are read."""
 
     def thumbnail(path: str) -> Image.Image | None:
         try:
-            picture = open_rgb(path, plain, pixel_range)
+            picture = open_rgb(path, pixels, pixel_range)
         except Unreadable:  # it has gone since it was measured
             return None
         picture.thumbnail((THUMBNAIL, THUMBNAIL))

@@ -19,6 +19,8 @@ class TextTable(NamedTuple):
 def headline(found: dict[str, Any], name: str) -> str:
     """`found` is the whole JSON, and `name` that of a set."""
     own = found["sets"][name]
+    if name == "trained":
+        return f"trained: {own['accuracy']:.1%}, which is no measure of the model, since it was trained on these"
     if "wilds" not in found:
         return f"{name}: {own['accuracy']:.1%}"
     metric = WILDS[found["wilds"]["name"]].metric

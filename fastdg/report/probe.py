@@ -45,7 +45,7 @@ class Probe:
         if not (own := as_the_run_had_it(index, self.config.data, run.folder, trained_on)):
             raise Unavailable(f"the images in {index.root} are no longer those of the run.")
         self.index = own
-        self.split = split_index(self.index, self.config.data, self.config.seed)
+        self.split = split_index(self.index, self.config.data, self.config.seed, record=trained_on.get("split"))
 
     @cached_property
     def views(self) -> Views:

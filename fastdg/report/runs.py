@@ -13,9 +13,9 @@ from fastdg.common.errors import UserError
 from fastdg.common.text import parse_json
 from fastdg.config import Config
 from fastdg.config.checks import KEYS, build, flatten
-from fastdg.config.sizing import AUTO, AUTO_KEYS
+from fastdg.config.sizing import AUTO
 from fastdg.results.caveats import of_result
-from fastdg.results.differences import NO_SETTING
+from fastdg.results.differences import NO_SETTING, as_asked, stands_for_auto
 from fastdg.results.formats import BEFORE_RETRAINING, RESULT_FORMAT, check_format, chosen_keys, stored_keys
 from fastdg.sweep.jobs import Draw
 from fastdg.sweep.manifest import Entries, draws_of, read_manifest
@@ -134,11 +134,9 @@ def _run(folder: Path, entry: dict[str, Any], stored: dict[str, Any] | None) -> 
     if isinstance(wanted := entry["keys"].get("train.steps"), int):
         own["train.steps"] = max(own["train.steps"], wanted)  # the sweep may want more
     result = _result_of(folder, own["train.steps"]) if stored else {}
-    # A sweep takes a run whose release lacked a key for one in which that key is `auto`.
-    lacked = [key for key, value in entry["keys"].items() if value == AUTO and key in AUTO_KEYS]
-    lacked = [key for key in lacked if stored and key not in stored]
+    lacked = [key for key, value in entry["keys"].items() if value == AUTO and stored and stands_for_auto(stored, key)]
     chosen = {key: own[key] for key in (*chosen_keys(folder), *lacked)}
-    return Run(folder, own | dict.fromkeys(chosen, AUTO), result, entry["rows"], chosen, draws_of(entry))
+    return Run(folder, own | as_asked(chosen), result, entry["rows"], chosen, draws_of(entry))
 
 
 def _result_of(folder: Path, steps: int) -> dict[str, Any]:

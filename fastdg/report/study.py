@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from fastdg.config.checks import MAPPING_KEYS, value_of, whole_key
+from fastdg.config.plugin_files import split_name
 from fastdg.config.presets import PRESETS, full_name
 from fastdg.config.spelling import named, spelled
 from fastdg.report.runs import Run
@@ -131,13 +132,34 @@ def _study(name: str, runs: list[Run], split_by: list[str]) -> Study:
         order = {method: number for number, method in enumerate(PRESETS)}
         runs = sorted(runs, key=lambda run: order.get(run.keys["method"], len(order)))
     groups: dict[str, RunGroup] = {}
+    versions = _versions(runs)
     for run in runs:
         values = {key: value_of(run.keys, key) for key in keys if key in ROW_KEYS or not run.config.ignores(key)}
         for own in run.rows or [full_name(run.keys)]:
             parts = [*own.split(", "), *(text for key, value in values.items() for text in named(key, value))]
-            title = ", ".join(dict.fromkeys(parts))
+            title = ", ".join(dict.fromkeys([*parts, *versions[run.folder]]))
             groups.setdefault(title, RunGroup(title, own, values, [])).runs.append(run)
     return Study(name, list(groups.values()), sorted({run.target for run in runs}))
+
+
+def _versions(runs: list[Run]) -> dict[Path, list[str]]:
+    """For each run, the version of each of its plug-ins that is not the same in all. Those are other methods."""
+    code = {run.folder: _plugins(run) for run in runs}
+    finished = [code[run.folder] for run in runs if run.result]
+    known = {source: sorted({own[source] for own in finished if source in own}) for own in finished for source in own}
+    return {
+        run.folder: [
+            f"{source} version {version if run.result else known[source][0]}"
+            for source, version in code[run.folder].items()
+            if len(known.get(source, ())) > 1
+        ]
+        for run in runs
+    }
+
+
+def _plugins(run: Run) -> dict[str, str]:
+    sources = (split_name(name)[0] for name in run.config.plugins_that_train)
+    return {source: run.result.get("plugins", {}).get(source, "unknown") for source in sources}
 
 
 def _leave_one_out_of_the_same(runs: list[Run]) -> bool:

@@ -1,10 +1,12 @@
 """What makes a run another run: its keys. `images.py` does the same for its data."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from fastdg.config.checks import KEYS
-from fastdg.config.sizing import AUTO, AUTO_KEYS
+from fastdg.config.plugin_files import versions_of
+from fastdg.config.schema import Config
+from fastdg.config.sizing import AUTO, AUTO_KEYS, RANGE_KEY
 
 # These say where and how fast a run computes, not what. A resumed job may need others, on another node.
 MAY_CHANGE = frozenset(
@@ -16,17 +18,36 @@ MAY_CHANGE = frozenset(
 
 # Runs that differ in these keys are separate experiments, so validation never chooses between them.
 ROW_KEYS = ["model.name", "model.pretrained", "model.tune", "probe.enabled", "train.minutes"]
-ROW_KEYS += ["data.image_size", "data.sources", "data.split", "data.holdout"]
+ROW_KEYS += ["data.image_size", "data.sources", "data.split", "data.copies", "data.holdout"]
 ROW_KEYS += ["data.pixels", "data.pixel_range", "data.rename", "data.columns", "data.parts", "data.legend"]
 ROW_KEYS += ["data.group_pattern", "data.min_domain_size", "data.small_domains"]
 ROW_KEYS += ["data.fit", "data.multilabel", "data.separator", "model.init", "train.select_by", "train.full_weight_at"]
 NO_SETTING = (MAY_CHANGE - {"train.steps"}) | {"seed", "data.target", "train.log_every", "train.record_target"}
+# What `auto` and `custom` gave these keys before they had data.copies. Those commands still resume such a run.
+ONCE_FIXED = {"augment.flip": 0.5, "augment.jitter": 0.3, "augment.gray": 0.1, "augment.exclude": None}
+ONCE_FIXED |= {"optim.backbone_lr_scale": 0.1, "data.copies": None}
+
+
+def stands_for_auto(stored: Mapping[str, Any], key: str) -> bool:
+    """Whether an earlier release's run has this key as its `auto` left it. It may not have had the key at all."""
+    is_older = stored.get("data.copies") is None
+    return key in AUTO_KEYS and (key not in stored or (is_older and (key, stored[key]) in ONCE_FIXED.items()))
+
+
+def edited_plugins(stored: Mapping[str, Any], config: Config) -> list[str]:
+    """`stored` is a result or a checkpoint's values. An older one does not say what code it ran."""
+    before = stored.get("plugins") or {}
+    return [source for source, now in (versions_of(config) if before else {}).items() if before.get(source, now) != now]
+
+
+def as_asked(chosen: Iterable[str]) -> dict[str, Any]:
+    """What a command says where its run has chosen these keys."""
+    return {key: None if key == RANGE_KEY else AUTO for key in chosen}
 
 
 def changed_keys(old: Mapping[str, Any], new: Mapping[str, Any]) -> str:
     """A key that the old run's release did not have had its default's effect, which `auto` then keeps."""
-    old = {
-        key: AUTO if new.get(key) == AUTO and key in AUTO_KEYS else item.default for key, item in KEYS.items()
-    } | dict(old)
+    kept = {key: AUTO for key in new if new[key] == AUTO and stands_for_auto(old, key)}
+    old = {key: item.default for key, item in KEYS.items()} | dict(old) | kept
     changed = [key for key in new if key not in MAY_CHANGE and old[key] != new[key]]
     return "; ".join(f"{key}={old[key]} there, {new[key]} here" for key in changed)

@@ -11,7 +11,7 @@ from fastdg.common.errors import UserError
 from fastdg.config.checks import flatten
 from fastdg.config.limits import LOADER, check_yaml
 from fastdg.config.loading import RUN_HEADER
-from fastdg.config.sizing import AUTO_KEYS
+from fastdg.config.sizing import AUTO_KEYS, RANGE_KEY
 
 RESULT_FORMAT = 1
 ADAPTATION_FORMAT = 1
@@ -50,5 +50,5 @@ def chosen_keys(folder: Path) -> list[str]:
     with suppress(OSError, UnicodeError), (folder / "config.yaml").open(encoding="utf-8") as file:
         for line in takewhile(lambda line: line.startswith("#"), file):
             if line.startswith(CHOSEN_HEADER):
-                return [key for key in line.removeprefix(CHOSEN_HEADER).split() if key in AUTO_KEYS]
+                return [key for key in line.removeprefix(CHOSEN_HEADER).split() if key in (*AUTO_KEYS, RANGE_KEY)]
     return []

@@ -29,10 +29,10 @@ FINGERPRINTS = {"data_fingerprint": "images", "content_fingerprint": "contents"}
 
 class Images:
     def __init__(self, index: Index, config: DataConfig) -> None:
-        self.index = index
+        self.index, with_groups = index, config.split == "stratified" or bool(config.copies)
         self.digests: dict[str, Digests] = {
             "images": index.digests("digest", with_parts=config.split == "official"),
-            "contents": index.digests("content", config.split == "official", with_groups=config.split == "stratified"),
+            "contents": index.digests("content", config.split == "official", with_groups),
         }
         self.fingerprints = {name: fingerprint(self.digests[field]) for name, field in FINGERPRINTS.items()}
 

@@ -1,23 +1,32 @@
-"""What the model of `model.init` has seen, and how a new run avoids validating on that."""
+"""What a saved model has seen, for a run that starts from it and for the commands that measure it."""
 
 import json
 from collections.abc import Iterator
 from contextlib import suppress
-from typing import Any
+from dataclasses import replace
 
 import numpy as np
 
-from fastdg.common.errors import listed
-from fastdg.config import Config
-from fastdg.config.presets import Settings
+from fastdg.common.errors import UserError, listed
+from fastdg.common.paths import user_path
+from fastdg.config.checks import build
+from fastdg.config.schema import ModelConfig
 from fastdg.data.caveats import Caveat
+from fastdg.data.copies.memory import Memory
 from fastdg.data.index import Index
-from fastdg.data.split import Split, source_domains
-from fastdg.results.images import Images, Stored, fingerprint, saw_the_same
-from fastdg.results.model_file import model_path, stored_classes, stored_origin
+from fastdg.data.index.building import build_index
+from fastdg.data.split import Split, all_rows, split_index
+from fastdg.data.synthetic import data_root
+from fastdg.results.images import as_the_run_had_it
+from fastdg.results.model_file import is_fastdg_model, model_path, stored_classes, stored_origin, training_settings
 from fastdg.results.run_folder import RunFolder
 
-SPLIT_KEYS = ("data.split", "data.holdout", "data.sources", "data.target", "data.added")
+
+def starting_model(model: ModelConfig) -> str | None:
+    """The model of fastdg's own that a run starts from, in whole or with its backbone alone."""
+    if isinstance(model.pretrained, str) and is_fastdg_model(model.pretrained):
+        return model.pretrained
+    return model.init
 
 
 def domains_seen(run: str) -> list[str]:
@@ -29,59 +38,55 @@ def domains_seen(run: str) -> list[str]:
     return list(origin.get("domains_seen", []))
 
 
-def keys_that_keep_the_split(run: str, index: Index, config: Config) -> Settings:
-    """With these, the domains and classes that the model knows are split as they were for it, if that can be done."""
-    earlier = stored_origin(run).get("keys", {})
-    sources = source_domains(index, config.data)
-    classes = index.classes_of(np.flatnonzero(np.isin(index.domains, sources)[index.domain]))
-    new_domains, new_classes = set(sources) - set(domains_seen(run)), set(classes) - set(stored_classes(run))
-    if earlier.get("data.split") != config.data.split or config.data.split != "stratified":
-        return {}
-    if new_domains == set(sources) or new_classes == set(classes):
-        return {}
-    added = [name for name in earlier.get("data.added") or () if name in (*sources, *classes)]
-    return {"data.holdout": earlier["data.holdout"], "data.added": added + sorted(new_domains | new_classes) or None}
+def memory_of(run: str, at_hand: Index) -> Memory | None:
+    """An older model has none, so its split is made again, if its images can be found. None if they cannot."""
+    if "memory" in (origin := stored_origin(run)):
+        return Memory.of_json(origin["memory"])
+    keys, stored = training_settings(run)
+    config, seen, found = build(keys), domains_seen(run), [at_hand]
+    with suppress(UserError):
+        found.append(build_index(data_root(config.data.root), config.data))
+    is_retrained = stored.get("retrained") or "init_saw_validation" in origin.get("init_caveats", {})
+    for index in found:
+        for candidate in (index, _without_additions(index, seen, config.data.targets, stored_classes(run))):
+            if own := as_the_run_had_it(candidate, config.data, model_path(run).parent, stored):
+                split = split_index(own, config.data, config.seed)
+                split = split.for_retraining() if is_retrained else split
+                return Memory.of(own, all_rows(split.train), all_rows(split.validation), with_signatures=True)
+    if config.data.root and user_path(data_root(config.data.root)).resolve() == at_hand.root.resolve():
+        # Its own folder has changed since, so it may have been trained on any image of those domains.
+        return Memory.of(at_hand, at_hand.rows_of(seen), all_rows({}), with_signatures=False)
+    return None
 
 
-def of_init(config: Config, split: Split, images: Images) -> Iterator[Caveat]:
-    """Domains are compared by name, which is all that a model records of them."""
-    if not (run := config.model.init):
-        return
-    origin, seen = stored_origin(run), domains_seen(run)
+def _without_additions(index: Index, sources: list[str], targets: list[str], classes: list[str]) -> Index:
+    is_known = np.array([set(index.classes_in(label)) <= set(classes) for label in index.classes])[index.label]
+    is_kept = np.isin(index.domains, targets)[index.domain] | (np.isin(index.domains, sources)[index.domain] & is_known)
+    if not is_kept.any():
+        return index
+    kept = index.without(dict.fromkeys(np.flatnonzero(~is_kept).tolist(), ""))
+    has_domain = np.isin(index.domains, [*sources, *targets])
+    domains = np.array(index.domains)[has_domain].tolist()
+    return replace(kept, domains=domains, domain=(has_domain.cumsum(dtype=np.int32) - 1)[kept.domain])
+
+
+def of_start(run: str, memory: Memory | None, index: Index, split: Split) -> Iterator[Caveat]:
+    """What data.copies has not kept out of the figures, or cannot."""
+    seen, target = domains_seen(run), all_rows(split.target) if split.wilds else index.rows_of(split.target)
+    how = ""
     if targets := [name for name in split.target if name in seen]:
-        yield Caveat(
-            "init_saw_target", f"model.init was trained on a domain called {listed(targets)}, as the target is."
-        )
-    elif split.target and origin.get("saw_unlabelled"):
-        yield Caveat("init_saw_target", "model.init was adapted to unlabelled images, which may be the target's.")
+        how = f"trained on a domain called {listed(targets)}, as the target is"
+    elif memory and memory.has_trained_on(index, target, near=False).any():
+        how = "trained on images of the target, under another name"
+    elif split.target and stored_origin(run).get("saw_unlabelled"):
+        how = "adapted to unlabelled images, which may be the target's"
+    if how:
+        yield Caveat("init_saw_target", f"The starting model was {how}.")
 
-    ours = {key: getattr(config.data, key.removeprefix("data.")) for key in SPLIT_KEYS} | {"seed": config.seed}
-    theirs = {key: origin.get("keys", {}).get(key) for key in ours}
-    is_kept = ours == theirs and saw_the_same([origin, images.fingerprints])
-    is_kept = is_kept or _only_adds(ours, theirs, split, seen, images, origin)
-    is_tainted = origin.get("retrained") or "init_saw_validation" in origin.get("init_caveats", {})
-    if (shared := [name for name in split.train if name in seen]) and (is_tainted or not is_kept):
-        yield Caveat(
-            "init_saw_validation",
-            f"model.init was trained on {listed(shared)} with another split, so it may have seen validation images. "
-            "They would flatter source validation and the calibration.",
-        )
-
-
-def _only_adds(
-    ours: dict[str, Any], theirs: dict[str, Any], split: Split, seen: list[str], images: Images, origin: Stored
-) -> bool:
-    """Whether the data, without what `data.added` adds to it, is the earlier model's data with the same split."""
-    added, added_before = ours["data.added"] or [], theirs["data.added"] or []
-    new = set(added[len(added_before) :])
-    if not new or added[: len(added_before)] != added_before or set(split.train) - new != set(seen):
-        return False
-    targets = theirs["data.target"] or []
-    had = {*seen, *([targets] if isinstance(targets, str) else targets)}
-    digests = {}
-    for name, digest in images.digests["contents"].items():
-        domain, _, label = name.partition("/")
-        if (domain in had or not label) and not new & set(images.index.classes_in(label)):
-            digests[name] = digest
-    is_split_alike = all(ours[key] == theirs[key] for key in ("seed", "data.split", "data.holdout"))
-    return is_split_alike and fingerprint(digests) == origin.get("content_fingerprint")
+    flatters = "They flatter source validation and the calibration"
+    if memory and (count := memory.has_trained_on(index, all_rows(split.validation), near=False).sum()):
+        text = f"The starting model was trained on {count:,} validation images. {flatters}"
+        yield Caveat("init_saw_validation", f"{text}. data.copies=near keeps them in training.")
+    elif not memory and (shared := [name for name in split.validation if name in seen]):
+        text = f"The starting model was trained on {listed(shared)}, and does not say on which images"
+        yield Caveat("init_saw_validation", f"{text}. {flatters} if they are held out here.")

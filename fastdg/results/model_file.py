@@ -30,7 +30,8 @@ from fastdg.results.images import Stored
 from fastdg.results.run_folder import MODEL_FILE, RunFolder
 from fastdg.runtime.precision import DTYPES
 
-FORMAT = 3  # of a model that has two backbones, or standardises its images
+FORMAT = 4  # of a model that reads its files as channels
+PAIRED_FORMAT = 3  # of one that has two backbones, or standardises its images
 FRAMED_FORMAT = 2
 PLAIN_FORMAT = 1  # of a model with one label and a squashed square, which an earlier fastdg uses rightly
 
@@ -73,7 +74,7 @@ def serialize_model(
     if model.config.standardize:
         preprocessing["standardize"] = True
     described = {
-        "fastdg_format": format_for(model),
+        "fastdg_format": format_for(model, pixels),
         "step": step,
         "classes": model.classes,
         "feature_scale": model.config.feature_scale,
@@ -89,9 +90,11 @@ def serialize_model(
     return save(named_weights(model), metadata)
 
 
-def format_for(model: Classifier) -> int:
-    if model.config.backbones > 1 or model.config.standardize:
+def format_for(model: Classifier, pixels: str | None = None) -> int:
+    if (pixels or model.pixels) == "channels":
         return FORMAT
+    if model.config.backbones > 1 or model.config.standardize:
+        return PAIRED_FORMAT
     return PLAIN_FORMAT if frame_of(model).is_squashed_square and not model.multilabel else FRAMED_FORMAT
 
 
@@ -139,6 +142,7 @@ def load(run: str | Path, device: str | torch.device = "cpu") -> Classifier:
     model.normalize = Normalize(preprocessing["mean"], preprocessing["std"], config.standardize)
     model.pixels = preprocessing.get("pixels", "plain")
     model.pixel_range = preprocessing.get("pixel_range")
+    model.is_strict = json.loads(metadata.get("training", "{}")).get("strict_pixels", False)
     model.fit, model.multilabel = preprocessing.get("fit", "squash"), json.loads(metadata.get("multilabel", "false"))
     if calibration := stored_calibration(path):
         model.temperature, model.thresholds = calibration.temperature, calibration.thresholds

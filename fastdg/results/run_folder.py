@@ -2,25 +2,29 @@
 
 import json
 import logging
+import os
 import re
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import asdict
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from filelock import FileLock, Timeout
+from safetensors import SafetensorError, safe_open
 
 from fastdg.common.atomic import write_atomically, writing
 from fastdg.common.errors import UserError, listed
 from fastdg.common.text import parse_json
 from fastdg.config import Config, load_config, to_yaml
 from fastdg.config.checks import KEYS, flatten
+from fastdg.config.loading import BEGAN_IN
+from fastdg.config.plugin_files import COPIES, Files
 from fastdg.config.presets import Settings
-from fastdg.config.sizing import FROM_STEPS
+from fastdg.config.sizing import AUTO_KEYS, FROM_STEPS
 from fastdg.results.checkpoints import Checkpoint, Checkpoints
-from fastdg.results.differences import changed_keys
+from fastdg.results.differences import changed_keys, edited_plugins, stands_for_auto
 from fastdg.results.formats import (
     BEFORE_RETRAINING,
     CHOSEN_HEADER,
@@ -36,6 +40,12 @@ from fastdg.results.images import Images, is_of_first_release
 log = logging.getLogger(__name__)
 
 MODEL_FILE = "model.safetensors"
+
+
+class Begun(NamedTuple):
+    keys: Settings
+    choices: Settings  # those of them that the run chose itself
+    split: dict[str, Any] | None  # as `Split.record`
 
 
 class RunFolder:
@@ -63,6 +73,9 @@ class RunFolder:
         if keys["train.steps"] != config.train.steps and (key := config.tied_to_length):
             raise self._taken(f"with {key}, all its steps depend on train.steps={keys['train.steps']}")
         result = self._read_result()
+        if edited := edited_plugins(saved or result or {}, config):
+            again = f"`fastdg train {self.config}` uses the run's own copy"
+            raise self._taken(f"{listed(edited)} has changed since it began. {again}")
         if images:
             self._check_images(images, saved, result)
         done = saved["step"] if saved else 0
@@ -72,16 +85,17 @@ class RunFolder:
             raise self._taken(f"it has trained {done} steps, more than train.steps={config.train.steps}")
         return result if config.train.steps == done else None
 
-    def earlier_choices(self, config: Config) -> Settings | None:
-        """The values that the run in this folder gave to the keys that are `auto`, unless it is to start afresh."""
+    def begun(self, config: Config) -> "Begun | None":
+        """What the run in this folder has settled, unless it is to start afresh."""
         saved = self.checkpoints.newest_values()
         if not (saved or self.model.exists()):
             first_run = RunFolder(self.path / BEFORE_RETRAINING)
-            return first_run.earlier_choices(config) if config.train.retrain and first_run.path.is_dir() else None
-        keys = saved["config"] if saved else stored_keys(self.path) or {}
-        if not keys or not set(config.unsized) & set(keys) <= set(chosen_keys(self.path)):
+            return first_run.begun(config) if config.train.retrain and first_run.path.is_dir() else None
+        if not (keys := saved["config"] if saved else stored_keys(self.path)):
             return None
-        return {key: keys.get(key, KEYS[key].default) for key in config.unsized}  # its release may not have had a key
+        split = saved.get("split") if saved else _split_in(self.model)
+        chosen = {*chosen_keys(self.path), *(key for key in AUTO_KEYS if stands_for_auto(keys, key))}
+        return Begun(keys, {key: keys.get(key, KEYS[key].default) for key in chosen}, split)
 
     def earlier_reading(self) -> str:
         """What the first release took this run's data to be, if it began the run. It misread some layouts."""
@@ -144,7 +158,7 @@ class RunFolder:
             log.warning("%s holds no checkpoint to resume from. Starting again from step 1", self.path)
         return checkpoint
 
-    def begin(self, config: Config, metrics: bytes, model: bytes | None) -> None:
+    def begin(self, config: Config, plugins: Files, metrics: bytes, model: bytes | None) -> None:
         """Puts the files as they were at the checkpoint. What came after is done again, perhaps not bit for bit."""
         with writing(self.path):
             for leftover in (*self.path.glob(".*.partial"), *self.checkpoints.folder.glob(".*.partial")):
@@ -157,7 +171,10 @@ class RunFolder:
         # A resume from config.yaml itself has no `auto` left, and is still the run that chose.
         chosen = config.chosen or (chosen_keys(self.path) if metrics or model else ())
         comments = f"# format: {FOLDER_FORMAT}\n" + (f"{CHOSEN_HEADER} {' '.join(chosen)}\n" if chosen else "")
+        comments += f"{BEGAN_IN}{json.dumps(os.path.relpath(Path.cwd(), self.path.resolve()))}\n"
         write_atomically(self.config, CONFIG_HEADER + (comments + to_yaml(config)).encode())
+        for name, content in plugins.items():
+            write_atomically(self.path / COPIES / name, content)
         write_atomically(self.metrics, metrics)
         if model is not None:
             write_atomically(self.model, model)
@@ -224,6 +241,12 @@ class RunFolder:
     def _taken(self, why: str) -> UserError:
         what = "a finished run" if self.result.exists() else "an unfinished run"
         return UserError(f"{self.path} holds {what} ({why}). Choose another `out`, or delete that folder.")
+
+
+def _split_in(model: Path) -> dict[str, Any] | None:
+    with suppress(OSError, SafetensorError, KeyError, TypeError, ValueError), safe_open(model, "np") as file:
+        return dict(json.loads(file.metadata()["training"])["split"])
+    return None
 
 
 def _reading(domains: list[str], classes: list[str], layout: str | None) -> str:

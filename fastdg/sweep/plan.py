@@ -7,19 +7,20 @@ from dataclasses import replace
 from itertools import product
 from pathlib import Path
 
-from fastdg.common.errors import UserError, suggest
+from fastdg.common.errors import UserError, listed, suggest
 from fastdg.config.checks import as_given, build, whole_key
 from fastdg.config.loading import load_quietly
+from fastdg.config.plugin_files import COPIES
 from fastdg.config.presets import full_name
 from fastdg.config.schema import Config, DataConfig
-from fastdg.config.sizing import AUTO, is_left_to_the_run, sized_for
+from fastdg.config.sizing import is_left_to_the_run, sized_for
 from fastdg.data.index import Index
 from fastdg.data.index.building import build_index
-from fastdg.data.split import split_index
+from fastdg.data.split import training_sizes
 from fastdg.data.synthetic import data_root
 from fastdg.data.wilds import TEST
 from fastdg.data.wilds_split import check_wilds_keys, wants_wilds_split
-from fastdg.results.differences import changed_keys
+from fastdg.results.differences import as_asked, changed_keys, edited_plugins
 from fastdg.results.formats import chosen_keys, stored_keys
 from fastdg.results.images import as_the_run_had_it
 from fastdg.sweep.folds import folds_of
@@ -168,8 +169,14 @@ def finished_on_this_data(runs: list[PlannedRun], jobs: list[Job]) -> set[str]:
         if not (result := job.result()):
             continue
         stored = stored_keys(job.folder) or {}
-        keys = run.keys | {key: stored[key] for key in chosen_keys(job.folder) if run.keys[key] == AUTO}
+        asked = as_asked(chosen_keys(job.folder))
+        keys = run.keys | {key: stored[key] for key in asked if run.keys[key] == asked[key]}
         if not changed_keys(stored, keys):
+            if result.get("plugins") and (edited := edited_plugins(result, load_quietly(run.config, run.arguments))):
+                raise UserError(
+                    f"{listed(edited)} has changed since {job.folder} was trained, and two versions of a method are "
+                    f"not seeds of one. Choose another `out`, or put back the copy in {job.folder / COPIES}."
+                )
             data = build(keys).data
             if repr(data) not in indexes:
                 indexes = {repr(data): build_index(data_root(data.root), data)}
@@ -189,13 +196,13 @@ def _domains(data: DataConfig, known: dict[str, list[str]]) -> list[str]:
 
 
 def _sized(config: Config, sizes: dict[str, list[int]]) -> Config:
-    if not config.unsized or is_left_to_the_run(config):
+    if "train.steps" not in config.unsized or is_left_to_the_run(config):
         return config
     # Only in the stratified split does the seed change how many images are held out.
-    key = repr([config.data, config.seed if config.data.split == "stratified" else None])
+    key = repr([config.data, config.unsized, config.seed if config.data.split == "stratified" else None])
     if key not in sizes:
-        split = split_index(build_index(data_root(config.data.root), config.data), config.data, config.seed)
-        sizes[key] = [len(rows) for rows in split.train.values()]
+        data = replace(config.data, copies="near") if "data.copies" in config.unsized else config.data
+        sizes[key] = training_sizes(build_index(data_root(data.root), data), data, config.seed)
     return sized_for(config, sizes[key])
 
 

@@ -30,7 +30,8 @@ class Callbacks:
                 raise UserError('train.wandb=true needs the wandb extra. In the checkout, run: pip install ".[wandb]"')
             self._found["train.wandb=true"] = WeightsAndBiases
         for name in config.hooks.callbacks or ():
-            self._found[f"hooks.callbacks={name}"] = find("hooks.callbacks", name, "function or class", callable)
+            found = find(config, "hooks.callbacks", name, "function or class", callable)
+            self._found[f"hooks.callbacks={name}"] = found
         for setting, found in self._found.items():
             _check_takes_one(setting, found, "run" if isinstance(found, type) else "line")
 

@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, closing
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, replace
 from importlib.metadata import version
 from typing import Any
 
@@ -13,10 +13,9 @@ from torch import Tensor
 from fastdg.common.errors import UserError
 from fastdg.common.tracking import tracked
 from fastdg.config import Config
-from fastdg.config.checks import flatten
-from fastdg.config.schema import DataConfig
-from fastdg.config.sizing import is_left_to_the_run, sized_for
+from fastdg.config.sizing import RANGE_KEY, with_keys
 from fastdg.data.caveats import Caveat, of_data, warn_of
+from fastdg.data.copies.memory import Memory
 from fastdg.data.index import Index, Ints
 from fastdg.data.index.building import build_index
 from fastdg.data.index.vetting import vet
@@ -25,7 +24,8 @@ from fastdg.data.loading.batches import Batch, TrainingLoader, training_batches
 from fastdg.data.loading.cache import CachedLoader
 from fastdg.data.loading.loader import Loader, Source
 from fastdg.data.loading.resident import RESIDENT, SOURCES, ResidentLoader, choose_resident
-from fastdg.data.split import Split, split_index
+from fastdg.data.pixels import misreading
+from fastdg.data.split import Split, all_rows
 from fastdg.data.synthetic import data_root
 from fastdg.data.wilds import ID_TEST, ID_VAL
 from fastdg.evaluation import Evaluation, Evaluator, at_one_size
@@ -34,12 +34,12 @@ from fastdg.evaluation.criterion import Criterion
 from fastdg.models.inference import for_inference
 from fastdg.models.transforms.cutting import POOLED
 from fastdg.results.images import Images
-from fastdg.results.lineage import domains_seen, of_init
+from fastdg.results.lineage import domains_seen, memory_of, of_start, starting_model
 from fastdg.results.model_file import stored_origin
-from fastdg.results.run_folder import RunFolder
+from fastdg.results.run_folder import Begun, RunFolder
 from fastdg.results.skipped import lost_on_the_way, read_skipped, write_skipped
 from fastdg.runtime.ranks import Ranks
-from fastdg.training.auto import choose
+from fastdg.training.auto import pixel_range_for, settle
 from fastdg.training.features import FeatureLoader, StoredFeatures
 from fastdg.training.trainer import Trainer
 
@@ -54,29 +54,40 @@ class Inputs:
     split: Split
     images: Images
     caveats: list[Caveat]  # those that are known before training
+    inherited: Memory | None  # what the model that it starts from has seen
 
     def seen(self) -> dict[str, Any]:
         """What the model will have been trained on, for its file."""
-        seen: dict[str, Any] = {**self.images.fingerprints, "domains_seen": list(self.split.train)}
-        if init := self.config.model.init:
-            seen["domains_seen"] = sorted({*self.split.train, *domains_seen(init)})
-            seen["saw_unlabelled"] = bool(stored_origin(init).get("saw_unlabelled"))
+        split, near = self.split, self.config.data.copies == "near"
+        memory = Memory.of(self.index, all_rows(split.train), all_rows(split.validation), with_signatures=near)
+        seen: dict[str, Any] = {**self.images.fingerprints, "domains_seen": list(split.train), "split": split.record}
+        seen["memory"] = (memory.after(self.inherited) if self.inherited else memory).as_json()
+        seen["strict_pixels"] = not misreading(self.index)
+        if start := starting_model(self.config.model):
+            seen["domains_seen"] = sorted({*split.train, *domains_seen(start)})
+            seen["saw_unlabelled"] = bool(stored_origin(start).get("saw_unlabelled"))
             seen["init_caveats"] = {each.kind: each.text for each in self.caveats if each.kind.startswith("init_")}
         return seen
 
 
-def find_inputs(config: Config, folder: RunFolder, ranks: Ranks) -> Inputs:
-    index = ranks.from_first(lambda: _checked_index(config.data, folder))
-    config, split = choose(config, index, folder, ranks) if is_left_to_the_run(config) else _sized(config, index)
+def find_inputs(config: Config, folder: RunFolder, begun: Begun | None, ranks: Ranks) -> Inputs:
+    index = ranks.from_first(lambda: _checked_index(config, folder, is_new=not begun))
+    if index.pixel_range != config.data.pixel_range:
+        config = with_keys(config, {RANGE_KEY: index.pixel_range})
+        config.chosen = (*config.chosen, RANGE_KEY)
+    start = ranks.from_first(lambda: starting_model(config.model))
+    memory = ranks.from_first(lambda: memory_of(start, index) if start else None)
+    config, split = settle(config, index, memory, begun, ranks)
     _check_selection(config, index, split)
     images = Images(index, config.data)
-    caveats = of_data(index, split) + ranks.from_first(lambda: list(of_init(config, split, images)))
+    caveats = of_data(index, split)
+    caveats += ranks.from_first(lambda: list(of_start(start, memory, index, split) if start else ()))
     warn_of(caveats)
     if config.train.record_target and not split.target:
         log.warning("train.record_target has no effect, since there is no data.target")
     if ranks.first and (saved := folder.checkpoints.newest_values()):
         images.warn_if_unsure(saved)
-    return Inputs(config, folder, index, split, images, caveats)
+    return Inputs(config, folder, index, split, images, caveats, memory)
 
 
 def _check_selection(config: Config, index: Index, split: Split) -> None:
@@ -88,27 +99,19 @@ def _check_selection(config: Config, index: Index, split: Split) -> None:
         )
 
 
-def _sized(config: Config, index: Index) -> tuple[Config, Split]:
-    split = split_index(index, config.data, config.seed)
-    if config.train.minutes and not config.chosen:
-        log.info("train.minutes has no effect, since no key is auto")
-    if unsized := config.unsized:
-        config = sized_for(config, [len(rows) for rows in split.train.values()])
-        keys = flatten(asdict(config))
-        log.info(
-            "sized for this data: %s", " ".join(f"{key}={keys[key]}" for key in unsized if not config.ignores(key))
-        )
-    return config, split
-
-
-def _checked_index(config: DataConfig, folder: RunFolder) -> Index:
+def _checked_index(config: Config, folder: RunFolder, is_new: bool) -> Index:
+    """A run that has begun goes on reading its data as it did."""
     try:
-        index = build_index(data_root(config.root), config).with_places(lost_on_the_way(folder.skipped))
-        vet(index, config)
+        index = build_index(data_root(config.data.root), config.data).with_places(lost_on_the_way(folder.skipped))
+        vet(index, config.data)
     except UserError as error:
         if earlier := folder.earlier_reading():
             raise UserError(f"{error} {earlier}. If the files are as they were, the reading has changed.") from None
         raise
+    if is_new:
+        index = replace(index, pixel_range=pixel_range_for(config, index))
+        if why := misreading(index):
+            raise UserError(why)
     return index
 
 

@@ -96,6 +96,7 @@ def outcome(
         "init": config.model.init,
         "world_size": trainer.runtime.ranks.count,
         "official_split": split.official,
+        "left_out": split.record["left_out"] if split.record else {},
         "synthetic_data": config.data.root == ROOT_NAME,
         **inputs.images.fingerprints,
         "versions": _versions(),

@@ -4,13 +4,12 @@ import json
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass, field
-from typing import Protocol
+from typing import Any, Protocol
 
 from fastdg.common.atomic import write_atomically
 from fastdg.config import Config
 from fastdg.config.checks import flatten
 from fastdg.results.checkpoints import Checkpoint
-from fastdg.results.images import Digests
 from fastdg.results.run_folder import RunFolder
 from fastdg.training.metrics import Line
 
@@ -26,7 +25,7 @@ class Progress(Protocol):
 @dataclass
 class Output:
     config: Config
-    images: dict[str, Digests]  # by the checkpoint's field
+    data: dict[str, Any]  # the checkpoint's fields for the run's images, their split and its plug-ins
     folder: RunFolder | None
     progress: Progress
     on_line: Sequence[Callable[[Line], None]]
@@ -51,7 +50,7 @@ class Output:
 
     def save_checkpoint(self, checkpoint: Checkpoint) -> None:
         assert self.folder is not None
-        run = {"config": flatten(asdict(self.config)), **self.images}
+        run = {"config": flatten(asdict(self.config)), **self.data}
         self.folder.checkpoints.save(Checkpoint(checkpoint.values | run, checkpoint.tensors))
         self._saved_at = time.monotonic()
 

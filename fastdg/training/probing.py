@@ -47,12 +47,15 @@ def chances(index: Index, rows: Ints, is_balanced: bool, by_domain: bool = True)
 
 
 def probed_rows(index: Index, split: Split, most: int | None) -> Ints:
-    """Under a limit, the classes of all the domains take turns. Their contents decide, so a sweep's runs agree."""
     rows = np.concatenate(list(split.train.values()))
     if most is None or most >= len(rows):
         return rows
-    contents = index.headers["content"][rows]
-    strata = strata_of(index, rows)
+    return np.sort(in_turns(index, rows)[:most])
+
+
+def in_turns(index: Index, rows: Ints) -> Ints:
+    """The classes of all the domains take turns. Their contents decide the order, so a sweep's runs agree."""
+    contents, strata = index.headers["content"][rows], strata_of(index, rows)
     order = np.lexsort((contents, strata))
     turn = np.arange(len(rows)) - np.searchsorted(strata[order], strata[order])
-    return np.sort(rows[order[np.lexsort((contents[order], turn))[:most]]])
+    return rows.take(order[np.lexsort((contents[order], turn))])

@@ -11,6 +11,7 @@ from fastdg.common.errors import Stopped, TrainingError, UserError, is_out_of_me
 from fastdg.common.paths import user_path
 from fastdg.config import Config
 from fastdg.config.checks import as_given, flatten
+from fastdg.config.plugin_files import Files, files_of, versions_of
 from fastdg.config.sizing import with_keys
 from fastdg.data.loading.loader import choose_backend
 from fastdg.data.split import say_which
@@ -24,6 +25,7 @@ from fastdg.runtime.driver import has_gpu
 from fastdg.runtime.ranks import ALONE, Ranks
 from fastdg.runtime.signals import Listener
 from fastdg.training.advice import advise
+from fastdg.training.auto import before_the_data
 from fastdg.training.calibrating import calibrate_final_model
 from fastdg.training.callbacks import Callbacks
 from fastdg.training.final_model import select_final_model
@@ -70,16 +72,18 @@ def train(config: Config, progress: ShowProgress, ranks: Ranks = ALONE) -> Resul
 
 def _run(config: Config, process: Process) -> Result:
     ranks, folder = process.ranks, RunFolder(user_path(str(config.out)))
+    begun = ranks.from_first(lambda: folder.begun(config))
+    config = before_the_data(config, begun)
     if not config.unsized:
         ranks.from_first(lambda: folder.finished_result(config))  # refuses other keys before the wait for an index
-    inputs = find_inputs(config, folder, ranks)
+    inputs = find_inputs(config, folder, begun, ranks)
     config = inputs.config
     if finished := ranks.from_first(lambda: folder.finished_result(config, inputs.images)):
         further = "Choose" if config.tied_to_length else "Raise train.steps to go on, or choose"
         log.info("%s already holds this run, finished. %s another `out`", folder.path, further)
         return finished
     if config.data.split == "official":
-        say_which(inputs.split)
+        say_which(inputs.index, inputs.split)
     if not config.train.retrain:
         return _train(inputs, process, None)
 
@@ -95,24 +99,26 @@ def _train(inputs: Inputs, process: Process, earlier: Result | None) -> Result:
     """`earlier` is the run that selected the step, if this one trains again on the validation images too."""
     config, ranks = inputs.config, process.ranks
     backend = choose_backend(config.data.backend)
+    plugins, versions = files_of(config), versions_of(config)  # as they are about to be loaded
     callbacks = Callbacks(config)
     trainer = _build_trainer(inputs, ranks, earlier)
     with ExitStack() as stack:
-        _enter_folder(inputs, trainer, callbacks, stack)
+        _enter_folder(inputs, trainer, callbacks, plugins, stack)
         check_signals = stack.enter_context(process.signals.listening())
         stack.enter_context(_saying_if_stopped(trainer))
         for_step = start_up(trainer, trainer.steps_left)
         stack.callback(trainer.graphs.clear)  # NCCL waits, when it shuts down, for every graph to be gone
         loaders = Loaders(inputs, trainer, backend, for_step, check_signals, stack)
         on_line = [callbacks.add_line, lambda line: loaders.skipped.collect()]
-        how = describe(inputs.split, trainer, loaders)
+        how = describe(inputs.split, trainer, loaders) | {"plugins": versions}
         batches = stack.enter_context(closing(traced(loaders.batches(trainer.steps_left), trainer, inputs.folder)))
         try:
             if trainer.needs_probe:
                 probe(trainer, inputs.index, inputs.split, loaders.pooled_features)
             with process.show_progress(trainer.last_step) as progress:
                 folder = inputs.folder if ranks.first else None
-                output = Output(config, inputs.images.digests, folder, progress, on_line, loaders.record_target)
+                data = inputs.images.digests | {"split": inputs.split.record, "plugins": versions}
+                output = Output(config, data, folder, progress, on_line, loaders.record_target)
                 trainer.fit(batches, None if earlier else loaders.validate, output)
             how["images_per_second"] = trainer.metrics.throughput.rate()
             how["averaged_steps"] = select_final_model(trainer, loaders.validate, output, earlier)
@@ -156,14 +162,14 @@ def _build_trainer(inputs: Inputs, ranks: Ranks, earlier: Result | None) -> Trai
     return trainer
 
 
-def _enter_folder(inputs: Inputs, trainer: Trainer, callbacks: Callbacks, stack: ExitStack) -> None:
+def _enter_folder(inputs: Inputs, trainer: Trainer, callbacks: Callbacks, plugins: Files, stack: ExitStack) -> None:
     """Locks the folder, and puts it and the trainer as they were at the newest checkpoint."""
     config, folder, ranks = inputs.config, inputs.folder, trainer.runtime.ranks
     ranks.from_first(lambda: stack.enter_context(folder.locked()))
     if checkpoint := ranks.from_first(lambda: folder.resume_point(config, inputs.images)):
         trainer.resume(checkpoint)
     if ranks.first:
-        folder.begin(config, encode_lines(trainer.metrics.lines), trainer.selection.file or None)
+        folder.begin(config, plugins, encode_lines(trainer.metrics.lines), trainer.selection.file or None)
         stack.callback(callbacks.close)
         callbacks.start(RunInfo(folder.path, flatten(asdict(config)), trainer.metrics.lines))
 

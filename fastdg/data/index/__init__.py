@@ -2,6 +2,7 @@
 
 import hashlib
 from collections import Counter
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from itertools import compress
 from pathlib import Path
@@ -9,13 +10,16 @@ from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
+from PIL import Image
 
 from fastdg.data.depth import PixelRange
+from fastdg.data.images import open_rgb
 from fastdg.data.index.files import Files
 from fastdg.data.index.headers import HEADER, Encoding, Header, Headers
 from fastdg.data.label_sets import members
 
 Ints = NDArray[np.integer[Any]]
+Mask = NDArray[np.bool_]
 Names = NDArray[np.str_]
 
 NO_GROUP = 0
@@ -33,7 +37,7 @@ class Index:
 
     root: Path
     layout: str
-    plain: bool  # this and the next say how its pixels are read
+    reading: str  # this and the next are data.pixels and data.pixel_range
     pixel_range: PixelRange
     domains: list[str]  # also those that are not in use, and have no rows: their positions seed the split
     classes: list[str]
@@ -50,6 +54,10 @@ class Index:
     region: Names | None = None  # [N], in FMoW
 
     @property
+    def plain(self) -> bool:
+        return self.reading == "plain"
+
+    @property
     def size(self) -> Ints:
         """[N, 2]: width and height, upright."""
         sizes: Ints = self.headers["size"]
@@ -61,6 +69,13 @@ class Index:
 
     def path(self, row: int) -> str:
         return self.files.path(self.root, row)
+
+    def picture(self, row: int, side: int | None = None) -> Image.Image:
+        """As `open_rgb`."""
+        return open_rgb(self.path(row), self.reading, self.pixel_range, side)
+
+    def rows_of(self, domains: Iterable[str]) -> Ints:
+        return np.flatnonzero(np.isin(self.domains, list(domains))[self.domain])
 
     def classes_in(self, label: str) -> list[str]:
         """What one of `classes` stands for."""
@@ -160,7 +175,7 @@ class Index:
             return self
         lost = [gone[path] for path in paths]
         before = [min(at["row"] - earlier, len(self.files)) for earlier, at in enumerate(lost)]
-        headers = [Header((1, 1), Encoding.OTHER, 1, False, at["digest"], at.get("content", 0)) for at in lost]
+        headers = [Header((1, 1), Encoding.OTHER, 1, False, 1, at["digest"], at.get("content", 0)) for at in lost]
         region = self.region
         if region is not None:  # as objects, or a name that is longer than the others would be cut
             region = np.insert(region.astype(object), before, [at.get("region", "") for at in lost]).astype(str)

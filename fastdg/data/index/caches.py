@@ -3,11 +3,8 @@
 The catalogue is kept until a folder, list or table that it came from changes, and a header until its file's stamp does.
 """
 
-import hashlib
-import io
 import json
 import logging
-import os
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -17,20 +14,17 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from fastdg.common.atomic import write_atomically
-from fastdg.common.errors import TrainingError
-from fastdg.common.paths import cache_folder
 from fastdg.config.schema import DataConfig
 from fastdg.data.index import NO_GROUP
 from fastdg.data.index.catalogue import Catalogue, domains_in_use, make_catalogue
 from fastdg.data.index.files import Files
 from fastdg.data.index.headers import HEADER, NO_STAMP, Headers, read_headers, stamp_files
+from fastdg.data.index.storage import WORTH_CACHING, cache_path, load_arrays, save_arrays
 from fastdg.data.layouts.listing import Listing
 from fastdg.data.layouts.wilds_release import wilds_in
 
 log = logging.getLogger(__name__)
 
-VERSION = 4  # raise it when the same data would be listed or read otherwise
 LISTING_KEYS = (
     "layout",
     "columns",
@@ -45,18 +39,17 @@ LISTING_KEYS = (
     "multilabel",
     "separator",
 )
-WORTH_CACHING = 1000  # files
 SETTLED = 2 * 10**9  # nanoseconds. A later change might not move the times of something newer than this
 
 
 def stamped_catalogue(root: Path, config: DataConfig) -> tuple[Catalogue, NDArray[np.int64]]:
     """The catalogue and each file's stamp. If a file is missing it may have moved, so the data is listed again."""
-    path = _path_for("catalogue", root, config.pixels == "plain")
+    path = cache_path("catalogue", root, config.pixels == "plain")
     targets = config.targets if config.sources or config.min_domain_size else None  # or else every domain is listed
     keys = {key: getattr(config, key) for key in LISTING_KEYS} | {"root": str(root), "targets": targets}
     if wilds := wilds_in(root, config):  # an earlier release may have cached another reading of this folder
         keys["layout"] = wilds.name
-    if arrays := _load(path):
+    if arrays := load_arrays(path):
         about = json.loads(arrays["about"].tobytes())
         # Which spelling of a class is kept depends on the targets, and a merge always leaves a warning.
         warned = any(level >= logging.WARNING for level, _ in about["notes"])
@@ -90,7 +83,7 @@ def _store(path: Path, found: Catalogue, about: dict[str, Any]) -> None:
     optional: dict[str, Any] = {"group": found.group} if found.group.any() else {}
     if found.region is not None:
         optional["region"] = found.region
-    _save(path, about=text, files=files, domain=found.domain, label=found.label, part=found.part, **optional)
+    save_arrays(path, about=text, files=files, domain=found.domain, label=found.label, part=found.part, **optional)
 
 
 def _restore(about: dict[str, Any], arrays: dict[str, NDArray[Any]]) -> Catalogue:
@@ -131,8 +124,8 @@ def cached_headers(
     root: Path, files: Files, stamps: NDArray[np.int64], plain: bool, whole: bool
 ) -> tuple[Headers, dict[int, str]]:
     """As `read_headers` for every row. Unless `files` are the `whole` data set, the others' headers stay cached."""
-    path = _path_for("headers", root, plain)
-    old = _load(path) or {"stamps": np.zeros(0, np.int64), "headers": np.zeros(0, HEADER)}
+    path = cache_path("headers", root, plain)
+    old = load_arrays(path) or {"stamps": np.zeros(0, np.int64), "headers": np.zeros(0, HEADER)}
     old_stamps, old_headers = old["stamps"], old["headers"]
     headers = np.zeros(len(files), HEADER)
     unknown = np.arange(len(files))
@@ -149,27 +142,5 @@ def cached_headers(
         good[list(problems)] = False
         kept = slice(0) if whole else slice(None)
         distinct, rows = np.unique(np.concatenate([stamps[good], old_stamps[kept]]), return_index=True)
-        _save(path, stamps=distinct, headers=np.concatenate([headers[good], old_headers[kept]]).take(rows))
+        save_arrays(path, stamps=distinct, headers=np.concatenate([headers[good], old_headers[kept]]).take(rows))
     return headers, problems
-
-
-def _path_for(what: str, root: Path, plain: bool) -> Path:
-    name = hashlib.sha256(os.fsencode(f"{root.resolve()} {plain}")).hexdigest()[:16]
-    return cache_folder() / f"index-v{VERSION}" / f"{what}-{name}.npz"
-
-
-def _load(path: Path) -> dict[str, NDArray[Any]]:
-    try:
-        with path.open("rb") as file, np.load(file, allow_pickle=False) as arrays:
-            return dict(arrays) if list(arrays["names"]) == arrays.files[:-1] else {}
-    except Exception:  # absent, or damaged in any way: the zip has checksums
-        return {}
-
-
-def _save(path: Path, **arrays: Any) -> None:
-    content = io.BytesIO()
-    np.savez(content, **arrays, names=list(arrays))
-    try:
-        write_atomically(path, content.getbuffer())
-    except TrainingError:
-        log.warning("cannot write %s, so the next start is as slow as this one. Set XDG_CACHE_HOME", path)

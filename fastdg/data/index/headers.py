@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from PIL import Image
 
 from fastdg.data.depth import is_deep, is_unusual_tiff
-from fastdg.data.images import JPEG_END, Unreadable, open_image, open_rgb, orientation_of, reading
+from fastdg.data.images import JPEG_END, Unreadable, open_image, open_rgb, orientation_of, pages_of, reading
 from fastdg.data.index.files import Files
 from fastdg.data.index.workers import in_chunks
 
@@ -27,6 +27,7 @@ HEADER = np.dtype(
         ("encoding", "u1"),
         ("orientation", "u1"),
         ("deep", "?"),
+        ("pages", "u1"),
         ("digest", "<i8"),
         ("content", "<i8"),
     ]
@@ -54,6 +55,7 @@ class Header(NamedTuple):
     encoding: Encoding
     orientation: int
     deep: bool  # whether it has more than 8 bits a channel
+    pages: int  # of full size
     digest: int  # of its length and its last bytes, which is all that the first release's runs recorded
     content: int  # a hash of all its bytes
 
@@ -72,8 +74,8 @@ def read_header(path: str | Path, plain: bool) -> Header:
             digest = (status.st_size % 2**31) << 32 | zlib.crc32(tail)
             file.seek(0)
             content = as_number(hashlib.file_digest(file, "sha256").digest())
-            deep = is_deep(image)
-            return Header(size, _encoding(image, file, tail, path), orientation, deep, digest, content)
+            deep, encoding = is_deep(image), _encoding(image, file, tail, path)
+            return Header(size, encoding, orientation, deep, len(pages_of(image)), digest, content)
 
 
 def as_number(digest: bytes) -> int:
@@ -92,7 +94,7 @@ def _encoding(image: Image.Image, file: IO[bytes], tail: bytes, path: str | Path
         try:
             image.load()
         except OSError:
-            open_rgb(path, plain=True)
+            open_rgb(path, "plain")
             return Encoding.TRUNCATED
         simple &= kind == Encoding.JPEG
     return kind if simple else Encoding.OTHER

@@ -11,13 +11,15 @@ from fastdg.common.errors import UserError
 from fastdg.config.schema import DataConfig
 from fastdg.data import caveats
 from fastdg.data.benchmarks import differences, recognise
-from fastdg.data.images import Unreadable, is_cut_before_its_end_marker, open_rgb
+from fastdg.data.copies import copy_sets
+from fastdg.data.images import Unreadable, is_cut_before_its_end_marker
 from fastdg.data.index import Index, Ints
 from fastdg.data.index.headers import Encoding
 from fastdg.data.index.vetting import missing_classes, refuse_unfit, truncated, warn_of_pixels
 from fastdg.data.index.workers import in_chunks
 from fastdg.data.layouts.parts import SplitPart
-from fastdg.data.split import Split, split_index
+from fastdg.data.pixels import misreading, range_for
+from fastdg.data.split import Split, source_domains, split_index
 from fastdg.data.wilds import WILDS
 from fastdg.data.wilds_split import rows_by_set
 
@@ -30,6 +32,10 @@ def check(index: Index, config: DataConfig, seed: int = 0) -> dict[str, Any]:
     refusal = None
     try:
         refuse_unfit(index, config)
+        sources = index.rows_of(source_domains(index, config))
+        index = replace(index, pixel_range=index.pixel_range or range_for(index, sources))
+        if why := misreading(index):
+            raise UserError(why)
         split = split_index(index, config, seed)
     except UserError as error:
         refusal = str(error)
@@ -65,6 +71,7 @@ def check(index: Index, config: DataConfig, seed: int = 0) -> dict[str, Any]:
         "truncated": truncated(index),
         "ignored": index.ignored,
         "duplicates": [_describe(index, rows) for rows in identical_files(index)],
+        "near_copies": [_describe(index, rows) for rows in near_copies(index, config)],
         "benchmark": benchmark,
         "caveats": caveats.as_json(found),
         "refusal": refusal,
@@ -73,8 +80,21 @@ def check(index: Index, config: DataConfig, seed: int = 0) -> dict[str, Any]:
 
 
 def identical_files(index: Index) -> list[list[int]]:
-    """Groups of rows."""
-    _, which, counts = np.unique(index.headers["content"], return_inverse=True, return_counts=True)
+    return _sets(index.headers["content"])
+
+
+def near_copies(index: Index, config: DataConfig) -> list[list[int]]:
+    """The sets that hold different files. A benchmark's are not looked for, unless data.copies asks."""
+    is_benchmark = index.layout in WILDS or index.plain
+    if (config.copies or (None if is_benchmark else "near")) != "near":
+        return []
+    found = _sets(copy_sets(index, np.arange(len(index.files)), "near"))
+    return [rows for rows in found if len(set(index.headers["content"][rows].tolist())) > 1]
+
+
+def _sets(numbers: Ints) -> list[list[int]]:
+    """The rows that share each number, where there are several."""
+    _, which, counts = np.unique(numbers, return_inverse=True, return_counts=True)
     groups: dict[int, list[int]] = defaultdict(list)
     for row in np.flatnonzero(counts[which] > 1).tolist():
         groups[which[row]].append(row)
@@ -88,7 +108,7 @@ def after_decoding(index: Index) -> Index:
         problems, cut = {}, []
         for row in range(part.start, part.stop):
             try:
-                open_rgb(index.path(row), index.plain, index.pixel_range)
+                index.picture(row)
                 if is_cut_before_its_end_marker(index.path(row)):
                     cut.append(row)
             except Unreadable as error:

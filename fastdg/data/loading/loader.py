@@ -18,7 +18,7 @@ from fastdg.common.environment import cores
 from fastdg.common.errors import UserError, first_line, is_out_of_memory
 from fastdg.config.schema import DataConfig
 from fastdg.data.frame import Frame
-from fastdg.data.images import Unreadable, open_rgb
+from fastdg.data.images import Unreadable
 from fastdg.data.index import Index, Ints
 from fastdg.data.index.headers import Encoding, read_header
 from fastdg.data.loading.bad_files import BadFiles
@@ -133,7 +133,7 @@ class Loader:
 
     def open_whole(self, row: int) -> Image.Image:
         """Raises `Unreadable`."""
-        image = open_rgb(self.index.path(row), self.index.plain, self.index.pixel_range)
+        image = self.index.picture(row)
         if list(image.size) != self.index.size[row].tolist():
             raise Unreadable("it has changed since the run began")
         return image

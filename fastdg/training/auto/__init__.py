@@ -1,137 +1,105 @@
-"""Gives a value to each key that is `auto` and that only the run itself can settle: by its data, device and time."""
+"""Gives a value to each key that is `auto`. Only the sources have a say, and a run that is resumed keeps its values."""
 
 import logging
 import math
 import time
 from dataclasses import asdict
 
-from fastdg.common.errors import is_out_of_memory
 from fastdg.config import Config
 from fastdg.config.checks import flatten
 from fastdg.config.presets import Settings
-from fastdg.config.sizing import EVALUATIONS, steps_for, with_keys, with_steps
+from fastdg.config.sizing import (
+    FROM_SOURCES,
+    RANGE_KEY,
+    is_left_to_the_run,
+    sized_for,
+    where_auto,
+    with_keys,
+    with_steps,
+)
+from fastdg.config.spelling import spelled
+from fastdg.data.copies.memory import Memory
+from fastdg.data.depth import PixelRange
 from fastdg.data.index import Index
-from fastdg.data.split import Split, split_index
-from fastdg.models.backbones import create_backbone, has_pretrained_weights, published_as
-from fastdg.models.rates import suited_rate
-from fastdg.results.lineage import keys_that_keep_the_split
-from fastdg.results.model_file import stored_name
-from fastdg.results.run_folder import RunFolder
+from fastdg.data.pixels import range_for
+from fastdg.data.split import Split, source_domains, split_index, training_sizes
+from fastdg.models.backbones import published_as
+from fastdg.models.needs import suited_name, suited_size
+from fastdg.results.model_file import stored_name, stored_origin
+from fastdg.results.run_folder import Begun
 from fastdg.runtime.ranks import Ranks
-from fastdg.training.auto.budget import FEW_EVALUATIONS, Costs, Work, fit_into
+from fastdg.training.auto.augmentation import augmentation_keys
 from fastdg.training.auto.for_data import balance_keys, batch_per_domain, split_keys
-from fastdg.training.auto.timing import measure_costs
+from fastdg.training.auto.for_device import SMALL, model_and_length, with_backbone_rate
 
 log = logging.getLogger(__name__)
 
-SMALL, BASE = "vit_small_patch14_dinov2.lvd142m", "vit_base_patch14_dinov2.lvd142m"
-BASE_COSTS = 4  # times as much as SMALL, at the most
-TUNED_SHARE = 1 / 3  # of the blocks or stages
 PLANNED_SHARE = 0.88  # of train.minutes. The rest is for starting Python, and for a device that slows down
 
 
-def choose(config: Config, index: Index, folder: RunFolder, ranks: Ranks) -> tuple[Config, Split]:
-    """It looks at the source domains alone. A run that is resumed keeps what it chose, on whichever device."""
+def before_the_data(config: Config, begun: Begun | None) -> Config:
+    """Takes over what a begun run chose, and fits the architecture and the size to the weights."""
+    asked, earlier, is_left = config.unsized, begun.choices if begun else {}, is_left_to_the_run(config)
+    chosen = tuple(key for key in asked if is_left or key in FROM_SOURCES)
+    config = with_keys(config, {key: earlier[key] for key in chosen if key in earlier})
+    if RANGE_KEY in earlier and not config.data.pixel_range:
+        config, chosen = with_keys(config, {RANGE_KEY: earlier[RANGE_KEY]}), (*chosen, RANGE_KEY)
+    config.chosen = chosen or config.chosen
+    if init := config.model.init:
+        config = where_auto(config, {"model.name": stored_name(init)})
+
+    given = flatten(asdict(config))
+    name = SMALL if "model.name" in config.unsized else suited_name(config.model)
+    suited: Settings = {"data.image_size": suited_size(name, config.data.image_size)}
+    suited |= {} if "model.name" in config.unsized else {"model.name": name}
+    for key, value in suited.items():
+        if value != given[key] and not (begun and begun.keys[key] == given[key]):
+            log.info("the backbone needs %s=%s, in place of %s", key, spelled(key, value), spelled(key, given[key]))
+            config = with_keys(config, {key: value})
+    return config
+
+
+def pixel_range_for(config: Config, index: Index) -> PixelRange:
+    """A run that goes on from a model reads deep images as that one does."""
+    if config.data.pixel_range or index.plain:
+        return config.data.pixel_range
+    inherited = stored_origin(config.model.init).get("keys", {}).get(RANGE_KEY) if config.model.init else None
+    return inherited or range_for(index, index.rows_of(source_domains(index, config.data)))
+
+
+def settle(
+    config: Config, index: Index, memory: Memory | None, begun: Begun | None, ranks: Ranks
+) -> tuple[Config, Split]:
+    """`memory` is that of the model that the run starts from."""
     deadline = time.monotonic() + 60 * PLANNED_SHARE * (config.train.minutes or math.inf)
-    keys = config.unsized
-    if earlier := ranks.from_first(lambda: folder.earlier_choices(config)):
-        config, expected = with_keys(config, earlier), None
-        split = split_index(index, config.data, config.seed)
-    else:
-        config = _with_split(config, index, ranks)
-        split = split_index(index, config.data, config.seed)
-        config = _where_auto(config, {"data.batch_per_domain": batch_per_domain(config, split, ranks)})
-        config = _where_auto(config, balance_keys(config, split))
-        if init := config.model.init:
-            config = _where_auto(config, {"model.name": ranks.from_first(lambda: stored_name(init))})
-        config, expected = _model_and_length(config, index, split, ranks, deadline)
-    config.chosen = keys
-    _say(config, "chose earlier" if earlier else "chose", expected)
+    is_left, expected = is_left_to_the_run(config), None
+    if config.train.minutes and not config.chosen:
+        log.info("train.minutes has no effect, since no key is auto")
+    config = where_auto(config, split_keys(index, config))
+    split = ranks.from_first(lambda: split_index(index, config.data, config.seed, memory, begun and begun.split))
+    if is_left:
+        config = where_auto(config, {"data.batch_per_domain": batch_per_domain(config, split, ranks)})
+        config = where_auto(config, balance_keys(config, split))
+    elif "train.steps" in config.unsized:
+        unsized, config = config.unsized, sized_for(config, training_sizes(index, config.data, config.seed))
+        log.info("sized for this data: %s", _shown(config, [key for key in unsized if key not in config.chosen]))
+    config = where_auto(config, ranks.from_first(lambda: augmentation_keys(config, index, split)))
+    if is_left:
+        config, expected = model_and_length(config, index, split, ranks, deadline)
+    config = with_steps(with_backbone_rate(config), config.train.steps)
+    if config.chosen:
+        log.info("auto %s: %s", "chose earlier" if begun else "chose", _shown(config, list(config.chosen)))
+        _say_more(config, expected)
     return config, split
 
 
-def _with_split(config: Config, index: Index, ranks: Ranks) -> Config:
-    keys = split_keys(index, config) | {"data.added": None}
-    if init := config.model.init:
-        keys |= ranks.from_first(lambda: keys_that_keep_the_split(init, index, _where_auto(config, keys)))
-    return _where_auto(config, keys)
-
-
-def _model_and_length(
-    config: Config, index: Index, split: Split, ranks: Ranks, deadline: float
-) -> tuple[Config, float | None]:
-    """Also gives the seconds that the run is expected to take, if it has a time budget."""
-    best = _with_model(config, SMALL)
-    wanted = _wanted_work(best, split)
-    if config.train.minutes is None:
-        return _with_work(best, wanted, split), None
-
-    def seconds_left() -> float:
-        return ranks.from_first(lambda: deadline - time.monotonic())
-
-    def costs_of(candidate: Config) -> Costs:
-        nonlocal deadline
-        costs = measure_costs(_with_work(candidate, wanted, split), index, split, ranks)
-        deadline += costs.compiling
-        return costs
-
-    costs = costs_of(best)
-    if "model.name" in config.unsized and BASE_COSTS * costs.of(wanted) <= seconds_left():
-        larger = _with_model(config, BASE)
-        try:
-            best, costs = larger, costs_of(larger)
-        except RuntimeError as error:
-            if ranks.count > 1 or not is_out_of_memory(error):  # the other ranks would be left waiting
-                raise
-            log.info("%s does not fit into this device's memory", BASE)
-
-    work = fit_into(seconds_left(), wanted, costs, config.unsized, len(split.classes))
-    if wanted.steps and not work.steps:
-        log.warning("train.minutes=%g leaves time only for the probe. Raise it to tune too", config.train.minutes)
-    return _with_work(best, work, split), costs.of(work)
-
-
-def _with_model(config: Config, name: str) -> Config:
-    config = _where_auto(config, {"model.name": name})
-    if "model.tune" in config.unsized:
-        model = config.model
-        stages = create_backbone(model.name, False, config.data.image_size).stages
-        has_part_to_keep = stages and has_pretrained_weights(model)
-        tune = f"last:{math.ceil(TUNED_SHARE * len(stages))}" if has_part_to_keep else "all"
-        config = with_keys(config, {"model.tune": tune})
-    scale = 1 if config.model.tune == "head" else config.optim.backbone_lr_scale or 1
-    return _where_auto(config, {"optim.lr": suited_rate(config.model) / scale})
-
-
-def _wanted_work(config: Config, split: Split) -> Work:
-    """What the run would do if it had all the time that it could use."""
-    sizes = [len(rows) for rows in split.train.values()]
-    steps = config.train.steps
-    if "train.steps" in config.unsized:
-        is_probe_alone = config.probe.enabled and config.model.tune == "head"
-        steps = 0 if is_probe_alone else steps_for(config, sizes)
-    every = None if "train.eval_every" in config.unsized else config.train.eval_every
-    probed = min(sum(sizes), config.probe.images or sum(sizes)) if config.probe.enabled else 0
-    has_few = config.train.minutes is not None and not config.swad.enabled  # SWAD follows the validation loss
-    return Work(steps, every, probed, FEW_EVALUATIONS if has_few else EVALUATIONS)
-
-
-def _with_work(config: Config, work: Work, split: Split) -> Config:
-    probes_all = work.probed in (0, sum(map(len, split.train.values())))
-    keys: Settings = {"probe.images": None if probes_all else work.probed}
-    keys["train.eval_every"] = max(1, math.ceil(work.steps / work.auto_evaluations))
-    return with_steps(_where_auto(config, keys), work.steps)
-
-
-def _where_auto(config: Config, keys: Settings) -> Config:
-    return with_keys(config, {key: value for key, value in keys.items() if key in config.unsized})
-
-
-def _say(config: Config, verb: str, seconds: float | None) -> None:
+def _shown(config: Config, names: list[str]) -> str:
     keys = flatten(asdict(config))
-    keys["data.added"] = ",".join(config.data.added or ())
-    shown = [f"{key}={'null' if keys[key] is None else keys[key]}" for key in config.chosen if not config.ignores(key)]
-    log.info("auto %s: %s", verb, " ".join(shown))
+    values = {key: ",".join(map(str, each)) if isinstance(each, list) else each for key, each in keys.items()}
+    return " ".join(f"{key}={spelled(key, values[key])}" for key in names if not config.ignores(key))
+
+
+def _say_more(config: Config, seconds: float | None) -> None:
     published = published_as(config.model)
     if published and published.license:
         log.info("the licence of the weights of %s is %s", config.model.name, published.license)

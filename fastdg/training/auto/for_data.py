@@ -31,7 +31,8 @@ def split_keys(index: Index, config: Config) -> Settings:
     enough = max(ENOUGH_HELD_OUT, ENOUGH_PER_CLASS * len(index.classes_of(np.flatnonzero(in_sources))))
     # Only the stratified split holds out an image of a small domain, however small the share.
     share = min(HOLDOUT, enough / max(1, in_sources.sum())) if split == "stratified" else HOLDOUT
-    return {"data.split": split, "data.holdout": float(f"{share:.2g}")}
+    copies = None if index.layout in WILDS and split == "official" else "near"
+    return {"data.split": split, "data.copies": copies, "data.holdout": float(f"{share:.2g}"), "data.added": None}
 
 
 def balance_keys(config: Config, split: Split) -> Settings:
