@@ -36,7 +36,7 @@ NAME_KEYS = {key for key, item in KEYS.items() if {list[str], dict[str, str]} & 
 TEXT_KEYS = NAME_KEYS | {key for key, item in KEYS.items() if item.type in (str, str | None)}
 MAPPING_KEYS = {key for key, item in KEYS.items() if dict[str, str] in get_args(item.type)}
 RANGE_KEY, SIZE_KEY = "data.pixel_range", "data.image_size"
-COLUMN_ROLES = ("path", "label", "domain", "split", "group")
+COLUMN_ROLES = ("path", "label", "domain", "split", "group", "present")
 PART_NAMES = ("train", "val", "test", NULL)
 NEED_ONE_CLASS = {
     "rsc": "RSC",
@@ -262,6 +262,10 @@ def _check_data(data: DataConfig) -> None:
             f"data.batch_per_domain={data.batch_per_domain} is too large. "
             f"At data.image_size={data.image_size}, the limit is {most:,}."
         )
+    try:
+        "".encode(data.encoding or "utf-8")
+    except (LookupError, ValueError):
+        raise UserError(f"data.encoding={data.encoding} is no text encoding, as cp1252 and shift_jis are.") from None
     if data.separator and not data.multilabel:
         raise UserError("data.separator parts the classes of one image, so it needs data.multilabel=true.")
     if data.pixel_range and data.pixels == "plain":

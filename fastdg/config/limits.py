@@ -6,7 +6,6 @@ from collections import Counter
 from collections.abc import Iterable
 from contextlib import suppress
 from functools import cache
-from logging import Logger
 from pathlib import Path
 
 import yaml
@@ -22,10 +21,10 @@ MOST_VALUES = 10_000  # with each alias written out. OmegaConf has the same limi
 MOST_COMBINATIONS = 10_000
 
 
-def read_yaml_text(path: Path, log: Logger | None = None) -> str:
+def read_yaml_text(path: Path) -> str:
     if path.stat().st_size > MOST_BYTES:
         raise UserError(f"{path} is larger than the limit of {MOST_BYTES // 10**6} MB. Is it really a config?")
-    with open_text(path, log) as file:
+    with open_text(path) as file:
         text = file.read()
     check_yaml(text, str(path))
     return text

@@ -162,7 +162,7 @@ def _read_overrides(path: Path, children: tuple[Path, ...] = ()) -> list[Overrid
         raise UserError(f"{path} is its own base. Remove one `base:` line.")
     if len(children) > MOST_LEVELS:
         raise UserError(f"{children[0]} has more than the limit of {MOST_LEVELS} bases.")
-    text = read_yaml_text(path, log)
+    text = read_yaml_text(path)
     parse = _parse_file.__wrapped__ if "${" in text else _parse_file  # not cached, as ${…} may read the environment
     try:
         base, overrides = parse(text)

@@ -11,7 +11,7 @@ from fastdg.config.limits import check_yaml
 
 NULLS = ("", "~", "null", "Null", "NULL")
 NULL = "null"
-WITH_NULLS = ("data.columns", "data.parts")  # mappings in which a value may be null, which is kept as that word
+WITH_NULLS = ("data.columns", "data.parts", "data.rename")  # a value in these may be null, and is kept as that word
 IN_ORDER = ("data.added",)  # lists whose order has a meaning
 
 

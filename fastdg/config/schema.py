@@ -10,7 +10,7 @@ from fastdg.config.tuning import Tuning, parse_tuning
 
 Size = int | list[int]  # a square's side, or [height, width]
 
-LAYOUTS = ("domainbed", "dassl", "lists", "table", "parquet", "webdataset", "single")  # for any data
+LAYOUTS = ("domainbed", "dassl", "lists", "table", "parquet", "webdataset", "single", "nested")  # for any data
 CRITERIA = ("accuracy", "balanced_accuracy", "macro_f1", "worst_domain", "loss", "mean_average_precision")
 
 
@@ -21,7 +21,7 @@ def as_shape(size: Size) -> tuple[int, int]:
 @dataclass
 class DataConfig:
     root: str | None = None
-    layout: str = one_of("auto", *LAYOUTS, "camelyon17", "iwildcam", "fmow", "rxrx1")
+    layout: str = one_of("auto", "folders", *LAYOUTS, "camelyon17", "iwildcam", "fmow", "rxrx1")
     columns: dict[str, str] | None = None
     parts: dict[str, str] | None = None
     legend: str | None = None
@@ -52,6 +52,8 @@ class DataConfig:
     added: list[str] | None = None
     sampling: str = one_of("domains", "images")
     domains_per_step: int | None = at_least(1, default=None)
+    uncertain: str = one_of("refuse", "absent", "present", "drop")
+    odd_classes: str = one_of("refuse", "keep")
 
     @property
     def takes_every_source(self) -> bool:

@@ -9,7 +9,6 @@ from typing import NamedTuple
 import numpy as np
 
 from fastdg.common.errors import listed
-from fastdg.data.benchmarks import recognise
 from fastdg.data.images import Unreadable, value_span
 from fastdg.data.index import NO_GROUP, Index, Ints, Skipped
 from fastdg.data.split import Split
@@ -21,7 +20,6 @@ log = logging.getLogger(__name__)
 UNREAD_LABELS = "unread_labels"
 NEARLY_ALL = 0.95  # of the images, in one class
 MANY_CLASSES = 10
-HARDLY_CLASSES = ("images", "masks", "labels", "annotations", "test", "val", "validation")
 FEW_LEVELS = 70  # of 256. Fourteen bits in sixteen give 64
 SAMPLED_FILES, SAMPLED_DOMAINS = 8, 16
 KEEP_TOGETHER = "data.split=stratified keeps them on one side"
@@ -54,7 +52,7 @@ def of_skipped(index: Index, skipped: Sequence[Skipped], split: Split) -> list[C
 
 def warn_of(caveats: Sequence[Caveat]) -> None:
     for caveat in caveats:
-        if caveat.kind != UNREAD_LABELS:  # the listing has said more of that
+        if caveat.kind != UNREAD_LABELS:  # `data check` ends with that as its refusal
             log.warning("%s", caveat.text)
 
 
@@ -63,9 +61,8 @@ def as_json(caveats: Sequence[Caveat]) -> list[dict[str, str]]:
 
 
 def _of_labels(index: Index, rows: Ints) -> Iterator[Caveat]:
-    if index.unread and not recognise(list(index.counts())):  # a benchmark's folders are known to be its classes
-        text = f"The classes are the folders' names, though {listed(index.unread)} may hold the true labels."
-        yield Caveat(UNREAD_LABELS, text)
+    if index.doubts:  # only a run that an earlier release began goes on with these
+        yield Caveat(UNREAD_LABELS, f"The labels may be misread: {index.doubts[0].replace(f'{index.root}/', '')}")
     if index.multilabel:  # many combinations, or one common one, are usual then
         return
     sizes, doubt = (
@@ -77,8 +74,6 @@ def _of_labels(index: Index, rows: Ints) -> Iterator[Caveat]:
     elif count > 1 and sizes.max() >= NEARLY_ALL * len(rows):
         largest = f"'{index.classes[sizes.argmax()]}' holds {sizes.max():,} of {len(rows):,} images"
         yield Caveat("odd_classes", f"One class, {largest}, so accuracy says little. {doubt}")
-    elif odd := [name for name in index.classes if name.lower() in HARDLY_CLASSES]:
-        yield Caveat("odd_classes", f"A folder called '{odd[0]}' is seldom a class. {doubt}")
 
 
 def _of_leaks(index: Index, split: Split, sources: Ints, measured: Ints) -> Iterator[Caveat]:

@@ -33,10 +33,10 @@ from fastdg.runtime.device import Runtime
 log = logging.getLogger(__name__)
 
 HOW_TO_RUN = ("train.device", "train.precision", "train.micro_batch")
-HOW_TO_READ = ("data.root", "data.layout", "data.backend", "data.threads", "data.batch_per_domain")
+HOW_TO_READ = ("data.root", "data.layout", "data.encoding", "data.backend", "data.threads", "data.batch_per_domain")
 CHOICE_OF_DOMAINS = ["data.sources", "data.target"]
 OF_ONE_DATA_SET = ["data.layout", "data.columns", "data.parts", "data.legend", "data.group_pattern"]
-OF_ONE_DATA_SET += ["data.min_domain_size", "data.small_domains", *CHOICE_OF_DOMAINS]
+OF_ONE_DATA_SET += ["data.encoding", "data.min_domain_size", "data.small_domains", *CHOICE_OF_DOMAINS]
 OF_THE_MODEL = ("data.image_size", "data.fit", "data.multilabel", "data.balance")
 ALL_IMAGES = "all images"
 

@@ -9,7 +9,7 @@ from fastdg.config.sizing import AUTO, AUTO_KEYS
 # These say where and how fast a run computes, not what. A resumed job may need others, on another node.
 MAY_CHANGE = frozenset(
     {"out", "data.root", "data.backend", "data.threads", "data.cache_gb", "data.resident"}
-    | {"data.layout", "data.encoding", "data.strict", "data.bad_limit", "data.min_overlap"}
+    | {"data.layout", "data.encoding", "data.strict", "data.bad_limit", "data.min_overlap", "data.odd_classes"}
     | {"train.steps", "train.checkpoint_every", "train.micro_batch", "train.profile", "train.tensorboard"}
     | {"train.device", "train.compile", "train.cuda_graphs", "train.reuse_scoring", "train.wandb", "hooks.callbacks"}
 )
@@ -18,7 +18,7 @@ MAY_CHANGE = frozenset(
 ROW_KEYS = ["model.name", "model.pretrained", "model.tune", "probe.enabled", "train.minutes"]
 ROW_KEYS += ["data.image_size", "data.sources", "data.split", "data.holdout"]
 ROW_KEYS += ["data.pixels", "data.pixel_range", "data.rename", "data.columns", "data.parts", "data.legend"]
-ROW_KEYS += ["data.group_pattern", "data.min_domain_size", "data.small_domains"]
+ROW_KEYS += ["data.group_pattern", "data.min_domain_size", "data.small_domains", "data.uncertain"]
 ROW_KEYS += ["data.fit", "data.multilabel", "data.separator", "model.init", "train.select_by", "train.full_weight_at"]
 NO_SETTING = (MAY_CHANGE - {"train.steps"}) | {"seed", "data.target", "train.log_every", "train.record_target"}
 

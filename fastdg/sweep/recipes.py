@@ -1,6 +1,5 @@
 """Sweep files: configs × rows × a grid. The shipped ones are the papers' tables, with their published figures."""
 
-import logging
 import re
 from dataclasses import dataclass, field
 from typing import Any
@@ -11,8 +10,6 @@ from fastdg.common.errors import UserError, first_line
 from fastdg.common.paths import user_path
 from fastdg.config.limits import read_yaml_text
 from fastdg.config.loading import SHIPPED
-
-log = logging.getLogger(__name__)
 
 SWEEPS = SHIPPED / "sweeps"
 SPACES = ("shipped", "none")
@@ -51,7 +48,7 @@ def load_recipe(source: str) -> Recipe:
         path = SWEEPS / f"{source}.yaml"
     if not path.is_file():
         return Recipe([source])
-    content = read_yaml_text(path, log)
+    content = read_yaml_text(path)
     try:
         tree = yaml.load(content, yaml.BaseLoader)  # which makes every scalar a string
     except yaml.YAMLError:

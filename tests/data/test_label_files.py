@@ -49,10 +49,10 @@ def test_labels_only_in_a_table_that_has_no_paths(tmp_path, capsys):
     write_tree(tmp_path, each("patches/patient_{site}_{day}/patch_{n}.png"))
     write(tmp_path / "metadata.csv", "patch,center,day,finding", *each("{n},{site},{day},{label}"))
     found = check(tmp_path, capsys)
-    assert "metadata.csv is not read" in found.warnings and "'finding' ('cat', 'dog', 'fox')" in found.warnings
-    assert "unread_labels" in found.caveats
+    assert "metadata.csv is not read" in found.refusal and "'finding' ('cat', 'dog', 'fox')" in found.refusal
+    assert found.status == 2 and "unread_labels" in found.caveats
     chosen = check(tmp_path, capsys, "data.layout=domainbed")
-    assert "metadata.csv is not read" in chosen.said and "unread_labels" not in chosen.caveats
+    assert "metadata.csv is not read" in chosen.said and "unread_labels" not in chosen.caveats and not chosen.status
     keys = ["data.columns.label=finding", "data.columns.domain=center"]
     for pattern in ("patches/patient_{center}_{day}/patch_{patch}.png", "patch_{patch}"):
         assert check(tmp_path, capsys, *keys, f"data.columns.path={pattern}").domains == BY_SITE
@@ -205,7 +205,7 @@ def test_a_legend_and_parts_with_names_of_their_own(tmp_path, capsys):
 
 
 @pytest.mark.parametrize(
-    ("name", "header", "row", "is_a_caveat"),
+    ("name", "header", "row", "is_a_doubt"),
     [
         ("finding.csv", "picture,finding", "{n}.png,{site}", True),
         ("deep/er/finding.tsv", "picture\tfinding", "{n}\t{site}", True),
@@ -223,27 +223,42 @@ def test_a_legend_and_parts_with_names_of_their_own(tmp_path, capsys):
         ("y.csv", "finding", "{site}", True),
         ("spaced.csv", "path label", "{label}/{n}.png {site}", True),
         ("sex.csv", "path,male,female", "{label}/{n}.png,{day},{night}", True),
-        ("parts.csv", "path,train,val", "{label}/{n}.png,{day},{night}", True),
+        ("parts.csv", "path,train,val", "{label}/{n}.png,{day},{night}", False),
         ("guesses.jsonl", "", '{{"file": "{label}/{n}.png", "label": "{guess}"}}', True),
         ("guesses.csv", "id,label", "{n},{guess}s", True),
         ("same.txt", "", "{label}/{n}.png {number}", False),
         ("metadata.jsonl", "", '{{"file_name": "{label}/{n}.png", "label": {number}}}', False),
         ("README.txt", "See logo.png.", "", False),
+        ("README.txt", "", "Line {n} of as many as there are images.", False),
+        ("licences.csv", "file,by,terms", "{label}/{n}.png,{site},CC-{day}", False),
+        ("images.csv", "file,author,License URL,width", "{label}/{n}.png,{site},CC-{day},6{day}", False),
+        ("index.csv", "photo,species,code,caption", "{n}.png,{label},{number},Photo {n}", False),
+        ("index.csv", "photo,species", "{n}.png,{guess}", True),
+        ("labels.csv", "photo,weight", "{n}.png,1.{n}", True),
+        ("history.csv", "epoch,loss", "1{n},0.{n}", False),
+        ("md5sums.txt", "", "0af{n}  {label}/{n}.png", False),
+        ("make_labels.py", "import csv", "", False),
+        ("budget.xlsx", "", "", False),
     ],
 )
-def test_folders_that_are_classes_stay_so_and_the_file_is_named(tmp_path, capsys, name, header, row, is_a_caveat):
+def test_a_file_that_may_hold_other_labels_than_the_folders_stops_a_run(
+    tmp_path, capsys, name, header, row, is_a_doubt
+):
     write_tree(tmp_path, each("{label}/{n}.png"))
     write(tmp_path / name, *filter(None, [header, *each(row)]))
     found = check(tmp_path, capsys)
     assert found.domains == AS_ONE and f"{name} is not read: " in found.said
-    assert ("unread_labels" in found.caveats) == is_a_caveat and (name in found.warnings or not is_a_caveat)
+    assert (found.status == 2) == is_a_doubt == (f"{name} is not read" in (found.refusal or ""))
+    assert ("data.layout=folders" in found.said) == is_a_doubt
+    settled = check(tmp_path, capsys, "data.layout=folders")
+    assert (settled.status, settled.domains, settled.caveats) == (0, AS_ONE, [])
 
 
 def test_a_file_beside_each_image_is_named_in_one_short_message(tmp_path, capsys):
     write_tree(tmp_path, each("day_{day}/{n}.png"))
     for path in each("day_{day}/{n}.xml"):
         write(tmp_path / path, "<name>cat</name>")
-    (line,) = [line for line in check(tmp_path, capsys).warnings.splitlines() if ".xml" in line]
+    (line,) = [line for line in check(tmp_path, capsys).refusal.splitlines() if ".xml" in line]
     assert "and 14 more are not read" in line
 
 
@@ -257,8 +272,9 @@ def test_a_runs_own_files_are_no_labels(tmp_path, capsys):
 def test_keys_that_the_layout_has_no_use_for_are_named(tmp_path, capsys):
     write_tree(tmp_path, each("{label}/{n}.png"))
     keys = ["data.columns.label=y", "data.legend=names.csv", "data.parts.a=val", "data.pixel_range=4095"]
-    warnings = check(tmp_path, capsys, *keys).warnings
-    assert all(key in warnings for key in ("data.columns", "data.legend", "data.parts", "data.pixel_range"))
+    found = check(tmp_path, capsys, *keys)
+    assert all(key in found.refusal for key in ("data.columns", "data.legend"))
+    assert all(key in found.warnings for key in ("data.parts", "data.pixel_range"))
 
 
 @pytest.mark.parametrize(
@@ -266,7 +282,6 @@ def test_keys_that_the_layout_has_no_use_for_are_named(tmp_path, capsys):
     [
         (each("x{n}/1.png"), "nearly one each"),
         ([*each("all of them/{n}.png"), "plots/1.png"], "holds 24 of 25"),
-        (each("{label}/images/{n}.png") + each("{label}/masks/{n}.png"), "seldom a class"),
     ],
 )
 def test_classes_that_look_like_none(tmp_path, capsys, files, words):
@@ -278,7 +293,8 @@ def test_a_table_that_comes_later_is_not_hidden_by_the_cache(tmp_path, monkeypat
     monkeypatch.setattr(caches, "WORTH_CACHING", 1), monkeypatch.setattr(caches, "SETTLED", 0)
     write_tree(tmp_path, each("train/day_{day}/{n}.png"))
     write(tmp_path / "train/metadata.csv", "file_name,finding", *each("day_{day}/{n}.png,{label}"))
-    assert build_index(tmp_path).unread == build_index(tmp_path).unread == ["train/metadata.csv"]
+    (doubt,) = build_index(tmp_path).doubts
+    assert build_index(tmp_path).doubts == [doubt] and doubt.startswith("train/metadata.csv is not read")
     time.sleep(0.02)  # the file system's clock is coarse
     write(tmp_path / "train/metadata.csv", "file_name,label", *each("day_{day}/{n}.png,{label}"))
     assert build_index(tmp_path).counts() == AS_ONE
@@ -335,8 +351,10 @@ def test_a_table_as_excel_saves_it(tmp_path, capsys, encoding, names):
     rows = [f"{n}.png;{names[CLASSES.index(label)]}\r" for n, _, label in SAMPLES]
     write(tmp_path / "t.csv", "path;label\r", *rows, encoding=encoding)
     found = check(tmp_path, capsys)
-    assert found.classes == sorted(names)
-    assert ("t.csv is not UTF-8, and is read as " in found.warnings) == encoding.startswith("cp")
+    if encoding.startswith("cp"):
+        assert found.status == 2 and "t.csv is not UTF-8" in found.refusal and "data.encoding=" in found.refusal
+        found = check(tmp_path, capsys, f"data.encoding={encoding}")
+    assert (found.status, found.classes, found.warnings) == (0, sorted(names), "")
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-16", "cp1252"])

@@ -10,7 +10,7 @@ from fastdg.common.errors import UserError
 from fastdg.config.schema import DataConfig
 from fastdg.data.caveats import of_data, warn_of
 from fastdg.data.index.building import build_index
-from fastdg.data.index.vetting import vet
+from fastdg.data.index.vetting import refuse_doubts, vet
 from fastdg.data.split import split_index
 from tests.support import layouts
 from tests.support.images import write_tree
@@ -160,12 +160,14 @@ def test_nothing_is_left_out_or_leaked_without_a_word(digits, tmp_path, caplog):
         caplog.clear()
         config = DataConfig(**keys)
         index = build_index(root, config)
-        vet(index, config), warn_of(of_data(index, split_index(index, config, 0)))
+        vet(index, config), refuse_doubts(index, config), warn_of(of_data(index, split_index(index, config, 0)))
         return "".join(record.message for record in caplog.records if record.levelname == "WARNING")
 
     rows = [f"{file.relative_to(root)},{file.parent.name}" for file in sorted(root.glob("*/*/*"))]
     (root / "t.csv").write_text("\n".join(["file,label", *rows[:30]]))
-    assert "t.csv: only some of the 400 images" in warnings()
+    with pytest.raises(UserError, match=r"t\.csv has only 30 of the 400 images"):
+        warnings()
+    assert "t.csv: only some of the 400 images" in warnings(layout="table")
     (root / "t.csv").write_text("\n".join(["file,label", *rows]))
     assert "so collage, neon, pen, poster are one" in warnings()
     parts = [f"{row},{['train', 'val', '', ''][number % 4]}" for number, row in enumerate(rows)]
@@ -178,8 +180,9 @@ def test_nothing_is_left_out_or_leaked_without_a_word(digits, tmp_path, caplog):
     (root / "latest").symlink_to("pen"), (root / "away").symlink_to("/no/such/disk")
     for file in root.glob("neon/3/*"):
         file.rename(file.with_suffix(".jp2"))
-    told = warnings(target="pen")
-    assert "100 of the target's files" in told and "away leads nowhere" in told and "neon/3/000.jp2" in told
+    with pytest.raises(UserError, match=r"(?s)away leads nowhere.*neon/3/000\.jp2"):
+        warnings(target="pen")
+    assert "90 of the target's files" in warnings(target="pen", rename={"away": "null", "3": "null"})
 
 
 def test_parquet_is_copied_once_and_again_when_it_changes(digits, tmp_path, cache):

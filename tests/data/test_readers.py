@@ -138,7 +138,7 @@ def test_a_file_that_is_mangled_at_random_is_read_or_refused_by_name(root, name)
         ("a.png,x\nb.png,y\n", "The first row must name the columns"),
         ("path,label\na.png,x\0\n", "line 2: the label 'x\\x00' has a control character"),
         ("path,label\n", "no row below its header"),
-        ("path,label\nC:\\data\\a.png,x\n", "line 2: 'C:/data/a.png' is not in"),
+        ("path,label\nC:\\data\\c.png,x\n", "line 2: 'C:/data/c.png' is not in"),
         ("", "there is no column"),
     ],
 )

@@ -45,9 +45,10 @@ class Index:
     headers: Headers  # [N]
     skipped: list[Skipped]
     ignored: int  # this and the next are as in `Listing`
-    unread: list[str]
+    doubts: list[str]
     multilabel: bool = False  # then each of `classes` is a combination, as `label_sets` writes it
     region: Names | None = None  # [N], in FMoW
+    skipped_labels: tuple[tuple[str, Skipped], ...] = ()  # what each skipped file was listed as
 
     @property
     def size(self) -> Ints:
@@ -128,6 +129,7 @@ class Index:
         if not reasons:
             return self
         skipped = [Skipped(self.files[row], reasons[row], self.domains[self.domain[row]]) for row in sorted(reasons)]
+        labels = [self.classes[self.label[row]] for row in sorted(reasons)]
         kept = np.ones(len(self.files), bool)
         kept[list(reasons)] = False
         present = np.bincount(self.label[kept], minlength=len(self.classes)) > 0
@@ -142,6 +144,7 @@ class Index:
             region=None if self.region is None else self.region[kept],
             headers=self.headers[kept],
             skipped=self.skipped + skipped,
+            skipped_labels=(*self.skipped_labels, *zip(labels, skipped, strict=True)),
         )
 
     def place_of(self, row: int) -> dict[str, Any]:

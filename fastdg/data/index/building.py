@@ -39,7 +39,7 @@ def build_index(root: str | Path, config: DataConfig | None = None) -> Index:
         headers=headers,
         skipped=[],
         ignored=listing.ignored,
-        unread=listing.unread,
+        doubts=listing.doubts,
         multilabel=config.multilabel,
         region=found.region,
     )

@@ -30,7 +30,7 @@ from fastdg.data.layouts.wilds_release import wilds_in
 
 log = logging.getLogger(__name__)
 
-VERSION = 4  # raise it when the same data would be listed or read otherwise
+VERSION = 5  # raise it when the same data would be listed or read otherwise
 LISTING_KEYS = (
     "layout",
     "columns",
@@ -44,6 +44,7 @@ LISTING_KEYS = (
     "small_domains",
     "multilabel",
     "separator",
+    "uncertain",
 )
 WORTH_CACHING = 1000  # files
 SETTLED = 2 * 10**9  # nanoseconds. A later change might not move the times of something newer than this
@@ -85,7 +86,7 @@ def stamped_catalogue(root: Path, config: DataConfig) -> tuple[Catalogue, NDArra
 def _store(path: Path, found: Catalogue, about: dict[str, Any]) -> None:
     listing = found.listing
     about |= {"root": str(listing.root), "layout": listing.layout, "sources": list(map(str, listing.annotations))}
-    about |= {"ignored": listing.ignored, "unread": listing.unread, "domains": found.domains, "classes": found.classes}
+    about |= {"ignored": listing.ignored, "doubts": listing.doubts, "domains": found.domains, "classes": found.classes}
     text, files = (np.frombuffer(content, np.uint8) for content in (json.dumps(about).encode(), found.files.buffer))
     optional: dict[str, Any] = {"group": found.group} if found.group.any() else {}
     if found.region is not None:
@@ -95,7 +96,7 @@ def _store(path: Path, found: Catalogue, about: dict[str, Any]) -> None:
 
 def _restore(about: dict[str, Any], arrays: dict[str, NDArray[Any]]) -> Catalogue:
     listing = Listing(Path(about["root"]), about["layout"], list(map(Path, about["sources"])))
-    listing.ignored, listing.unread = about["ignored"], about["unread"]
+    listing.ignored, listing.doubts = about["ignored"], about["doubts"]
     groups = arrays.get("group", np.broadcast_to(np.int64(NO_GROUP), len(arrays["part"])))
     rows = Files([arrays.pop("files").data]), arrays["domain"], arrays["label"], arrays["part"], groups
     return Catalogue(listing, about["domains"], about["classes"], *rows, arrays.get("region"))

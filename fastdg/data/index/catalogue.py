@@ -15,7 +15,7 @@ from fastdg.config.schema import DataConfig
 from fastdg.data.index import NO_GROUP, Ints, Names
 from fastdg.data.index.files import Files
 from fastdg.data.index.headers import as_number
-from fastdg.data.index.names import merge_spellings, renamed
+from fastdg.data.index.names import doubts_of_case, merge_spellings, renamed
 from fastdg.data.index.small_domains import after_pooling
 from fastdg.data.label_sets import joined, members
 from fastdg.data.layouts import list_images
@@ -107,12 +107,20 @@ def _match_names(listing: Listing, config: DataConfig) -> tuple[list[str], dict[
     classes_in = {label: members(label) if config.multilabel else [label] for _, label, _ in keys}
     new_name = renamed((name for names in classes_in.values() for name in names), config.rename or {})
     class_of = merge_spellings(new_name.values(), "class")
+    listing.doubts += doubts_of_case(new_name)
     pieces: dict[tuple[str, str], list[Piece]] = defaultdict(list)
     for domain, label, part in keys:
-        names = [class_of[new_name[name]] for name in classes_in[label]]
+        names = [class_of[new_name[name]] for name in classes_in[label] if name in new_name]
+        if classes_in[label] and not names:
+            continue
         matched = joined(names) if config.multilabel else names[0]
         pieces[domain_of[domain], matched].append((label, part, listing.paths[domain, label, part]))
+    if not pieces:
+        raise UserError(f"data.rename leaves out every class of {listing.root}.")
     listing.paths.clear()
+    if emptied := used.intersection(domains) - {domain for domain, _ in pieces}:  # by data.rename
+        domains = [domain for domain in domains if domain not in emptied]
+        domains_in_use(domains, config, listing)
     return domains, pieces
 
 

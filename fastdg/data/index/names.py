@@ -6,6 +6,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping
 
 from fastdg.common.errors import UserError, listed
+from fastdg.config.names import NULL
 from fastdg.data.spelling import fold
 
 log = logging.getLogger(__name__)
@@ -28,12 +29,27 @@ def merge_spellings(names: Iterable[str], kind: str) -> dict[str, str]:
 
 
 def renamed(names: Iterable[str], rename: Mapping[str, str]) -> dict[str, str]:
-    """Applies data.rename by exact spelling, so that it can also keep apart two names that would be merged."""
+    """Applies data.rename by exact spelling, so that it can also keep apart two names that would be merged.
+
+    A class that is renamed to null is left out.
+    """
     wanted = {_composed(old): new for old, new in rename.items()}
     result = {name: wanted.get(_composed(name), name) for name in names}
-    if unused := sorted(set(wanted) - set(map(_composed, result))):
+    if unused := sorted({old for old, new in wanted.items() if new != NULL} - set(map(_composed, result))):
         log.warning("data.rename names classes that the data does not have: %s", listed(unused))
-    return result
+    return {old: new for old, new in result.items() if wanted.get(_composed(old)) != NULL}
+
+
+def doubts_of_case(new_name: Mapping[str, str]) -> list[str]:
+    """'Dog' is 'dog', but among handwritten letters 'A' is not 'a'."""
+    names = set(new_name.values())
+    if not (pairs := sorted(name for name in names if len(name) == 1 and name.isupper() and name.lower() in names)):
+        return []
+    letter = pairs[0]
+    return [
+        f"the classes {listed(pairs)} would be merged with their small letters. Keep each apart, as with "
+        f"data.rename.{letter}=capital_{letter}, or join it, as with data.rename.{letter}={letter.lower()}."
+    ]
 
 
 def check_overlap(classes: Mapping[str, set[str]], least: float) -> None:

@@ -2,14 +2,18 @@
 
 import logging
 from collections import Counter
+from collections.abc import Collection, Iterator
 
 import numpy as np
 
 from fastdg.common.errors import MOST_NAMED, UserError, listed
+from fastdg.config.names import NULL
 from fastdg.config.schema import DataConfig
 from fastdg.data.index import Index, Skipped
 from fastdg.data.index.headers import Encoding
 from fastdg.data.index.names import check_overlap
+from fastdg.data.index.odd_classes import odd_classes
+from fastdg.data.layouts.listing import rename_key
 from fastdg.data.wilds import WILDS
 
 log = logging.getLogger(__name__)
@@ -46,6 +50,36 @@ def refuse_unfit(index: Index, config: DataConfig) -> None:
         check_overlap({domain: set(by_class) for domain, by_class in index.counts().items()}, config.min_overlap)
     if index.multilabel and index.layout not in ("table", "lists", "parquet", "webdataset"):
         _refuse_copies_in_two_folders(index)
+
+
+def refuse_doubts(index: Index, config: DataConfig, known: Collection[str] = ()) -> None:
+    """Stops where the labels may be misread. A run that has begun keeps its reading, so this is apart from `vet`.
+
+    `known` are the classes of the model that is to be measured, if there is one.
+    """
+    doubts = list(dict.fromkeys(index.doubts))
+    if index.layout not in WILDS:
+        doubts += _unreadable_classes(index, config)
+        if config.odd_classes == "refuse" and not doubts:  # a wrong reading makes odd classes of its own
+            doubts += odd_classes(index, config, known)
+    if doubts:
+        raise UserError(listed(doubts, "\n"))
+
+
+def _unreadable_classes(index: Index, config: DataConfig) -> Iterator[str]:
+    """data.bad_limit counts by domain, where the loss of a small class would pass."""
+    readable = index.counts()
+    everywhere = set(index.classes_of())
+    lost = {(file.domain, name): file for label, file in index.skipped_labels for name in index.classes_in(label)}
+    counts = Counter((file.domain, name) for label, file in index.skipped_labels for name in index.classes_in(label))
+    for (domain, name), count in counts.items():
+        size, file = count + readable.get(domain, {}).get(name, 0), lost[domain, name]
+        if count > max(0.5, config.bad_limit) * size and (count > ALWAYS_ALLOWED or name not in everywhere):
+            yield (
+                f"{count:,} of the {size:,} files of the class '{name}' in '{domain}' cannot be read. One is "
+                f"{index.root / file.path}: {file.reason}. Restore them, or leave the class out with "
+                f"{rename_key(name, NULL)}. To go on without just those files, set data.bad_limit=1."
+            )
 
 
 def _refuse_copies_in_two_folders(index: Index) -> None:

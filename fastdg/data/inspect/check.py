@@ -14,7 +14,7 @@ from fastdg.data.benchmarks import differences, recognise
 from fastdg.data.images import Unreadable, is_cut_before_its_end_marker, open_rgb
 from fastdg.data.index import Index, Ints
 from fastdg.data.index.headers import Encoding
-from fastdg.data.index.vetting import missing_classes, refuse_unfit, truncated, warn_of_pixels
+from fastdg.data.index.vetting import missing_classes, refuse_doubts, refuse_unfit, truncated, warn_of_pixels
 from fastdg.data.index.workers import in_chunks
 from fastdg.data.layouts.parts import SplitPart
 from fastdg.data.split import Split, split_index
@@ -30,6 +30,7 @@ def check(index: Index, config: DataConfig, seed: int = 0) -> dict[str, Any]:
     refusal = None
     try:
         refuse_unfit(index, config)
+        refuse_doubts(index, config)
         split = split_index(index, config, seed)
     except UserError as error:
         refusal = str(error)

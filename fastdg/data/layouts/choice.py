@@ -32,13 +32,13 @@ def read_best(files: LabelFiles, config: DataConfig, reasons: dict[Path, Reason]
     """
     survey, layout = files.survey, config.layout
     root, tables = survey.root, files.usable_tables()
-    if layout in ("auto", "dassl", "lists") and (lists := find_lists(root, any_name=layout == "lists")):
-        return read_lists(survey, lists)
+    if layout in ("auto", "dassl", "lists") and (lists := find_lists(survey, any_name=layout == "lists")):
+        return read_lists(survey, lists, config.multilabel)
     if layout in ("auto", "table") and (plain := [table for table in tables if _is_plain(table, root)]):
         return read_tables(survey, _foremost(plain), config)
     parquet = sorted(path for path in files.ending_in((".parquet",)) if path.parent in (root, root / "data"))
     if layout == "auto" and parquet and holds_images(parquet[0], files.chosen):
-        return read_parquet(root, parquet, config)
+        return read_parquet(survey, parquet, config)
     if layout in ("lists", "table", "parquet", "webdataset"):
         return _from_any_file(files, config) or _from_unknown_table(files, config, insist=True) or Listing(root, layout)
 
@@ -70,15 +70,15 @@ def _from_any_file(files: LabelFiles, config: DataConfig) -> Listing | None:
     survey, layout = files.survey, config.layout
     parquet, tables = sorted(files.ending_in((".parquet",))), _foremost(files.usable_tables())
     if layout in ("auto", "parquet") and parquet and holds_images(parquet[0], files.chosen):
-        return read_parquet(survey.root, parquet, config)
+        return read_parquet(survey, parquet, config)
     if layout in ("auto", "webdataset") and (shards := sorted(filter(is_shard, files.ending_in(SHARDS)))):
         return read_shards(survey.root, shards, config)
-    if layout == "auto" and not config.columns and (lists := find_lists(survey.root, any_name=True)):
-        return read_lists(survey, lists)
+    if layout == "auto" and not config.columns and (lists := find_lists(survey, any_name=True)):
+        return read_lists(survey, lists, config.multilabel)
     if layout in ("auto", "table") and tables:
         return read_tables(survey, tables, config)
     if layout in ("auto", "parquet") and parquet:
-        return read_parquet(survey.root, parquet, config)  # which says what it lacks
+        return read_parquet(survey, parquet, config)  # which says what it lacks
     return None
 
 
@@ -109,8 +109,8 @@ def _lists_that_agree(files: LabelFiles, folders: Listing) -> dict[Path, Reason]
     agreeing = []
     for path in files.ending_in(LISTS)[:MOST_LISTS]:
         with suppress(UserError, OSError):  # it is then named as any other file is
-            is_a_list = path.is_file() and first_image_line(path)
-            if is_a_list and _agree(read_lists(files.survey, [path]), folders, with_domains=False):
+            is_a_list = path.is_file() and first_image_line(path, files.survey.texts)
+            if is_a_list and _agree(read_lists(files.survey, [path], False), folders, with_domains=False):
                 agreeing.append(path)
     return dict.fromkeys(agreeing, (Concern.NONE, "it says what the folders say"))
 
@@ -129,23 +129,23 @@ def _rivals(files: LabelFiles, folders: Listing) -> list[Table]:
 
 def _against_the_folders(survey: Survey, tables: list[Table], config: DataConfig, folders: Listing) -> Listing | Reason:
     """The folders could be classes. Gives the tables' listing if that should win all the same, or else why not."""
-    to_keep_folders = f"To take the folders for the classes, set data.layout={folders.layout}"
+    to_keep_folders = "To take the folders for the classes, set data.layout=folders"
     is_conventional = tables[0].path.stem in LABELS_BY_CONVENTION
     try:
         listing = read_tables(survey, tables, config)
     except UserError as error:
         if is_conventional:
             raise UserError(f"{error} {to_keep_folders}.") from None
-        return Concern.CAVEAT, str(error).removesuffix(".")
+        return Concern.DOUBT, str(error).removesuffix(".")
     if _agree(listing, folders, with_domains="domain" in tables[0].columns):
         return Concern.NONE, "it says what the folders say. To use its names and parts, set data.layout=table"
     named, present = listing.class_sizes().total(), folders.class_sizes().total()
     if 2 * named < present:
-        return Concern.CAVEAT, f"it has only {named:,} of the {present:,} images. To use it, set data.layout=table"
+        return Concern.DOUBT, f"it has only {named:,} of the {present:,} images. To use it, set data.layout=table"
     if tables[0].one_hot and not is_conventional:
-        return Concern.CAVEAT, "its columns of 0 and 1 may or may not be classes. To use them, set data.layout=table"
+        return Concern.DOUBT, "its columns of 0 and 1 may or may not be classes. To use them, set data.layout=table"
     if _resembles(listing, folders) and not is_conventional:
-        return Concern.CAVEAT, "it may hold predictions or corrections of the folders. To use it, set data.layout=table"
+        return Concern.DOUBT, "it may hold predictions or corrections of the folders. To use it, set data.layout=table"
     if tables[0].holds_confidences:
         raise UserError(
             f"{tables[0].path} has a confidence column, so it may hold a model's predictions. But its labels, "

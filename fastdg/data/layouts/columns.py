@@ -13,6 +13,7 @@ NAMES = {
     "domain": ("domain", "domainname", "environment", "env", "site", "camera"),
     "split": ("split", "subset", "part"),
     "group": (),
+    "present": (),
 }
 MOST_COLUMNS, MOST_VALUES, LONGEST_VALUE = 20, 3, 40  # in a message
 
@@ -40,11 +41,7 @@ def missing_roles(found: Mapping[str, int], chosen: Mapping[str, str]) -> list[s
     return [role for role in dict.fromkeys(wanted) if role not in found]
 
 
-def check_columns(
-    header: Sequence[str], found: Mapping[str, int], chosen: Mapping[str, str], source: str, sample: Sample = ()
-) -> None:
-    if missing := missing_roles(found, chosen):
-        raise UserError(f"{source}: {ask_for(missing, header, chosen, sample)}.")
+def refuse_twins(header: Sequence[str], found: Mapping[str, int], source: str) -> None:
     for position in found.values():
         if list(map(simplified, header)).count(simplified(header[position])) > 1:
             raise UserError(f"{source}: two columns are called '{header[position]}'. Rename one.")

@@ -15,7 +15,7 @@ from fastdg.common.paths import cache_folder
 T = TypeVar("T")
 
 ROWS_PER_FOLDER = 1000
-COPIED = "files.json"  # written last: what is known of each row
+COPIED = "rows.json"  # written last: what is known of each row
 
 
 def copied(layout: str, path: Path, column: str, copy: Callable[[Path], Iterable[T]]) -> list[T]:

@@ -2,6 +2,8 @@
 
 from collections import Counter, defaultdict
 from copy import deepcopy
+from dataclasses import replace
+from itertools import chain
 
 from fastdg.common.errors import listed
 from fastdg.config.schema import DataConfig
@@ -9,7 +11,7 @@ from fastdg.data.layouts.listing import ONE_DOMAIN, Listing, folder_and_size
 from fastdg.data.layouts.parts import PARTS, SplitPart
 from fastdg.data.layouts.survey import Survey
 from fastdg.data.layouts.unlabelled import leave_out_unlabelled
-from fastdg.data.layouts.walk import EXTENSIONS, PLAIN_EXTENSIONS, Folder
+from fastdg.data.layouts.walk import Folder, extensions_for
 
 Tree = dict[Folder, list[str]]  # the images of each folder that has any
 Roles = tuple[str, ...]  # what the folders on the way to an image stand for. Any further ones are inside the class
@@ -24,8 +26,13 @@ SINGLE, SINGLE_IN_PARTS, PARTS_FIRST = ("class",), ("part", "class"), ("part", "
 
 def read_folders(survey: Survey, config: DataConfig) -> tuple[Listing, bool]:
     """Also says whether there were classes only after a level had been passed over."""
+    if config.layout == "folders":  # as they are detected, of which the user has no doubt
+        return replace(read_folders(survey, replace(config, layout="auto"))[0], doubts=[]), False
     listing = Listing(survey.root, config.layout)
-    tree = _images_by_folder(listing, survey, PLAIN_EXTENSIONS if config.pixels == "plain" else EXTENSIONS)
+    tree = _images_by_folder(listing, survey, extensions_for(config.pixels))
+    if config.layout == "nested":
+        leave_out_unlabelled(_nested(listing, tree), config)
+        return listing, False
     had_classes = len(_placed(deepcopy(listing), tree).class_sizes()) > 1
     if config.layout == "auto" and len(_main_folders(tree)) > 1 and all(name[:1] == name[1:2] for name in tree):
         listing.tell("each folder holds only another of its own name, as after unpacking, so the two count as one")
@@ -66,16 +73,19 @@ def _without_constant_levels(empty: Listing, tree: Tree, named_domains: set[str]
 
 def _placed(listing: Listing, tree: Tree) -> Listing:
     """Fills a listing that has no paths yet, and whose layout may be "auto"."""
+    is_guessed = listing.layout == "auto"
     if listing.layout in ("auto", "dassl"):
         tree = _unwrapped(tree, listing, ())
     listing.layout, roles_below = _roles(tree, listing.layout)
 
     strays, places = [], []
+    below: dict[str, set[str]] = defaultdict(set)
     for folder, images in tree.items():
         if folder and _fits(folder, roles_below[folder[0]]):
             names = dict(zip(roles_below[folder[0]], folder, strict=False))
             part = PARTS.get(names.get("part", "").lower(), SplitPart.NONE)
             places.append(((names.get("domain", ONE_DOMAIN), names["class"], part), images))
+            below[names["class"]].update(name for name in folder[len(names) :][-1:] if name.lower() not in PARTS)
         else:
             strays.append(images)
     parts_of: dict[str, set[SplitPart]] = defaultdict(set)
@@ -89,6 +99,8 @@ def _placed(listing: Listing, tree: Tree) -> Listing:
         listing.paths[domain, name, part] += images
     if places:
         _warn_of_strays(listing, strays)
+    if is_guessed:
+        _doubt_deeper_classes(listing, below)
     return listing
 
 
@@ -98,24 +110,35 @@ def _warn_of_strays(listing: Listing, strays: list[list[str]]) -> None:
         listing.warn(f"left out images that are not in a class's folder: {folders}")
 
 
+def _doubt_deeper_classes(listing: Listing, below: dict[str, set[str]]) -> None:
+    """`below` has the folders in each class's. If most classes have the same ones, those may be the classes."""
+    shared = [name for name, count in Counter(chain(*below.values())).items() if 2 * count > max(2, len(below))]
+    if len(shared) > 1 and 2 * len(shared) > len(set(chain(*below.values()))):
+        listing.doubts.append(
+            f"the classes may be {listed(sorted(below))}, or {listed(sorted(shared))}, which lie a level below them. "
+            "For the first, set data.layout=folders. For the images' own folders, set data.layout=nested."
+        )
+
+
+def _nested(listing: Listing, tree: Tree) -> Listing:
+    """An image's own folder is its class, and the folders above that are its domain and its part."""
+    for folder, images in tree.items():
+        if folder:
+            part = next((PARTS[name.lower()] for name in folder[:-1] if name.lower() in PARTS), SplitPart.NONE)
+            domain = "_".join(name for name in folder[:-1] if name.lower() not in PARTS)
+            listing.paths[domain or ONE_DOMAIN, folder[-1], part] += images
+    _warn_of_strays(listing, [tree[()]] if () in tree else [])
+    return listing
+
+
 def _images_by_folder(listing: Listing, survey: Survey, extensions: tuple[str, ...]) -> Tree:
     tree: Tree = {}
-    unread = []
     for folder, names in survey:
         prefix = "".join(f"{name}/" for name in folder)
         if images := [prefix + name for name in names if name.lower().endswith(extensions)]:
             tree[folder] = images
-        elif len(names) >= LIKE_A_CLASS and len(folder) > 1:
-            unread.append(prefix + min(names))
         if images or len(folder) > 1:
             listing.ignored += len(names) - len(images)
-        if len(folder) < 2 and len(names) > len(images):
-            for name in names:
-                if not (name.lower().endswith(extensions) or (link := listing.root / prefix / name).exists()):
-                    listing.warn(f"the link {link} leads nowhere. Is a disk not mounted?")
-                    listing.watched.append(link)
-    if unread and tree:
-        listing.warn(f"some folders hold only files that are not named like images, such as {listed(unread)}")
     return tree
 
 

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from fastdg.common.errors import UserError
-from fastdg.common.text import open_text
+from fastdg.common.text import Texts
 from fastdg.config.names import NULL
 from fastdg.data.layouts.parts import PARTS, SplitPart, names_a_part
 
@@ -30,9 +30,10 @@ class Listing:
     group_of: dict[str, str] = field(default_factory=dict)  # by path, from `data.columns.group`
     split_names: set[str] = field(default_factory=set)  # the values of the split's column
     ignored: int = 0  # files beside the images that are not named like images
-    unread: list[str] = field(default_factory=list)  # files that may hold other labels than those that are used
+    doubts: list[str] = field(default_factory=list)  # why the labels may be misread, with the keys that settle it
     notes: list[tuple[int, str]] = field(default_factory=list)  # to log, if this reading is the one that is kept
     region_of: dict[str, str] = field(default_factory=dict)  # by path, in FMoW
+    texts: Texts = field(default_factory=Texts)
 
     @property
     def is_from_folders(self) -> bool:
@@ -43,6 +44,11 @@ class Listing:
 
     def warn(self, message: str) -> None:
         self.notes.append((logging.WARNING, message))
+
+    def doubt_class(self, name: str, cause: str, rename: Mapping[str, str] | None) -> None:
+        """For a class, or a folder that may be one, which is not in the listing."""
+        if (rename or {}).get(name) != NULL:
+            self.doubts.append(f"{cause}. To go on without '{name}', set {rename_key(name, NULL)}.")
 
     def class_sizes(self) -> Counter[str]:
         sizes: Counter[str] = Counter()
@@ -69,11 +75,15 @@ class Listing:
         ending = "/".join(path.split("/")[-3:])
         places = []
         for file in self.annotations:
-            with open_text(file) as text:
+            with self.texts.open(file) as text:
                 lines = [str(number) for number, line in enumerate(text, 1) if ending in line.replace("\\", "/")]
             if lines:
                 places.append(f"{file.name}, line {' and '.join(lines[:3])}")
         return f" ({'; '.join(places[:3])})" if places else ""
+
+
+def rename_key(old: str, new: str) -> str:
+    return shlex.quote(f"data.rename.{old}={new}")
 
 
 def domains_by_folder(root: Path, files: list[Path]) -> dict[Path, str]:

@@ -1,53 +1,53 @@
 """Files named `<domain>_<part>.txt`, with lines of `path label`: DomainNet's, and PACS's as Dassl has them."""
 
-import logging
+import json
 import re
 from collections import defaultdict
 from pathlib import Path
 
 from fastdg.common.errors import UserError
-from fastdg.common.text import first_lines, open_text
+from fastdg.common.text import Texts
 from fastdg.common.tracking import tracked
 from fastdg.data.layouts.annotations import NAME, TITLE_LINES, ByLabel, domain_and_part, folder_names
-from fastdg.data.layouts.columns import whole_number
+from fastdg.data.layouts.columns import find_columns, whole_number
+from fastdg.data.layouts.flags import as_vector
 from fastdg.data.layouts.listing import ONE_DOMAIN, Listing, common_folder
 from fastdg.data.layouts.locating import locator, usual_bases
 from fastdg.data.layouts.parts import names_a_part
+from fastdg.data.layouts.rows import SEVERAL
 from fastdg.data.layouts.survey import Survey
 from fastdg.data.layouts.walk import EXTENSIONS, contents
-
-log = logging.getLogger(__name__)
 
 LIST_FOLDERS = ("", "splits", "txt", "lists")
 IMAGE = "|".join(map(re.escape, EXTENSIONS))
 LINE = re.compile(rf"""["']?(?P<path>.+(?:{IMAGE}))["']?(?:[\s,;]+["']?(?P<label>.*?)["']?)?[\s,;]*""", re.IGNORECASE)
 
 
-def find_lists(root: Path, any_name: bool) -> list[Path]:
-    for folder in filter(Path.is_dir, (root / name for name in LIST_FOLDERS)):
+def find_lists(survey: Survey, any_name: bool) -> list[Path]:
+    for folder in filter(Path.is_dir, (survey.root / name for name in LIST_FOLDERS)):
         texts = [folder / name for name in sorted(contents(folder)[0]) if name.lower().endswith(".txt")]
         named = [path for path in texts if NAME.fullmatch(path.stem)]
-        if any(map(first_image_line, named)):
+        if any(first_image_line(path, survey.texts) for path in named):
             return named
-        if any_name and (others := list(filter(first_image_line, texts))):
+        if any_name and (others := [path for path in texts if first_image_line(path, survey.texts)]):
             return others
     return []
 
 
-def read_lists(survey: Survey, lists: list[Path]) -> Listing:
+def read_lists(survey: Survey, lists: list[Path], multilabel: bool) -> Listing:
     root = survey.root
-    listing = Listing(root, "dassl" if lists[0].stem.endswith("_kfold") else "lists", lists)
+    listing = Listing(root, "dassl" if lists[0].stem.endswith("_kfold") else "lists", lists, texts=survey.texts)
     read = {}
     with tracked("reading lists", len(lists), "files") as advance:
         for path in lists:
-            read[path] = _read(path)
+            read[path] = _read(path, survey.texts, multilabel)
             advance(1)
     names = _class_names(read)
     for path, by_label in read.items():
         domain, part = domain_and_part(path)
         # With several lists, a domain that was not downloaded is an error only if it is used.
         bases = usual_bases(root, root / (domain or ""), path.parent)
-        source = f"{path}, line {first_image_line(path) or 1}"
+        source = f"{path}, line {first_image_line(path, survey.texts) or 1}"
         locate = locator(survey, path, bases, by_label.values(), source, needed=len(lists) == 1)
         for label, paths in by_label.items():
             name = names[path][label]
@@ -62,9 +62,10 @@ def read_lists(survey: Survey, lists: list[Path]) -> Listing:
     return listing
 
 
-def _read(path: Path) -> ByLabel:
+def _read(path: Path, texts: Texts, multilabel: bool) -> ByLabel:
     by_label: ByLabel = defaultdict(list)
-    with open_text(path, log) as text:
+    title: list[str] = []
+    with texts.open(path) as text:
         for number, line in enumerate(text, 1):
             line = line.strip().replace("\\", "/")
             file, _, label = line.rpartition(" ")
@@ -72,13 +73,19 @@ def _read(path: Path) -> ByLabel:
                 by_label[label].append(file)
             elif line.strip(",;\t ") and line[0] != "#":
                 match = None if "\0" in line else LINE.fullmatch(line)
-                if match and re.match(r"\d+[\s,;]", match["label"] or ""):
-                    raise UserError(f"{path}, line {number}: '{match['label']}' is more than one label. Use a table.")
-                if match and (match["label"] or "/" in match["path"]):
-                    by_label[whole_number(match["label"] or "")].append(match["path"])
+                label = whole_number(match["label"] or "") if match else ""
+                if not multilabel and re.match(r"-?\d+[\s,;]", label):
+                    raise UserError(f"{path}, line {number}: '{label[:40]}' is more than one label. {SEVERAL}")
+                if match and (label or "/" in match["path"]):
+                    if multilabel and len(flags := as_vector(label)) == len(title) > 1:  # as in CelebA
+                        label = json.dumps(dict(zip(title, flags, strict=True)))
+                    by_label[label].append(match["path"])
                 elif by_label or match or re.search(IMAGE, line, re.IGNORECASE):  # otherwise a title or a header
                     expected = "an image's path and then its label"
                     raise UserError(f"{path}, line {number}: expected {expected}, not {line!r}.")
+                else:
+                    title = re.split(r"[\s,;]+", line)
+                    title = title[1:] if "path" in find_columns(title[:1], {}) else title
     if not by_label:
         raise UserError(f"{path} names no image. Each line must be an image's path and then its label.")
     unlabelled = by_label.pop("", [])
@@ -114,7 +121,7 @@ def _by_domain_folder(paths: list[str], name: str) -> ByLabel:
     return by_domain
 
 
-def first_image_line(path: Path) -> int | None:
+def first_image_line(path: Path, texts: Texts) -> int | None:
     """None if the file does not begin like a list."""
-    lines = enumerate(first_lines(path)[:TITLE_LINES], 1)
+    lines = enumerate(texts.first_lines(path)[:TITLE_LINES], 1)
     return next((number for number, line in lines if LINE.fullmatch(line.strip())), None)

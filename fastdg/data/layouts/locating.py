@@ -4,6 +4,7 @@ import os
 import re
 import unicodedata
 from collections.abc import Callable, Iterable
+from functools import cache, partial
 from pathlib import Path
 
 from fastdg.common.errors import UserError
@@ -12,6 +13,7 @@ from fastdg.data.layouts.parts import SplitPart, part_in
 from fastdg.data.layouts.survey import Survey, is_image, stem_of
 
 PROBED = 200  # paths
+ABSOLUTE = re.compile(r"[/~]|\.\./|\w+:/")  # also with a drive, or as a URL
 
 Locate = Callable[[list[str], Place], list[str]]  # it makes paths count from the root
 
@@ -22,20 +24,23 @@ def locator(
     bases: list[Path],
     lists: Iterable[list[str]],
     source: str,
-    needed: bool,
+    needed: bool = True,
     column: str = "id",
 ) -> Locate:
     """Takes the base from which the most paths are found. If none is, they may be ids, which are looked for by name."""
     paths = [path for some in lists for path in some[:3]]
     sample = [_tidy(path) for path in paths[:: max(1, len(paths) // PROBED)]]
     found = [sum(_is_file(base / _as_stored(base, path)) for path in sample) for base in bases]
-    if needed and not max(found):
-        if any(_named(survey, path) for path in sample):
+    if not max(found):
+        if needed and any(_named(survey, path) for path in sample):
             return lambda ids, place: [_by_name(survey, file, column, _tidy(each), place) for each in ids]
-        raise UserError(
-            f"{source}: '{sample[0]}' is not in {bases[0]}, and nor are the other files. "
-            "Paths must be absolute, or count from that folder."
-        )
+        if moved := _from_elsewhere(survey, bases, sample, needed):
+            return _one_to_one(moved, file)
+        if needed:
+            raise UserError(
+                f"{source}: '{sample[0]}' is not in {bases[0]}, and nor are the other files. "
+                "Paths must be absolute, or count from that folder."
+            )
     base = bases[found.index(max(found))]
     prefix = "" if base == survey.root else f"{os.path.relpath(base, survey.root)}/"
 
@@ -48,6 +53,48 @@ def locator(
         return [path if path[0] == "/" else prefix + path for path in paths] if prefix else paths
 
     return locate
+
+
+def _from_elsewhere(survey: Survey, bases: list[Path], sample: list[str], needed: bool) -> Callable[[str], str] | None:
+    """For paths that were written on another machine, and end as those of the images here do."""
+    below = [base.relative_to(survey.root).parts for base in bases if base.is_relative_to(survey.root)]
+
+    @cache
+    def folder_here(folder: str) -> tuple[str, ...] | None:
+        endings = (tuple(form.split("/")[at:]) for at in range(folder.count("/") + 2) for form in _forms(folder))
+        return next((base + end for end in endings for base in below if base + end in survey.sizes), None)
+
+    def by_folder(path: str) -> str:
+        folder, _, name = path.rpartition("/")
+        here = folder_here(folder)
+        return path if here is None else _as_stored(survey.root, "/".join([*here, name]))
+
+    def by_last(count: int, path: str) -> str:
+        """The folders above those have other names here. One that names another part holds other images."""
+        part = part_in(Path(path).parent.name) or part_in(Path(path).parent.parent.name)
+        found = _named(survey, "/".join(path.split("/")[-count:]))
+        found = [own for own in found if not part or part_in(Path(own).parent) in (part, SplitPart.NONE)]
+        return found[0] if len(found) == 1 else path
+
+    ways: list[Callable[[str], str]] = [by_folder]
+    if needed and ABSOLUTE.match(sample[0]):
+        ways += [partial(by_last, count) for count in range(sample[0].count("/"), 0, -1)]
+    return next((way for way in ways if 2 * sum(_is_file(survey.root / way(p)) for p in sample) >= len(sample)), None)
+
+
+def _one_to_one(moved: Callable[[str], str], file: Path) -> Locate:
+    origins: dict[str, str] = {}
+
+    def locate(path: str) -> str:
+        here = moved(path)
+        if origins.setdefault(here, path) != path:
+            cure = "Make the paths count from that file's folder"
+            raise UserError(
+                f"{file}: '{origins[here]}' and '{path}' are not here, and both end as {here} does. {cure}."
+            )
+        return here
+
+    return lambda paths, _: [locate(_tidy(path)) for path in paths]
 
 
 def usual_bases(root: Path, *others: Path) -> list[Path]:

@@ -1,5 +1,6 @@
 """Hugging Face's parquet files. A row cannot be read alone, so the images are copied once into the cache folder."""
 
+from collections import Counter
 from collections.abc import Iterator, Mapping
 from functools import partial
 from pathlib import Path
@@ -10,11 +11,15 @@ from fastdg.common.paths import cache_folder
 from fastdg.common.text import parse_json
 from fastdg.common.tracking import tracked
 from fastdg.config.schema import DataConfig
-from fastdg.data.label_sets import joined, split_label
-from fastdg.data.layouts.columns import check_columns, find_columns, whole_number
+from fastdg.data.layouts.columns import find_columns
 from fastdg.data.layouts.copies import copied, place_for
+from fastdg.data.layouts.flags import vector_length
 from fastdg.data.layouts.listing import Listing, domains_by_folder
+from fastdg.data.layouts.locating import locator
 from fastdg.data.layouts.parts import part_in
+from fastdg.data.layouts.rows import Rows, add_rows
+from fastdg.data.layouts.survey import Survey
+from fastdg.data.layouts.table_header import as_cell, packed_table
 
 ROWS_AT_ONCE = 256
 
@@ -30,81 +35,70 @@ def holds_images(path: Path, chosen: Mapping[str, str]) -> bool:
         return True
 
 
-def read_parquet(root: Path, paths: list[Path], config: DataConfig) -> Listing:
+def read_parquet(survey: Survey, paths: list[Path], config: DataConfig) -> Listing:
     import pyarrow as pa
     import pyarrow.parquet as pq
 
+    root = survey.root
     listing = Listing(root, "parquet", containers=paths)
     for path, domain in domains_by_folder(root, paths).items():
         try:
             with pq.ParquetFile(path, buffer_size=2**20, pre_buffer=False) as file:
                 if file.metadata.num_rows:
-                    _add_rows(listing, path, file, config, domain)
+                    add_rows(
+                        listing, _rows_of(survey, path, file, config), config, domain, part_in(path.relative_to(root))
+                    )
         except (OSError, pa.ArrowException) as error:
             why = first_line(error)
             raise UserError(f"cannot read {path} or copy its images to {cache_folder()}: {why}.") from None
     return listing
 
 
-def _add_rows(listing: Listing, path: Path, file: Any, config: DataConfig, domain_folder: str) -> None:
-    chosen = config.columns or {}
-    header = file.schema_arrow.names
-    embedded = {"path": "image"} if "image" in header else {}  # before a column of the files' original names
-    columns = find_columns(header, embedded | dict(chosen))
-    check_columns(header, columns, chosen, str(path))
-    metadata = parse_json((file.schema_arrow.metadata or {}).get(b"huggingface", "{}"))
-    described = metadata.get("info", {}).get("features", {})
+def _rows_of(survey: Survey, path: Path, file: Any, config: DataConfig) -> Rows:
+    import pyarrow as pa
 
-    def names(role: str, otherwise: str) -> list[str]:
-        if role not in columns:
-            return [otherwise] * int(file.metadata.num_rows)
-        column = header[columns[role]]
-        known = described.get(column, {}).get("names")
-        values = file.read([column]).column(0).to_pylist()
-        texts = ["" if value is None or value != value else whole_number(str(value)) for value in values]  # NaN
-        if known and not isinstance(values[0], str):
-            by_number = {str(number): name for number, name in enumerate(known)}
-            found = [by_number.get(text) for text in texts]
+    schema = file.schema_arrow
+    embedded = {"path": "image"} if "image" in schema.names else {}  # before a column of the files' original names
+    chosen = embedded | (config.columns or {})
+    roles = {at: role for role, at in find_columns(schema.names, chosen).items()}
+    described = parse_json((schema.metadata or {}).get(b"huggingface", "{}")).get("info", {}).get("features", {})
+    columns = []
+    for at, field in enumerate(schema):
+        is_plain = pa.types.is_primitive(field.type) or "string" in str(field.type).partition("<")[0]
+        if roles.get(at) != "path" and (at in roles or is_plain):
+            values = file.read([field.name]).column(0).to_pylist()
+            columns.append(_cells(values, described.get(field.name, {}), roles.get(at, ""), path))
         else:
-            found = [text or None for text in texts]
-        if None in found and role != "group":
-            row = found.index(None)
-            value = values[row]
-            raise UserError(f"{path}, row {row}: the {role} is {value!r}, which names none. Leave such rows out.")
-        return [name or "" for name in found]
-
-    own_part, column = part_in(path.relative_to(listing.root)), header[columns["path"]]
-    label_column = header[columns["label"]]
-    if config.multilabel:
-        values = file.read([label_column]).column(0).to_pylist()
-        labels = [_label_set(value, described.get(label_column, {}), config, path) for value in values]
-    elif str(file.schema_arrow.field(label_column).type).startswith(("list", "large_list")):
-        raise UserError(f"{path}: the column '{label_column}' holds lists of labels. Set data.multilabel=true.")
-    else:
-        labels = names("label", "")
-    cells = names("domain", domain_folder), labels, names("split", ""), names("group", "")
-    images = copied("parquet", path, column, partial(_copy, path, file, column))
-    for domain, label, split, group, image in zip(*cells, images, strict=True):
-        if (part := listing.part_named(split, config.parts, str(path))) is not None:
-            listing.paths[domain, label, part or own_part].append(image)
-            if group:
-                listing.group_of[image] = group
+            columns.append([""] * file.metadata.num_rows)
+    rows = list(map(list, zip(*columns, strict=True)))
+    table = packed_table(path, schema.names, rows, chosen, config.multilabel)
+    column = schema.names[table.columns["path"]]
+    for row, image in zip(rows, copied("parquet", path, column, partial(_copy, path, file, column)), strict=True):
+        row[table.columns["path"]] = image
+    is_copied = any(row[table.columns["path"]].startswith(str(cache_folder())) for row in rows)
+    locate = None if is_copied else partial(locator, survey, path, [survey.root, path.parent], column=column)
+    return Rows(table, lambda: enumerate(rows), lambda row: f"{path}, row {row}", locate)
 
 
-def _label_set(value: Any, described: Any, config: DataConfig, path: Path) -> str:
-    """Hugging Face describes a list of classes as a `feature` that has their `names`."""
-    if value is None:
-        raise UserError(f"{path}: a row has no labels, not even an empty list. Leave such rows out.")
+def _cells(values: list[Any], described: Any, role: str, path: Path) -> list[str]:
+    """Hugging Face gives a column of classes their `names`, and describes a list of them as a `feature`."""
     feature = described[0] if isinstance(described, list) else described.get("feature", described)
-    known = feature.get("names")
-    values: Any = split_label(value, config.separator) if isinstance(value, str) else value
-    names = []
-    for each in values if isinstance(values, list) else [values]:
-        is_number = known and isinstance(each, int)
-        if each is None or (is_number and not 0 <= each < len(known)):
-            raise UserError(f"{path}: the label {each!r} names no class. Leave such rows out.")
-        names.append(known[each] if is_number else whole_number(str(each)))
-    return joined(names)
+    known = feature.get("names") if isinstance(feature, dict) else None
+
+    def named(value: Any, row: int) -> Any:
+        if isinstance(value, list):
+            return [named(each, row) for each in value]
+        is_number = known and isinstance(value, int | float)
+        if known and is_number and value in range(len(known)):
+            return known[int(value)]
+        if role in ("label", "domain", "split") and (is_number or value is None or value != value):  # NaN
+            raise UserError(f"{path}, row {row}: the {role} is {value!r}, which names none. Leave such rows out.")
+        return value
+
+    if known and isinstance(values[0], list) and vector_length(Counter(map(str, values))):
+        return [as_cell(dict(zip(known, own, strict=True)) if len(own) == len(known) else own) for own in values]
+    values = [named(value, row) for row, value in enumerate(values)]
+    return [str(value) if isinstance(value, bool) else as_cell(value) for value in values]
 
 
 def _copy(path: Path, file: Any, column: str, folder: Path) -> Iterator[str]:

@@ -3,7 +3,7 @@
 import shutil
 import tarfile
 import zlib
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 from functools import partial
 from itertools import islice
@@ -15,18 +15,20 @@ from fastdg.common.paths import cache_folder
 from fastdg.common.text import parse_json
 from fastdg.common.tracking import tracked
 from fastdg.config.schema import DataConfig
-from fastdg.data.layouts.columns import check_columns, find_columns, whole_number
+from fastdg.data.layouts.columns import find_columns
 from fastdg.data.layouts.copies import copied, place_for
 from fastdg.data.layouts.listing import Listing, domains_by_folder
 from fastdg.data.layouts.parts import part_in
+from fastdg.data.layouts.rows import Rows, add_rows
 from fastdg.data.layouts.survey import is_image
-from fastdg.data.layouts.table_header import as_cell
+from fastdg.data.layouts.table_header import as_cell, packed_table
 
 SHARDS = (".tar", ".tar.gz", ".tgz")
 DAMAGE = (OSError, EOFError, tarfile.TarError, zlib.error)
 PROBED = 100  # members
 LARGEST_RECORD = 2**20  # bytes
-LONGEST_CELL = 200  # characters. A caption need not be kept
+LONGEST_CELL = 10_000  # characters, which is room for a flag for each of a few thousand classes
+COPY = "the image"  # the column of the copies' paths
 
 Sample = dict[str, Any]  # its `key`, its `images` by ending, and its `cells` by column
 
@@ -38,7 +40,8 @@ def is_shard(path: Path) -> bool:
             names = [member.name for member in islice(tar, PROBED) if member.isfile()]
     except DAMAGE:
         return True
-    return bool({_key(name) for name in names if is_image(name)} & {_key(name) for name in names if not is_image(name)})
+    images, others = ({_key(name) for name in names if is_image(name) == side} for side in (True, False))
+    return bool(images & others) or any(name.endswith(".cls") for name in names)
 
 
 def read_shards(root: Path, paths: list[Path], config: DataConfig) -> Listing:
@@ -50,38 +53,39 @@ def read_shards(root: Path, paths: list[Path], config: DataConfig) -> Listing:
             except DAMAGE as error:
                 why = first_line(error)
                 raise UserError(f"cannot read {path} or copy its images to {cache_folder()}: {why}.") from None
-            if samples:
-                _add_samples(listing, path, samples, config, domain)
+            rows = _rows_of(listing, path, samples, config) if samples else None
+            if rows and any(rows.each()):
+                add_rows(listing, rows, config, domain, part_in(path.relative_to(root)))
             advance(1)
     return listing
 
 
-def _add_samples(listing: Listing, path: Path, samples: list[Sample], config: DataConfig, domain: str) -> None:
+def _rows_of(listing: Listing, path: Path, samples: list[Sample], config: DataConfig) -> Rows:
     chosen = dict(config.columns or {})
-    ending = chosen.pop("path", "")
+    ending, chosen["path"] = chosen.get("path", ""), COPY
     names = list(dict.fromkeys(name for sample in samples for name in sample["cells"]))
-    columns = find_columns(names, chosen)
-    if "cls" in names and "label" not in (*columns, *chosen):
-        columns["label"] = names.index("cls")
-    first_rows = [[sample["cells"].get(name, "") for name in names] for sample in samples[:PROBED]]
-    check_columns(names, columns | {"path": columns.get("label", 0)}, chosen, str(path), first_rows)
+    if "cls" in names and "label" not in (*find_columns(names, chosen), *chosen):
+        chosen["label"] = "cls"
+    rows = [[*(sample["cells"].get(name, "") for name in names), ""] for sample in samples]
+    table = packed_table(path, [*names, COPY], rows, chosen, config.multilabel)
 
-    own_part = part_in(path.relative_to(listing.root))
-    for sample in samples:
-        source = f"{path}, sample {sample['key']}"
-        cells = {role: whole_number(sample["cells"].get(names[at], "")) for role, at in columns.items()}
-        if (part := listing.part_named(cells.get("split", ""), config.parts, source)) is None:
-            continue
-        for role in ("label", "domain"):
-            if role in cells and (not cells[role] or cells[role].startswith(("[", "{"))):
-                raise UserError(f"{source}: the {role} is {cells[role] or 'missing'}, and must be one name or number.")
+    def where(number: int) -> str:
+        return f"{path}, sample {samples[number]['key']}"
+
+    label = table.columns["label"]
+    for number, (sample, row) in enumerate(zip(samples, rows, strict=True)):
         images = [copy for own, copy in sample["images"].items() if ending in ("", own)]
-        if len(images) != 1:
+        if sample["images"] and len(images) != 1:
             cure = "Choose one by its ending, as in data.columns.path=jpg"
-            raise UserError(f"{source}: it has {len(images)} images, and must have one. {cure}.")
-        listing.paths[cells.get("domain", domain), cells["label"], part or own_part] += images
-        if cells.get("group"):
-            listing.group_of[images[0]] = cells["group"]
+            raise UserError(f"{where(number)}: it has {len(images)} images, and must have one. {cure}.")
+        if images and config.multilabel and not (table.one_hot or names[label] in sample["cells"]):
+            raise UserError(f"{where(number)}: it has no labels, not even an empty list. Leave such samples out.")
+        row[-1] = "".join(images)
+    sizes = Counter(row[label] for row in rows)
+    for name, count in Counter(row[label] for row in rows if row[label] and not row[-1]).items():
+        if 2 * count > sizes[name]:
+            listing.doubt_class(name, f"the shards' samples of '{name}' hold no image that fastdg reads", config.rename)
+    return Rows(table, lambda: ((number, row) for number, row in enumerate(rows) if row[-1]), where)
 
 
 def _copy(path: Path, folder: Path) -> Iterator[Sample]:
@@ -103,13 +107,13 @@ def _copy(path: Path, folder: Path) -> Iterator[Sample]:
                 samples[key]["images"][ending] = str(copy)
             elif member.size <= LARGEST_RECORD:
                 samples[key]["cells"] |= _cells(ending, content.read(), f"{path}: {member.name}")
-    return ({"key": key, **sample} for key, sample in samples.items() if sample["images"])
+    return ({"key": key, **sample} for key, sample in samples.items())
 
 
 def _cells(ending: str, content: bytes, source: str) -> dict[str, str]:
-    """The fields of a JSON object are columns. Any other member is one column, which its ending names."""
+    """The fields of a JSON object are columns. Any other text is one column, which its ending names."""
     if ending != "json":
-        return {ending: content.decode(errors="replace").strip()[:LONGEST_CELL]}
+        return {} if b"\0" in content else {ending: content.decode("utf-8-sig", "replace").strip()[:LONGEST_CELL]}
     try:
         record = parse_json(content)
     except ValueError as error:

@@ -9,13 +9,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fastdg.common.errors import UserError
+from fastdg.common.text import Texts
 from fastdg.common.tracking import tracked
 from fastdg.data.layouts.walk import EXTENSIONS, Folder, walk
 
 
 class Survey:
-    def __init__(self, root: Path) -> None:
-        self.root = root
+    def __init__(self, root: Path, texts: Texts) -> None:
+        self.root, self.texts = root, texts
         self.error: UserError | None = None  # what ended the walk. A list or a table may not need that folder
 
     @cached_property

@@ -1,60 +1,52 @@
 """A CSV, TSV or JSON Lines file with a row for each image."""
 
-import csv
-import logging
-import re
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from itertools import islice
-from operator import itemgetter
+from functools import partial
 from pathlib import Path
-from typing import TextIO
 
 from fastdg.common.errors import UserError, listed
 from fastdg.common.paths import user_path
-from fastdg.common.text import open_text, parse_json
+from fastdg.common.text import Texts
 from fastdg.common.tracking import tracked
 from fastdg.config.schema import DataConfig
-from fastdg.data.label_sets import joined, members, split_label
+from fastdg.data.label_sets import joined, members
 from fastdg.data.layouts.annotations import NAME, domain_and_part, folder_names
-from fastdg.data.layouts.columns import check_columns, missing_roles, simplified, whole_number
+from fastdg.data.layouts.columns import missing_roles, refuse_twins, simplified, whole_number
 from fastdg.data.layouts.listing import Listing, domains_by_folder
 from fastdg.data.layouts.locating import locator, usual_bases
+from fastdg.data.layouts.multilabel import gather_labels
 from fastdg.data.layouts.parts import SplitPart, part_in
+from fastdg.data.layouts.rows import ROWS_PER_ADVANCE, Rows, add_rows
 from fastdg.data.layouts.survey import Survey
-from fastdg.data.layouts.table_header import FIELD, Table, as_cell, as_flag, header_with, read_header
-
-log = logging.getLogger(__name__)
-
-NO_VALUE = ("NA", "N/A", "#N/A", "NAN", "NULL", "-1")
-ROWS_PER_ADVANCE = 10_000
-SEVERAL = "If an image may have any number of classes, set data.multilabel=true."
-
-Cells = tuple[str, ...]  # those of a row that say where its image belongs
+from fastdg.data.layouts.table_header import Table, header_with, read_header
 
 
 def read_tables(survey: Survey, tables: list[Table], config: DataConfig) -> Listing:
-    listing = Listing(survey.root, "table", [table.path for table in tables])
+    listing = Listing(survey.root, "table", [table.path for table in tables], texts=survey.texts)
     for table, (domain, part) in zip(tables, _domains_and_parts(survey.root, listing.annotations), strict=True):
-        _add_rows(listing, survey, table, config, domain, part)
-    if not config.multilabel:
+        add_rows(listing, _rows_of(survey, table, config), config, domain, part)
+        listing.tell(f"{table.path.relative_to(survey.root)}: {_roles_in_words(table)}")
+    if config.multilabel:
+        gather_labels(listing, config)
+    else:
         _check_numbering(listing)
     if config.legend:
         _apply_legend(listing, survey, survey.root / user_path(config.legend), tables[0], config.multilabel)
     return listing
 
 
-def read_columns(path: Path, columns: Sequence[str]) -> Iterator[tuple[int, dict[str, str]]]:
+def read_columns(path: Path, columns: Sequence[str], texts: Texts) -> Iterator[tuple[int, dict[str, str]]]:
     """The line and these cells of each row, for a published CSV whose columns are known beforehand."""
-    table, found = header_with(path, columns)
+    table, found = header_with(path, columns, texts)
     cure = "Put the table back as it was published"
     positions = {name: at for name, at in zip(columns, found, strict=True) if at is not None}
     if missing := [name for name in columns if name not in positions]:
         has = listed([name for name in table.names if name]) or "none"
         raise UserError(f"{path} lacks the columns {listed(missing)}. It has {has}. {cure}.")
     needed, width = max(positions.values()) + 1, len(table.names)
-    with open_text(path, log) as text, tracked(f"reading {path.name}", unit="rows") as advance:
-        for line, row in _rows(table, text):
+    with tracked(f"reading {path.name}", unit="rows") as advance:
+        for line, row in table.rows(texts):
             if "".join(row).strip():
                 if len(row) < needed or "".join(row[width:]).strip():
                     raise UserError(f"{path}, line {line}: it has {len(row)} cells and the header {width}. {cure}.")
@@ -80,41 +72,17 @@ def _domains_and_parts(root: Path, paths: list[Path]) -> list[tuple[str, SplitPa
     return [(domain or domains[path], part) for path, (domain, part) in zip(paths, named, strict=True)]
 
 
-def _add_rows(listing: Listing, survey: Survey, table: Table, config: DataConfig, domain: str, part: SplitPart) -> None:
+def _rows_of(survey: Survey, table: Table, config: DataConfig) -> Rows:
     path, root, chosen = table.path, survey.root, config.columns or {}
     header = f"{path}, line {max(1, table.line)}"
     if missing_roles(table.columns, chosen):
-        open_text(path, log).close()  # a wrong guess at the encoding may be the cause
         raise UserError(f"{header}: {table.question(survey, chosen)}.")
-    check_columns(table.names, table.columns, chosen, header)
-    listing.tell(f"{path.relative_to(root)}: {_roles_in_words(table)}")
-    roles = [role for role in table.columns if role not in ("path", "label")]
-    by_cells, lines = _read_rows(table, roles)
-    if not by_cells:
-        raise UserError(f"{path} has no row below its header, which is line {table.line}.")
-
+    refuse_twins(table.names, table.columns, header)
     bases = usual_bases(root, root / path.stem)
     if path.parent != root:
         bases = [path.parent, path.parent / "images", *bases]
-    first_row, column = f"{path}, line {min(lines.values())}", table.names[table.columns["path"]]
-    locate = locator(survey, path, bases, by_cells.values(), first_row, needed=True, column=column)
-    doubted: set[tuple[str, str]] = set()
-    for cells, paths in by_cells.items():
-        source = f"{path}, line {lines[cells]}"
-        values = {role: whole_number(cell.strip()) for role, cell in zip(roles, cells, strict=False)}
-        own_part = listing.part_named(values["split"], config.parts, source) if "split" in values else part
-        if own_part is None:
-            continue
-        values["label"] = _label(table, cells[len(roles) : -1], source, config)
-        for role in ("label", "domain"):
-            if role in values:
-                _check_name(listing, role, values[role], source, doubted)
-        place = values.get("domain", domain), values["label"], own_part
-        located = locate(paths, place)
-        listing.paths[place] += located
-        if values.get("group"):
-            listing.group_of |= dict.fromkeys(located, values["group"])
-        paths.clear()
+    locate = partial(locator, survey, path, bases, column=table.names[table.columns["path"]])
+    return Rows(table, partial(table.rows, survey.texts), lambda line: f"{path}, line {line}", locate)
 
 
 def _roles_in_words(table: Table) -> str:
@@ -124,104 +92,6 @@ def _roles_in_words(table: Table) -> str:
     if table.one_hot:
         words["label"] = f"whichever is 1 of the columns {listed([table.names[at] for at in table.one_hot])}"
     return ", ".join(f"the {role} is {what}" for role, what in words.items())
-
-
-def _label(table: Table, cells: Cells, source: str, config: DataConfig) -> str:
-    if config.multilabel and not table.one_hot:
-        try:
-            return joined(map(whole_number, split_label(cells[0].strip(), config.separator)))
-        except UserError as error:
-            raise UserError(f"{source}: {error}") from None
-    if not table.one_hot:
-        label = whole_number(cells[0].strip())
-        if not table.delimiter and label.startswith(("[", "{")):
-            raise UserError(f"{source}: the label is {label[:40]}, and must be one name or number. {SEVERAL}")
-        return label
-    flags = [as_flag(cell) for cell in cells]
-    if None in flags:
-        raise UserError(f"{source}: a class's column holds '{cells[flags.index(None)]}', and must hold 0 or 1.")
-    names = [table.names[at] for at, flag in zip(table.one_hot, flags, strict=True) if flag]
-    if config.multilabel:
-        return joined(names)
-    if len(names) != 1:
-        marked = listed(names, " and ") or "none"
-        raise UserError(f"{source}: an image needs one class, and this row marks {marked}. {SEVERAL}")
-    return names[0]
-
-
-def _check_name(listing: Listing, role: str, name: str, source: str, doubted: set[tuple[str, str]]) -> None:
-    """`doubted` collects the names that have been warned of, so that each gets one warning."""
-    if not name:
-        raise UserError(f"{source}: the {role} is empty. Fill it in, or remove the row.")
-    if re.search(r"[\x00-\x1f]", name):
-        raise UserError(f"{source}: the {role} {name!r} has a control character in it.")
-    if name.upper() in NO_VALUE and (role, name) not in doubted:
-        doubted.add((role, name))
-        listing.warn(f"{source}: '{name}' counts as a {role}. If it means none, remove those rows")
-
-
-def _read_rows(table: Table, roles: list[str]) -> tuple[dict[Cells, list[str]], dict[Cells, int]]:
-    """The paths by the cells of `roles` and of the label, and the line on which each such combination first stands."""
-    by_cells: dict[Cells, list[str]] = defaultdict(list)
-    lines: dict[Cells, int] = {}
-    at, label = table.columns["path"], table.one_hot or [table.columns["label"]]
-    fields = {name: table.names.index(name) for name in FIELD.findall(table.pattern)}
-    width = max(number for number, name in enumerate(table.names, 1) if name)
-    needed = max(*table.columns.values(), *label, *fields.values()) + 1
-    cells_of = itemgetter(*[*(table.columns[role] for role in roles), *label, label[0]])  # always a tuple
-
-    def refuse(cause: str) -> UserError:
-        return UserError(f"{table.path}, line {line}: {cause}")
-
-    def put_together(row: list[str]) -> str:
-        return FIELD.sub(lambda match: row[fields[match[1]]].strip(), table.pattern)
-
-    with open_text(table.path, log) as text, tracked(f"reading {table.path.name}", unit="rows") as advance:
-        for line, row in _rows(table, text):
-            file = row[at].strip() if len(row) >= needed else ""
-            if len(row) > width and "".join(row[width:]).strip():
-                raise refuse(
-                    f"it has {len(row)} cells and the header {width}. Put quotes around a '{table.delimiter}'."
-                )
-            if file and file != table.names[at]:  # joined files repeat their header
-                cells, file = cells_of(row), put_together(row) if fields else file
-                if "\n" in file or "\0" in file or (cells not in lines and "\n" in "".join(cells).strip()):
-                    raise refuse("a cell runs over the end of the line. Is a quote left open?")
-                by_cells[cells].append(file)
-                lines.setdefault(cells, line)
-            elif not file and "".join(row).strip() and not row[0].startswith("#"):
-                if len(row) < needed:
-                    raise refuse(f"it has {len(row)} cells and the header {width}.")
-                raise refuse("the path is empty.")
-            if line % ROWS_PER_ADVANCE == 0:
-                advance(ROWS_PER_ADVANCE)
-    return by_cells, lines
-
-
-def _rows(table: Table, text: TextIO) -> Iterator[tuple[int, list[str]]]:
-    """Each row, with the line on which it begins."""
-    return _csv_rows(table, text) if table.delimiter else _json_rows(table, text)
-
-
-def _csv_rows(table: Table, text: TextIO) -> Iterator[tuple[int, list[str]]]:
-    reader = csv.reader(islice(text, table.line, None), delimiter=table.delimiter, skipinitialspace=True, strict=True)
-    line = table.line + 1
-    try:
-        for row in reader:
-            yield line, row
-            line = table.line + reader.line_num + 1
-    except csv.Error as error:
-        raise UserError(f"{table.path}, line {line}: {error}. Is a quote left open?") from None
-
-
-def _json_rows(table: Table, text: TextIO) -> Iterator[tuple[int, list[str]]]:
-    for line, content in enumerate(text, 1):
-        if content.strip():
-            try:
-                record = parse_json(content)
-                yield line, [as_cell(record.get(name)) for name in table.names]
-            except (ValueError, AttributeError):
-                raise UserError(f"{table.path}, line {line}: this is not one JSON object.") from None
 
 
 def _apply_legend(listing: Listing, survey: Survey, path: Path, table: Table, multilabel: bool) -> None:
@@ -239,11 +109,10 @@ def _apply_legend(listing: Listing, survey: Survey, path: Path, table: Table, mu
     (key,), (at,) = keys, named
     labels = {own for label in listing.class_sizes() for own in (members(label) if multilabel else [label])}
     names: dict[str, str] = {}
-    with open_text(path, log) as text:
-        for line, row in _rows(legend, text):
-            own, name = (whole_number(row[key].strip()), row[at].strip()) if len(row) > max(key, at) else ("", "")
-            if own in labels and name and names.setdefault(own, name) != name:
-                raise UserError(f"{path}, line {line}: the label '{own}' has two names.")
+    for line, row in legend.rows(survey.texts):
+        own, name = (whole_number(row[key].strip()), row[at].strip()) if len(row) > max(key, at) else ("", "")
+        if own in labels and name and names.setdefault(own, name) != name:
+            raise UserError(f"{path}, line {line}: the label '{own}' has two names.")
     if unnamed := sorted(labels - set(names)):
         raise UserError(f"data.legend={path} has no name for the labels {listed(unnamed)}.")
     by_label, listing.paths = listing.paths, defaultdict(list)

@@ -4,16 +4,19 @@ import csv
 import json
 import re
 import shlex
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from itertools import islice
 from pathlib import Path
-from typing import Any
+from typing import Any, TextIO
 
-from fastdg.common.text import first_lines, parse_json
+from fastdg.common.errors import UserError
+from fastdg.common.text import Texts, parse_json
 from fastdg.config.names import NULL
 from fastdg.data.layouts.annotations import TITLE_LINES
-from fastdg.data.layouts.columns import ask_for, column_of, find_columns, missing_roles, simplified
+from fastdg.data.layouts.columns import ask_for, column_of, find_columns, missing_roles, refuse_twins, simplified
+from fastdg.data.layouts.flags import as_flag
 from fastdg.data.layouts.parts import names_a_part
 from fastdg.data.layouts.survey import Survey
 
@@ -36,6 +39,11 @@ class Table:
     one_hot: list[int] = field(default_factory=list)  # a column for each class
     pattern: str = ""  # such as "{patient}/{id}.png"
     is_guessed: bool = False  # whether the cells, and not the names, showed what a column is
+
+    def rows(self, texts: Texts) -> Iterator[tuple[int, list[str]]]:
+        """Each row of the file, with the line on which it begins."""
+        with texts.open(self.path) as text:
+            yield from _csv_rows(self, text) if self.delimiter else _json_rows(self, text)
 
     @property
     def holds_confidences(self) -> bool:
@@ -79,21 +87,22 @@ class Table:
             text += f", perhaps {shlex.join(keys)}"
         if "path" in missing and not naming:
             text += ". A path can be put together from columns, as in data.columns.path='{folder}/{id}.png'"
-        if "label" in missing and _with_one_hot(self, {"label": NULL}).one_hot:
-            text += ". If the columns of 0 and 1 are the classes, set data.columns.label=null"
-        elif "label" in missing and _with_one_hot(self, {"label": NULL}, multilabel=True).one_hot:
-            text += ". If the columns of 0 and 1 are the classes, set data.columns.label=null data.multilabel=true"
-        return f"{text}. The first row must name the columns"
+        return f"{text}{self.class_columns_hint()}. The first row must name the columns"
+
+    def class_columns_hint(self) -> str:
+        for multilabel, key in ((False, ""), (True, " data.multilabel=true")):
+            if "label" not in self.columns and _with_one_hot(self, {"label": NULL}, multilabel).one_hot:
+                return f". If the columns of 0 and 1 are the classes, set data.columns.label=null{key}"
+        return ""
 
 
 def read_header(path: Path, chosen: Mapping[str, str], survey: Survey, multilabel: bool = False) -> Table:
     """`chosen` is `data.columns`."""
-    lines = first_lines(path)
+    lines = survey.texts.first_lines(path)
     table = _json_header(path, lines, chosen) if path.suffix.lower() in JSON_LINES else _csv_header(path, lines, chosen)
     length = len(lines) * path.stat().st_size // max(1, sum(map(len, lines)))
     table = _with_pattern(replace(table, length=length - table.line), chosen.get("path", ""))
-    if "label" not in table.columns and chosen.get("label", NULL) == NULL:
-        table = _with_one_hot(table, chosen, multilabel)
+    table = with_class_columns(table, (row for _, row in table.rows(survey.texts)), chosen, multilabel)
     ids = [at for name in ID_NAMES for at, heading in enumerate(table.names) if simplified(heading) == name]
     if ids and "path" not in (*table.columns, *chosen):
         # Rows are often numbered as the images are, and yet another column says which image each one is about.
@@ -103,9 +112,21 @@ def read_header(path: Path, chosen: Mapping[str, str], survey: Survey, multilabe
     return table
 
 
-def header_with(path: Path, wanted: Sequence[str]) -> tuple[Table, list[int | None]]:
+def packed_table(
+    path: Path, names: list[str], rows: list[list[str]], chosen: Mapping[str, str], multilabel: bool
+) -> Table:
+    """The columns of a parquet file or a shard."""
+    table = Table(path, 0, "", names, find_columns(names, chosen), rows[:SAMPLED_ROWS])
+    table = with_class_columns(table, rows, chosen, multilabel)
+    if missing := missing_roles(table.columns, chosen):
+        raise UserError(f"{path}: {ask_for(missing, names, chosen, table.sample)}{table.class_columns_hint()}.")
+    refuse_twins(names, table.columns, str(path))
+    return table
+
+
+def header_with(path: Path, wanted: Sequence[str], texts: Texts) -> tuple[Table, list[int | None]]:
     """For a CSV whose columns are known beforehand: its header, and the position of each of those that it has."""
-    table = _csv_header(path, first_lines(path), {"path": wanted[0], "label": wanted[1]})
+    table = _csv_header(path, texts.first_lines(path), {"path": wanted[0], "label": wanted[1]})
     headings = list(map(simplified, table.names))
     return table, [headings.index(name) if name in headings else None for name in map(simplified, wanted)]
 
@@ -114,14 +135,21 @@ def as_cell(value: Any) -> str:
     """A JSON value, as a CSV would have it."""
     if value is None or value != value:  # NaN
         return ""
-    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+    return json.dumps(value, ensure_ascii=False, default=str) if isinstance(value, list | dict | bool) else str(value)
 
 
-def as_flag(cell: str) -> bool | None:
-    try:
-        return {1.0: True, 0.0: False}.get(float(cell.replace(",", ".")))
-    except ValueError:
-        return {"true": True, "false": False}.get(cell.strip().lower())
+def with_class_columns(table: Table, rows: Iterable[list[str]], chosen: Mapping[str, str], multilabel: bool) -> Table:
+    """For a table with no column of labels. A rare class's column may be blank for long, so `rows` are searched."""
+    if "label" in table.columns or chosen.get("label", NULL) != NULL:
+        return table
+    blank = {at for at, name in enumerate(table.names) if name and not column_of(table.sample, at)}
+    later = []
+    with suppress(UserError):  # it is reported, with its line, if the table is read
+        for row in rows if blank else ():
+            if filled := {at for at in blank if at < len(row) and row[at].strip() not in ("", table.names[at])}:
+                later.append(row)
+                blank -= filled
+    return _with_one_hot(replace(table, sample=table.sample + later), chosen, multilabel)
 
 
 def _csv_header(path: Path, lines: list[str], chosen: Mapping[str, str]) -> Table:
@@ -139,6 +167,27 @@ def _csv_header(path: Path, lines: list[str], chosen: Mapping[str, str]) -> Tabl
 def _rows(lines: list[str], delimiter: str) -> Iterator[list[str]]:
     with suppress(csv.Error):  # it is reported, with its line, if the table is read
         yield from csv.reader(lines, delimiter=delimiter, skipinitialspace=True)
+
+
+def _csv_rows(table: Table, text: TextIO) -> Iterator[tuple[int, list[str]]]:
+    reader = csv.reader(islice(text, table.line, None), delimiter=table.delimiter, skipinitialspace=True, strict=True)
+    line = table.line + 1
+    try:
+        for row in reader:
+            yield line, row
+            line = table.line + reader.line_num + 1
+    except csv.Error as error:
+        raise UserError(f"{table.path}, line {line}: {error}. Is a quote left open?") from None
+
+
+def _json_rows(table: Table, text: TextIO) -> Iterator[tuple[int, list[str]]]:
+    for line, content in enumerate(text, 1):
+        if content.strip():
+            try:
+                record = parse_json(content)
+                yield line, [as_cell(record.get(name)) for name in table.names]
+            except (ValueError, AttributeError):
+                raise UserError(f"{table.path}, line {line}: this is not one JSON object.") from None
 
 
 def _json_header(path: Path, lines: list[str], chosen: Mapping[str, str]) -> Table:
@@ -172,7 +221,7 @@ def _with_one_hot(table: Table, chosen: Mapping[str, str], multilabel: bool = Fa
     mostly_binary = [at for at, flags in cells.items() if 2 * flags.count(None) < len(flags)]  # so that a slip is named
     tried = [binary, [at for at in binary if at not in table.columns.values()], mostly_binary]
     for classes in tried[-1:] if multilabel else tried:
-        ones = [sum(bool(as_flag(row[at])) for at in classes if at < len(row)) for row in table.sample]
+        ones = [sum(as_flag(row[at]) == 1 for at in classes if at < len(row)) for row in table.sample]
         are_parts = all(names_a_part(table.names[at]) for at in classes)  # as `is_train` and `is_test` are
         if len(classes) > 1 and (multilabel or ones.count(1) > 0.9 * len(ones)) and not are_parts:
             columns = {role: at for role, at in table.columns.items() if at not in classes}

@@ -15,6 +15,11 @@ LITTER_FILES = {"Thumbs.db", "desktop.ini", "Desktop.ini"}
 Folder = tuple[str, ...]  # the names that lead to it from the root
 
 
+def extensions_for(pixels: str) -> tuple[str, ...]:
+    """`pixels` is data.pixels."""
+    return PLAIN_EXTENSIONS if pixels == "plain" else EXTENSIONS
+
+
 def walk(root: Path) -> Iterator[tuple[Folder, list[str]]]:
     """The folders in sorted order, each with the unsorted names of its files."""
     pending: list[tuple[Folder, tuple[Path, ...]]] = [((), (root.resolve(),))]

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import NamedTuple, TypeVar
 
 from fastdg.common.errors import UserError
+from fastdg.common.text import Texts
 from fastdg.data.layouts.columns import whole_number
 from fastdg.data.layouts.listing import Listing
 from fastdg.data.layouts.parts import WILDS_PARTS
@@ -65,12 +66,12 @@ class Row(NamedTuple):
         )
 
 
-def read_wilds(root: Path, data: WildsData) -> Listing:
+def read_wilds(root: Path, data: WildsData, texts: Texts) -> Listing:
     """It does not walk the folders, since the table names every image."""
     check_release(root, data)
     folder = require(root / IMAGE_FOLDERS[data.name], data).name
     table, columns = TABLES[data.name]
-    listing = Listing(root, data.name)
+    listing = Listing(root, data.name, texts=texts)
     for image in READERS[data.name](_rows(listing, table, *columns), listing):
         path = f"{folder}/{image.path}"
         listing.paths[image.domain, image.label, WILDS_PARTS[image.set]].append(path)
@@ -84,7 +85,7 @@ def read_wilds(root: Path, data: WildsData) -> Listing:
 def _rows(listing: Listing, name: str, *columns: str) -> Iterator[Row]:
     table = require(listing.root / name, WILDS[listing.layout])
     listing.annotations.append(table)
-    return (Row(table, line, cells) for line, cells in read_columns(table, columns))
+    return (Row(table, line, cells) for line, cells in read_columns(table, columns, listing.texts))
 
 
 def _camelyon17(rows: Iterator[Row], listing: Listing) -> Iterator[Image]:

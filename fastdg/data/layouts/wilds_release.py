@@ -4,6 +4,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from fastdg.common.errors import UserError, listed
+from fastdg.common.text import Texts
 from fastdg.config.schema import DataConfig
 from fastdg.data.layouts.table_header import header_with
 from fastdg.data.wilds import WHERE_TO_GET, WILDS, WildsData
@@ -64,7 +65,7 @@ def _recognise(root: Path) -> WildsData | None:
         if not _versions(root):
             return None
         for name, (table, columns) in TABLES.items():
-            if (root / table).is_file() and None not in header_with(root / table, columns)[1]:
+            if (root / table).is_file() and None not in header_with(root / table, columns, Texts())[1]:
                 return WILDS[name]
         return WILDS.get(root.name.rpartition("_v")[0])
     return None
