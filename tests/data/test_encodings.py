@@ -79,7 +79,12 @@ def test_the_key_reaches_every_file_of_labels(tmp_path, capsys, files, keys):
     assert found.status == 2 and "data.encoding=" in found.said
     found = check(tmp_path, capsys, *keys, "data.encoding=cp850")
     assert (found.status, found.classes) == (0, ["niño", "árbol"])
-    assert "this is not ascii text" in check(tmp_path, capsys, *keys, "data.encoding=ascii").said
+
+
+def test_a_named_encoding_that_does_not_fit(tmp_path):
+    (tmp_path / "t.csv").write_text("path,label\na.png,niño\n", "cp1252")
+    with pytest.raises(UserError, match="line 2: this is not utf-8 text"):
+        Texts("utf-8").open(tmp_path / "t.csv")
 
 
 def test_a_file_that_is_not_read_may_have_any_encoding(tmp_path, capsys):

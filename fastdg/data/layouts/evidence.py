@@ -6,7 +6,6 @@ from itertools import islice
 
 from fastdg.common.errors import UserError
 from fastdg.data.layouts.columns import simplified
-from fastdg.data.layouts.parts import names_a_part
 from fastdg.data.layouts.survey import Survey, stem_of
 from fastdg.data.layouts.table_header import Table
 
@@ -14,9 +13,9 @@ COVERING = 0.1  # of the images
 MOST_ROWS = 20_000  # that are compared, from all through the table
 LABELS = re.compile("label|truth", re.IGNORECASE)  # in a file's name
 FACTS = re.compile(
-    r".*(licen[cs]|copyright|author|photographer|creator|credit|attribution|url|width|height|bytes).*"
+    r".*(licen[cs]|copyright|author|photographer|creator|credit|attribution|width|height|bytes).*|.*url"
     r"|(file|image)?(size|format)|source|owner|date|time|timestamp|year|mode|channels|[wh]|[xy](min|max|\d)"
-    r"|split|subset|set|part|partition|k?fold"
+    r"|split|subset|set|part|partition|k?fold|(is)?(train|val|valid|validation|test)"
 )
 
 
@@ -43,12 +42,11 @@ def tells_more(table: Table, survey: Survey, classes: set[str]) -> bool | None:
         key, folders = -1, [[] for _ in rows]
     else:
         return None
-    most = len(rows) if LABELS.search(table.path.name) else len(rows) / 2  # distinct values
-    return any(
-        1 < len(set(cells)) <= most and not _follows(cells, folders)
-        for at, (name, cells) in enumerate(zip(table.names, columns, strict=True))
-        if at != key and not (FACTS.fullmatch(simplified(name)) or names_a_part(name))
-    )
+    others = [at for at in range(len(columns)) if at != key and not _follows(columns[at], folders)]
+    if LABELS.search(table.path.name) and len(others) == len(columns) - 1:  # and none of them is the folders'
+        return True
+    others = [at for at in others if not FACTS.fullmatch(simplified(table.names[at]))]
+    return any(1 < len(set(columns[at])) <= len(rows) / 2 for at in others)
 
 
 def _folders_of(cell: str, survey: Survey) -> list[str]:

@@ -30,7 +30,7 @@ from fastdg.data.layouts.lists import IMAGE
 from fastdg.data.layouts.table_header import SAMPLED_ROWS, Table
 
 MOST_REASONS = 10
-NO_LABELS = re.compile(r"readme|licen[cs]|copyright|credits|attribution|checksum|md5|sha\d", re.IGNORECASE)
+NO_LABELS = re.compile(r"readme|licen[cs](?!e.?plate)|copyright|credits|attribution|checksum|md5|sha\d", re.IGNORECASE)
 AS_CSV = "If it holds the labels, save them as a CSV with the columns path and label"
 
 
@@ -91,7 +91,7 @@ class Unread:
             return Concern.WARNING, "it has a confidence column, so it is taken for a model's predictions"
         if from_folders and (tells := tells_more(table, self.survey, set(listing.class_sizes()))) is not None:
             if not tells:
-                return Concern.NONE, "it sorts the images into nothing but their folders"
+                return Concern.NONE, "it holds no other labels than the folders"
             if missing_roles(table.columns, self.files.chosen):
                 return Concern.DOUBT, table.question(self.survey, self.files.chosen)
         if not missing_roles(table.columns, self.files.chosen):
