@@ -415,6 +415,13 @@ def test_a_table_that_is_sorted_by_a_label_of_an_unknown_name(tmp_path, read, re
     assert read(*refused("data.columns.path=photo data.columns.label=finding")) == {"a": 210, "b": 10}
 
 
+def test_a_parquet_file_with_unknown_columns_beside_folders(tmp_path, read, refused):
+    paths = [f"batch{n % 2}/{n}.png" for n in range(9)]
+    pq.write_table(pa.table({"photo": paths, "finding": CLASSES * 3}), write_tree(tmp_path, paths) / "t.parquet")
+    refused("data.layout=folders")
+    assert read("data.columns.path=photo", "data.columns.label=finding") == dict.fromkeys(CLASSES, 3)
+
+
 def test_a_spreadsheet_that_names_the_images(tmp_path, refused):
     write_tree(tmp_path, [f"batch{n % 2}/p{n}.png" for n in range(8)])
     with zipfile.ZipFile(tmp_path / "study.xlsx", "w") as zipped:

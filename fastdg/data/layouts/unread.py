@@ -115,6 +115,7 @@ class Unread:
             is_doubt = LIKE_LABELS.search(name) or name.endswith(".xls") or self._names_images(_cells_of(path))
             return Concern.DOUBT if is_doubt else Concern.NONE, f"fastdg reads no spreadsheets. {AS_CSV}"
         if name.endswith(PACKED):
+            concern = Concern.DOUBT if from_folders and name.endswith(".parquet") else concern
             return concern, "it has no labelled images, or others are used. To use it, make it data.root"
         if not name.endswith((*TABLES, *LISTS, *TREES)):
             if from_folders and LIKE_LABELS.search(name) and (name.endswith(OTHERS) or "." not in name):
