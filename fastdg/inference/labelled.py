@@ -18,7 +18,7 @@ from fastdg.config.schema import DataConfig
 from fastdg.data.copies import is_among
 from fastdg.data.index import NO_GROUP, Index, Ints
 from fastdg.data.index.building import build_index
-from fastdg.data.index.vetting import vet
+from fastdg.data.index.vetting import refuse_doubts, vet
 from fastdg.data.loading.loader import Loader, choose_backend
 from fastdg.data.pixels import misreading
 from fastdg.data.spelling import fold
@@ -38,10 +38,10 @@ from fastdg.runtime.device import Runtime
 log = logging.getLogger(__name__)
 
 HOW_TO_RUN = ("train.device", "train.precision", "train.micro_batch")
-HOW_TO_READ = ("data.root", "data.layout", "data.backend", "data.threads", "data.batch_per_domain")
+HOW_TO_READ = ("data.root", "data.layout", "data.encoding", "data.backend", "data.threads", "data.batch_per_domain")
 CHOICE_OF_DOMAINS = ["data.sources", "data.target"]
-OF_ONE_DATA_SET = ["data.layout", "data.columns", "data.parts", "data.legend", "data.encoding", "data.group_pattern"]
-OF_ONE_DATA_SET += ["data.min_domain_size", "data.small_domains", *CHOICE_OF_DOMAINS]
+OF_ONE_DATA_SET = ["data.layout", "data.columns", "data.parts", "data.legend", "data.group_pattern"]
+OF_ONE_DATA_SET += ["data.encoding", "data.min_domain_size", "data.small_domains", *CHOICE_OF_DOMAINS]
 OF_THE_MODEL = ("data.image_size", "data.fit", "data.multilabel", "data.balance")
 ALL_IMAGES, TRAINED = "all images", "trained"
 
@@ -142,6 +142,7 @@ def _every_image(config: Config, classes: list[str], is_strict: bool) -> tuple[I
     known = {fold(name): number for number, name in enumerate(classes)}
     index = _index_for(data, set(known))
     vet(index, data)
+    refuse_doubts(index, data, known=classes)
     if is_strict and (why := misreading(index)):
         raise UserError(why)
     names = index.classes_of()

@@ -18,7 +18,7 @@ from fastdg.data.caveats import Caveat, of_data, warn_of
 from fastdg.data.copies.memory import Memory
 from fastdg.data.index import Index, Ints
 from fastdg.data.index.building import build_index
-from fastdg.data.index.vetting import vet
+from fastdg.data.index.vetting import refuse_doubts, vet
 from fastdg.data.loading.bad_files import BadFiles
 from fastdg.data.loading.batches import Batch, TrainingLoader, training_batches
 from fastdg.data.loading.cache import CachedLoader
@@ -109,6 +109,7 @@ def _checked_index(config: Config, folder: RunFolder, is_new: bool) -> Index:
             raise UserError(f"{error} {earlier}. If the files are as they were, the reading has changed.") from None
         raise
     if is_new:
+        refuse_doubts(index, config.data)
         index = replace(index, pixel_range=pixel_range_for(config, index))
         if why := misreading(index):
             raise UserError(why)

@@ -15,7 +15,7 @@ from fastdg.data.copies import copy_sets
 from fastdg.data.images import Unreadable, is_cut_before_its_end_marker
 from fastdg.data.index import Index, Ints
 from fastdg.data.index.headers import Encoding
-from fastdg.data.index.vetting import missing_classes, refuse_unfit, truncated, warn_of_pixels
+from fastdg.data.index.vetting import missing_classes, refuse_doubts, refuse_unfit, truncated, warn_of_pixels
 from fastdg.data.index.workers import in_chunks
 from fastdg.data.layouts.parts import SplitPart
 from fastdg.data.pixels import misreading, range_for
@@ -32,6 +32,7 @@ def check(index: Index, config: DataConfig, seed: int = 0) -> dict[str, Any]:
     refusal = None
     try:
         refuse_unfit(index, config)
+        refuse_doubts(index, config)
         sources = index.rows_of(source_domains(index, config))
         index = replace(index, pixel_range=index.pixel_range or range_for(index, sources))
         if why := misreading(index):
