@@ -15,7 +15,7 @@ OTHERS = 5e-5  # DomainBed's
 FROM_RANDOM = 1e-3
 LORA = 1e-3
 PART = 3  # a part of the backbone bears this many times the whole one's rate
-HEAD = 2e-3  # the rate of a new head in `custom`, of which optim.backbone_lr_scale=auto is a share
+HEAD, SHARE = 2e-3, 0.1  # `custom`'s rate for its new head, and the most of that which a backbone gets
 RUINOUS = 10  # times the suited rate
 
 
@@ -29,3 +29,8 @@ def suited_rate(model: ModelConfig) -> float:
     name = f"{model.name.partition('.')[0]}.{published.tag}" if published else model.name  # it may have no tag
     rate = next((rate for pattern, rate in FAMILIES.items() if re.search(pattern, name)), OTHERS)
     return rate if kind == "all" else round(PART * rate, 12)
+
+
+def suited_scale(model: ModelConfig, lr: float) -> float:
+    """optim.backbone_lr_scale=auto. A rate above the usual one is a wish for more, so the backbone's rises with it."""
+    return round(min(SHARE, suited_rate(model) / min(lr, HEAD)), 12)

@@ -87,6 +87,7 @@ class RunFolder:
 
     def begun(self, config: Config) -> "Begun | None":
         """What the run in this folder has settled, unless it is to start afresh."""
+        self._check_ours()
         saved = self.checkpoints.newest_values()
         if not (saved or self.model.exists()):
             first_run = RunFolder(self.path / BEFORE_RETRAINING)

@@ -4,7 +4,7 @@ import pytest
 
 from fastdg.cli import main
 from fastdg.config import load_config, sizing
-from fastdg.config.sizing import sized_for
+from fastdg.config.sizing import FROM_SOURCES, sized_for
 from fastdg.sweep.plan import plan_runs
 from fastdg.sweep.recipes import Recipe
 
@@ -28,7 +28,7 @@ def test_the_length_follows_the_data(images, keys, expected):
 
 def test_the_other_keys_follow_a_length_that_is_given():
     config = load_config("custom", ["train.steps=1000"])
-    assert sizes(config) == (1000, 50, 0.99, 100) and not config.unsized
+    assert sizes(config) == (1000, 50, 0.99, 100) and set(config.unsized) == set(FROM_SOURCES)
     assert sizes(load_config("custom", ["train.steps=1"])) == (1, 1, 0, 0)
 
 

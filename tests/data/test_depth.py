@@ -75,9 +75,9 @@ def test_a_narrow_range_is_said_and_the_model_keeps_the_key(digits, tmp_path, ca
             path = (tmp_path / name / file.relative_to(digits)).with_suffix(".png")
             path.parent.mkdir(parents=True, exist_ok=True)
             Image.fromarray(values).save(path)
-    assert "16-bit" in check(tmp_path / "deep", capsys).warnings
+    assert "16-bit" in check(tmp_path / "deep", capsys, "data.pixel_range=65535").warnings
     settings = "method=erm data.target=pen data.image_size=16 data.backend=torch"
-    text = text_of(train(tmp_path / "deep", tmp_path / "dark", settings), "narrow_range")
+    text = text_of(train(tmp_path / "deep", tmp_path / "dark", f"{settings} data.pixel_range=65535"), "narrow_range")
     assert "neon (from" in text and "pen" in text and "pen (from" not in text
 
     assert "narrow_range" not in kinds(train(tmp_path / "deep", tmp_path / "a", f"{settings} data.pixel_range=0,4080"))

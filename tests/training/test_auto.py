@@ -13,10 +13,10 @@ from fastdg.config.schema import ModelConfig
 from fastdg.data.index.building import build_index
 from fastdg.models.rates import suited_rate
 from fastdg.results.formats import stored_keys
-from fastdg.results.run_folder import RunFolder
 from fastdg.runtime.ranks import ALONE
 from fastdg.training import auto
 from fastdg.training.advice import advise
+from fastdg.training.auto import for_device
 from fastdg.training.auto.budget import Costs, Work, fit_into
 from fastdg.training.trainer import Trainer
 from tests.support.jobs import Job
@@ -46,9 +46,9 @@ def test_the_work_that_fits(seconds, wanted, auto_keys, expected):
     assert fit_into(seconds, wanted, COSTS, auto_keys, classes=7) == expected
 
 
-def chosen(root, out, keys=""):
-    config = load_config("auto", [f"data.root={root}", "data.image_size=28", "train.device=cpu", *keys.split()])
-    config, _ = auto.choose(config, build_index(root, config.data), RunFolder(out), ALONE)
+def chosen(root, keys="", name="auto"):
+    config = load_config(name, [f"data.root={root}", "data.image_size=28", "train.device=cpu", *keys.split()])
+    config, _ = auto.settle(auto.before_the_data(config, None), build_index(root, config.data), None, None, ALONE)
     assert not config.unsized
     return config
 
@@ -56,21 +56,21 @@ def chosen(root, out, keys=""):
 @pytest.mark.slow
 def test_a_fast_device_gets_the_larger_backbone_and_a_slow_one_fewer_steps(digits, tmp_path, monkeypatch):
     def on_a_device_where_a_step_takes(seconds):
-        monkeypatch.setattr(auto, "measure_costs", lambda *_: Costs(0, 1e-3, seconds, 0))
-        config = chosen(digits, tmp_path)
+        monkeypatch.setattr(for_device, "measure_costs", lambda *_: Costs(0, 1e-3, seconds, 0))
+        config = chosen(digits)
         return config.model.name, config.train.steps
 
-    assert on_a_device_where_a_step_takes(0.01) == (auto.BASE, 600)  # 40 passes over 320 images, 24 at a time
-    assert on_a_device_where_a_step_takes(0.5) == (auto.SMALL, 600)
+    assert on_a_device_where_a_step_takes(0.01) == (for_device.BASE, 600)  # 40 passes over 320 images, 24 at a time
+    assert on_a_device_where_a_step_takes(0.5) == (for_device.SMALL, 600)
     name, steps = on_a_device_where_a_step_takes(100)
-    assert (name, steps) == (auto.SMALL, 0)
+    assert (name, steps) == (for_device.SMALL, 0)
 
 
 @pytest.mark.slow
 def test_a_method_is_timed_after_its_warm_up(digits, tmp_path, monkeypatch):
     timed, train_step = set(), Trainer.train_step
     monkeypatch.setattr(Trainer, "train_step", lambda self, batch: timed.add(batch.step) or train_step(self, batch))
-    chosen(digits, tmp_path, "model.name=test_vit data.image_size=32 method=l2a_ot l2a_ot.width=4 l2a_ot.warmup=70")
+    chosen(digits, "model.name=test_vit data.image_size=32 method=l2a_ot l2a_ot.width=4 l2a_ot.warmup=70")
     assert timed == {71}
 
 
@@ -79,23 +79,23 @@ def test_the_target_has_no_say(digits, tmp_path):
     root = shutil.copytree(digits, tmp_path / "data")
     target = sorted(root.iterdir())[0]
     keys = f"data.target={target.name} train.minutes=null model.name=test_vit"
-    before = chosen(root, tmp_path, keys)
+    before = chosen(root, keys)
     for image in list(target.glob("*/*")):
         for copy in range(30):
             image.with_stem(f"{image.stem}-{copy}").symlink_to(image)
-    assert chosen(root, tmp_path, keys) == before and before.data.holdout == 0.2
-    assert chosen(root, tmp_path, f"{keys} data.target=null").data.holdout == 0.18  # 600 of 3,400
+    assert chosen(root, keys) == before and before.data.holdout == 0.2
+    assert chosen(root, f"{keys} data.target=null").data.holdout == 0.18  # 600 of 3,400
 
 
 @pytest.mark.parametrize(("keys", "every"), [("", 150), ("method=swad", 15), ("train.minutes=null", 15)])
 def test_evaluations_are_few_only_to_save_time(digits, tmp_path, monkeypatch, keys, every):
-    monkeypatch.setattr(auto, "measure_costs", lambda *_: Costs(0, 1e-3, 1e-3, 0))
-    assert chosen(digits, tmp_path, f"model.name=test_vit train.steps=300 {keys}").train.eval_every == every
+    monkeypatch.setattr(for_device, "measure_costs", lambda *_: Costs(0, 1e-3, 1e-3, 0))
+    assert chosen(digits, f"model.name=test_vit train.steps=300 {keys}").train.eval_every == every
 
 
 def test_the_rate_is_the_backbone_s_unless_only_the_head_trains(digits, tmp_path):
     keys = "train.minutes=null model.name=test_resnet optim.backbone_lr_scale=0.1"
-    rates = [chosen(digits, tmp_path, f"{keys} model.tune={tune}").optim.lr for tune in ("all", "head")]
+    rates = [chosen(digits, f"{keys} model.tune={tune}").optim.lr for tune in ("all", "head")]
     assert rates == pytest.approx([5e-4, 1e-3])
 
 
@@ -104,7 +104,7 @@ def test_the_data_s_own_parts_are_used(digits, tmp_path):
         for part in ("train", "val"):
             shutil.copytree(domain, tmp_path / "data" / domain.name / part)
     keys = "train.minutes=null model.name=test_vit"
-    assert [chosen(root, tmp_path, keys).data.split for root in (digits, tmp_path / "data")] == [
+    assert [chosen(root, keys).data.split for root in (digits, tmp_path / "data")] == [
         "stratified",
         "official",
     ]
@@ -126,19 +126,28 @@ def test_the_rate_follows_the_family(name, tune, rate):
     assert suited_rate(ModelConfig(name, tune=tune)) == rate
 
 
+DINO = "model.name=vit_small_patch14_dinov2.lvd142m"
+
+
 @pytest.mark.parametrize(
-    ("keys", "warns"),
+    ("keys", "rate"),
     [
-        ("model.name=vit_small_patch14_dinov2.lvd142m", True),
-        ("model.name=vit_small_patch14_dinov2.lvd142m optim.lr=1e-4", False),
-        ("model.name=vit_small_patch14_dinov2.lvd142m model.tune=head", False),
-        ("model.name=vit_small_patch14_dinov2.lvd142m model.pretrained=false", False),
-        ("", False),
+        ("", 2e-4),
+        ("optim.lr=4e-3", 4e-4),
+        (DINO, 1e-5),
+        (f"{DINO} optim.lr=1e-4", 1e-5),
+        (f"{DINO} optim.lr=auto", 1e-5),
+        (f"{DINO} model.tune=last:2", 3e-5),
+        (f"{DINO} model.pretrained=false", 2e-4),
+        (f"{DINO} optim.backbone_lr_scale=0.1", 2e-4),
     ],
 )
-def test_custom_warns_of_a_ruinous_rate(keys, warns, caplog):
-    advise(load_config("custom", ["train.steps=1000", *keys.split()]))
-    assert ("learning rate is 0.0002, which is likely to destroy" in caplog.text) == warns
+def test_custom_gives_a_backbone_its_own_rate_and_warns_only_of_one_that_is_asked_for(digits, keys, rate, caplog):
+    no_search = "augment.flip=0 augment.jitter=0 augment.gray=0 augment.exclude=null data.copies=identical"
+    config = chosen(digits, f"{no_search} train.steps=1000 {keys}", "custom")
+    assert config.optim.lr * config.optim.backbone_lr_scale == pytest.approx(rate)
+    advise(config)
+    assert ("learning rate is 0.0002, which is likely to destroy" in caplog.text) == ("scale" in keys)
 
 
 @pytest.fixture
@@ -149,7 +158,7 @@ def small(digits, vit_weights):
 
 @pytest.mark.slow
 def test_a_run_says_what_it_chose_writes_it_down_and_keeps_it(small, tmp_path, capsys, monkeypatch):
-    monkeypatch.setattr(auto, "PLANNED_SHARE", 0.5)
+    monkeypatch.setattr(for_device, "PLANNED_SHARE", 0.5)
     command = ["train", *small, f"out={tmp_path}/run"]
     assert main(command) == 0
     told, keys = capsys.readouterr().err, stored_keys(tmp_path / "run")
@@ -160,7 +169,7 @@ def test_a_run_says_what_it_chose_writes_it_down_and_keeps_it(small, tmp_path, c
     result = json.loads((tmp_path / "run/result.json").read_text())
     assert result["val_accuracy"] >= result["probe_val_accuracy"]
 
-    monkeypatch.setattr(auto, "measure_costs", None)
+    monkeypatch.setattr(for_device, "measure_costs", None)
     (tmp_path / "run/result.json").unlink()
     assert main(["train", str(tmp_path / "run/config.yaml")]) == 0 and "resuming" in capsys.readouterr().err
     assert main(command) == 0 and "already holds this run, finished" in capsys.readouterr().err
@@ -170,13 +179,13 @@ def test_a_run_says_what_it_chose_writes_it_down_and_keeps_it(small, tmp_path, c
 @pytest.mark.slow
 def test_a_run_that_is_stopped_before_it_retrains_keeps_its_choices(small, tmp_path, monkeypatch):
     command = ["train", *small, "train.retrain=true", f"out={tmp_path}"]
-    monkeypatch.setattr(auto, "measure_costs", lambda *_: Costs(0, 1e-4, 0.5, 0))
+    monkeypatch.setattr(for_device, "measure_costs", lambda *_: Costs(0, 1e-4, 0.5, 0))
     assert main(command) == 0
     first = json.loads((tmp_path / "result.json").read_text())
     shutil.rmtree(tmp_path / "checkpoints", ignore_errors=True)
     for file in tmp_path.glob("*.*"):
         file.unlink()
-    monkeypatch.setattr(auto, "measure_costs", lambda *_: Costs(0, 1e-4, 0.1, 0))
+    monkeypatch.setattr(for_device, "measure_costs", lambda *_: Costs(0, 1e-4, 0.1, 0))
     assert main(command) == 0
     again = json.loads((tmp_path / "result.json").read_text())
     assert again["steps"] == first["steps"] > 0 and again["probe_val_accuracy"] is not None

@@ -8,12 +8,10 @@ import torch
 
 import fastdg
 from fastdg.cli import main
-from fastdg.config import load_config
-from fastdg.data.index.building import build_index
-from fastdg.data.split import split_index
 from fastdg.methods.probe import fit_probe
 from tests.support.jobs import Job
 from tests.support.runs import make_trainer, metrics, short_run, train
+from tests.support.sides import contents_by_side
 from tests.support.using import printed, refused
 
 pytestmark = pytest.mark.slow
@@ -91,22 +89,16 @@ def test_auto_never_validates_on_what_its_ancestors_trained_on(digits, tmp_path,
         if not pattern:  # a domain whose every image is a copy of an old one
             shutil.copytree(root / "pen", root / "again")
         assert main(["train", "auto", *keys.split(), *init, f"out={tmp_path / run}"]) == 0
-        data = load_config(tmp_path / run / "config.yaml").data
-        index = build_index(root, data)
-        split = split_index(index, data, 0)
-        training, validation = (
-            {index.headers["content"][row] for rows in part.values() for row in rows}
-            for part in (split.train, split.validation)
-        )
+        training, validation = contents_by_side(tmp_path / run)
         trained_on |= training
         assert not validation & trained_on and len(validation) == len(training) // 4
         assert not kinds(json.loads((tmp_path / run / "result.json").read_text()))
         init = [f"model.init={tmp_path / run}"]
-    assert data.added == ["neon", "0", "again"]
 
     next((root / "poster/1").iterdir()).unlink()
-    assert main(["train", "auto", *keys.split(), f"model.init={tmp_path / 'third'}", f"out={tmp_path / 'less'}"]) == 0
-    assert kinds(json.loads((tmp_path / "less/result.json").read_text())) == {"init_saw_validation"}
+    (root / "neon").rename(root / "glow")
+    assert main(["train", "auto", *keys.split(), *init, "seed=1", f"out={tmp_path / 'less'}"]) == 0
+    assert len(again := contents_by_side(tmp_path / "less")[1]) >= len(validation) - 1 and not again & trained_on
 
 
 def test_a_rectangular_vit_needs_its_own_size(digits, tmp_path, capsys):

@@ -44,7 +44,8 @@ def odd_classes(index: Index, config: DataConfig, known: Collection[str]) -> Ite
 
 def _untagged(index: Index, config: DataConfig, names: list[str], every: list[str]) -> Iterator[str]:
     are_folders = config.layout == "auto" and index.layout in ("domainbed", "single", "dassl")
-    is_signed = set(every) == {"-1", "1"} or "-2" in every
+    is_meant = are_folders and not all(map(NUMBER.fullmatch, every))  # a tool would have numbered them all
+    is_signed = set(every) == {"-1", "1"} or "-2" in every or is_meant
     for name in names:
         keys = f"To leave its images out, set {rename_key(name, NULL)}. {KEEP}"
         if name in NO_VALUE or (name == "-1" and not is_signed) or UNTAGGED.fullmatch(fold(name).replace("-", "")):

@@ -11,7 +11,7 @@ from fastdg.config.sizing import EVALUATIONS, steps_for, where_auto, with_keys, 
 from fastdg.data.index import Index
 from fastdg.data.split import Split
 from fastdg.models.backbones import create_backbone, has_pretrained_weights
-from fastdg.models.rates import HEAD, suited_rate
+from fastdg.models.rates import SHARE, suited_rate, suited_scale
 from fastdg.runtime.ranks import Ranks
 from fastdg.training.auto.budget import FEW_EVALUATIONS, Costs, Work, fit_into
 from fastdg.training.auto.timing import measure_costs
@@ -71,7 +71,10 @@ def _with_model(config: Config, name: str) -> Config:
 
 
 def with_backbone_rate(config: Config) -> Config:
-    return where_auto(config, {"optim.backbone_lr_scale": round(suited_rate(config.model) / HEAD, 12)})
+    if "optim.backbone_lr_scale" not in config.unsized:
+        return config
+    scale = SHARE if "optim.lr" in config.unsized else suited_scale(config.model, config.optim.lr)
+    return with_keys(config, {"optim.backbone_lr_scale": scale})
 
 
 def is_probe_alone(config: Config) -> bool:

@@ -1,0 +1,65 @@
+"""A run keeps its plug-ins, and two versions of one are two methods."""
+
+import json
+import shutil
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+from tests.support.runs import python
+from tests.support.sides import SMALL, write_scenes
+
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("cache")]
+
+CODE = """import fastdg
+from beside import WEIGHT
+class Mine(fastdg.Objective):
+    def loss(self, features, head, batch):
+        return {"risk": batch.cross_entropy(head(features)).mean() + WEIGHT * features.square().mean()}
+def note(line):
+    pass
+"""
+KEYS = f"pacs data.root=data data.target=b {SMALL} method=erm train.steps=2 data.batch_per_domain=4"
+
+
+def run(folder, words, status=0):
+    done = python("-B", "-m", "fastdg", *words.split(), cwd=folder)
+    assert done.returncode == status, done.stderr
+    return done.stdout + done.stderr
+
+
+@pytest.fixture
+def project(tmp_path):
+    write_scenes(tmp_path / "project/data", "ab", 20)
+    (tmp_path / "project/mine.py").write_text(CODE)
+    (tmp_path / "project/beside.py").write_text("WEIGHT = 1\n")
+    return tmp_path / "project"
+
+
+@pytest.mark.parametrize("source", ["mine.py", "mine"])
+def test_a_run_repeats_from_any_folder_with_the_code_that_it_had(project, tmp_path, source):
+    train = f"train {KEYS} objective.name={source}:Mine hooks.callbacks={source}:note out=run"
+    run(project, train)
+    (project / "beside.py").write_text("WEIGHT = 50\n")
+    assert f"{source} has changed" in run(project, f"{train} train.steps=4", status=2)
+    run(project, "train run/config.yaml out=here")
+    shutil.move(project, tmp_path / "moved")
+    run(tmp_path, "train moved/run/config.yaml out=there")
+    first, *others = (load_file(tmp_path / each / "model.safetensors") for each in ("moved/run", "moved/here", "there"))
+    for weights in others:
+        torch.testing.assert_close(weights, first, atol=0, rtol=0)
+    run(tmp_path, "train moved/run/config.yaml out=moved/run train.steps=4")
+
+
+def test_two_versions_are_never_seeds_of_one(project):
+    keys = f"{KEYS} objective.name=mine.py:Mine"
+    run(project, f"sweep {keys} out=runs seed=0")
+    (project / "beside.py").write_bytes(b"WEIGHT = 1\r\n")  # as Windows checks it out
+    run(project, f"sweep {keys} out=runs seed=0 --dry-run")
+    (project / "beside.py").write_text("WEIGHT = 50\n")
+    assert "mine.py has changed" in run(project, f"sweep {keys} out=runs seed=0,1", status=2)
+    run(project, f"sweep {keys} out=runs seed=1")
+    versions = {json.loads(each.read_text())["plugins"]["mine.py"] for each in project.glob("runs/**/result.json")}
+    table = run(project, "report runs")
+    assert len(versions) == 2 and all(f"version {each}" in table for each in versions) and "±" not in table
