@@ -10,6 +10,7 @@ from fastdg.augment.policies import draw_policy
 from fastdg.common.errors import UserError
 from fastdg.config import load_config
 from fastdg.config.schema import AugmentConfig
+from fastdg.data.copies import copy_sets
 from fastdg.data.index.building import build_index
 from fastdg.data.split import split_index
 from fastdg.results.formats import stored_keys
@@ -74,6 +75,11 @@ def test_only_what_changes_the_class_is_left_out(tmp_path, domains):
 @pytest.mark.parametrize("target", ["photo", "sketch"])
 def test_pacs_keeps_everything(pacs_mini, target):
     assert keys_for(pacs_mini, f"data.target={target}") == USUAL
+
+
+def test_drawings_of_one_shape_are_no_copies(tmp_path):
+    index = build_index(drawn(tmp_path, arrow, "abc"))
+    assert len(set(copy_sets(index, np.arange(240), "near"))) >= 0.9 * 240
 
 
 @pytest.mark.slow

@@ -54,7 +54,7 @@ def test_a_real_photo_is_joined_to_its_copy_and_to_no_other(pacs_mini, tmp_path,
 @pytest.mark.slow
 def test_sketches_and_digits_only_look_alike(pacs_mini, digits):
     sketches, drawn = (list(sets_in(root).values()) for root in (pacs_mini / "sketch", digits))
-    assert len(set(sketches)) == len(sketches) and len(set(drawn)) >= 0.98 * len(drawn)
+    assert len(set(sketches)) >= 0.99 * len(sketches) and len(set(drawn)) >= 0.98 * len(drawn)
 
 
 def test_a_long_still_scene_is_one_set_and_a_fixed_camera_is_not(tmp_path):

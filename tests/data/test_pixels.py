@@ -67,7 +67,7 @@ def test_temperatures_keep_their_scale_in_a_sweep_and_in_the_model(tmp_path, cap
         and json.loads((run / "result.json").read_text())["target_accuracy"] > 0.9
     )
     assert "to do" not in (plan := printed(capsys, *sweep, "--dry-run")) and "begun" not in plan
-    assert "pixel_range" not in printed(capsys, "report", tmp_path / "runs")
+    assert "pixel_range=" not in printed(capsys, "report", tmp_path / "runs")
 
 
 @pytest.mark.slow

@@ -158,11 +158,11 @@ def small(digits, vit_weights):
 
 @pytest.mark.slow
 def test_a_run_says_what_it_chose_writes_it_down_and_keeps_it(small, tmp_path, capsys, monkeypatch):
-    monkeypatch.setattr(for_device, "PLANNED_SHARE", 0.5)
+    monkeypatch.setattr(auto, "PLANNED_SHARE", 0.5)
     command = ["train", *small, f"out={tmp_path}/run"]
     assert main(command) == 0
     told, keys = capsys.readouterr().err, stored_keys(tmp_path / "run")
-    assert "auto chose: model.tune=last:2 optim.lr=" in told and f"train.steps={keys['train.steps']} " in told
+    assert " model.tune=last:2 optim.lr=" in told and f"train.steps={keys['train.steps']} " in told
     assert "this should take about" in told
     repeated = load_config(tmp_path / "run/config.yaml")
     assert not repeated.unsized and flatten(asdict(repeated)) == keys

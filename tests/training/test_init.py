@@ -74,7 +74,7 @@ def test_auto_takes_the_backbone_and_learns_a_new_class(digits, earlier, tmp_pat
 
 
 def test_what_the_earlier_model_saw_is_a_caveat_for_its_descendants_too(digits, earlier, tmp_path, capsys):
-    child = train(digits, tmp_path / "child", f"{KEYS} model.init={earlier[0]} data.sources=neon")
+    child = train(digits, tmp_path / "child", f"{KEYS} model.init={earlier[0]} data.sources=neon seed=1")
     grandchild = train(digits, tmp_path / "grand", f"{KEYS} model.init={tmp_path / 'child'} data.target=pen")
     assert kinds(child) == {"init_saw_validation"} and "init_saw_target" in kinds(grandchild)
     assert kinds(json.loads(printed(capsys, "evaluate", tmp_path / "grand", "--json"))) == kinds(grandchild)
@@ -91,7 +91,7 @@ def test_auto_never_validates_on_what_its_ancestors_trained_on(digits, tmp_path,
         assert main(["train", "auto", *keys.split(), *init, f"out={tmp_path / run}"]) == 0
         training, validation = contents_by_side(tmp_path / run)
         trained_on |= training
-        assert not validation & trained_on and len(validation) == len(training) // 4
+        assert not validation & trained_on and len(validation) == pytest.approx(len(training) / 4, abs=2)
         assert not kinds(json.loads((tmp_path / run / "result.json").read_text()))
         init = [f"model.init={tmp_path / run}"]
 

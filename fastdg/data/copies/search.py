@@ -16,8 +16,8 @@ TREES, LEAF = 6, 512
 STEADY = 24  # the lowest frequencies, by which a tree divides. A crop changes them least
 LEAST_SIMILAR = 0.65  # the cosine of a pair that is worth aligning
 SAMPLE = 2048  # pictures, among which the look-alikes are found
-LOOK_ALIKE, OTHER_CLASS = 20, 5  # which neighbour among those sets the scale
-FARTHEST, TIGHTEST = 0.35, 0.12  # of that scale, for a picture with no look-alikes and for one with many
+FEW = 5  # of them give a scale, since any one may be odd
+FARTHEST, TIGHTEST = 0.35, 0.12  # of the look-alikes' distance, for a picture with no look-alikes and for one with many
 SAME_SCENE = 0.25  # how far its frames may lie apart, if other classes are as far as unrelated photos are
 AT_ONCE = 4096
 
@@ -84,20 +84,22 @@ def _reach(vectors: Vectors, rows: Ints, sample: Ints, labels: Ints | None) -> V
     """How far from each of these its copies may lie."""
     unlikeness = -likeness(vectors[rows], vectors[sample])
 
-    def scale(rank: int) -> Vectors:
-        """The median distance of the five neighbours up to that rank. Any one of them may be odd."""
-        nearest = np.argpartition(unlikeness, rank, axis=1)[:, : rank + 1]
-        nearest = np.take_along_axis(nearest, np.take_along_axis(unlikeness, nearest, axis=1).argsort(axis=1), axis=1)
-        return np.median([distances(vectors[rows], vectors[sample[each]]) for each in nearest.T[-5:]], axis=0)
+    def apart(order: Vectors, count: int) -> Vectors:
+        """[FEW, rows]: the distances of the last few among the first `count` of the sample, in that order."""
+        first = np.argpartition(order, min(count, len(sample)) - 1, axis=1)[:, :count]
+        first = np.take_along_axis(first, np.take_along_axis(order, first, axis=1).argsort(axis=1), axis=1)
+        return np.stack([distances(vectors[rows], vectors[sample[each]]) for each in first.T[-FEW:]])
 
-    usual = scale(min(LOOK_ALIKE, len(sample) - 1))
+    usual = np.median(apart(unlikeness, max(2 * FEW, len(sample) // 100)), axis=0)
     reach: Vectors = usual * (FARTHEST * usual).clip(TIGHTEST, FARTHEST)
     if labels is None:
         return reach
-    # The frames of a long, still scene are their own look-alikes, so other classes set a second scale. It must fall
-    # steeply, because those are near for digits, and for a fixed camera.
-    unlikeness[labels[rows.clip(max=len(labels) - 1), None] == labels[sample]] = np.inf
-    return reach.clip(min=SAME_SCENE * scale(min(OTHER_CLASS, len(sample) - 1)) ** 4)
+    # The frames of a long, still scene are their own look-alikes. What marks them is that other classes are far, and
+    # most of their own class too. That is not so for a digit, or for a fixed camera that shows every class.
+    is_own = labels[rows.clip(max=len(labels) - 1), None] == labels[sample]
+    other_classes = np.median(apart(np.where(is_own, np.inf, unlikeness), FEW), axis=0)
+    own_class = np.quantile(apart(np.where(is_own, np.arange(len(sample)), np.inf), FEW), 0.75, axis=0)
+    return reach.clip(min=SAME_SCENE * np.minimum(other_classes, own_class).clip(max=1) ** 4)
 
 
 def _in_lots(rows: Ints) -> Iterator[Ints]:
