@@ -1,6 +1,5 @@
 """Indexing at DomainNet's size and ten times that: the first start, and a later one."""
 
-import io
 import json
 import os
 import subprocess
@@ -10,11 +9,12 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
+from PIL import Image
 
-from bench.files import marked
 from bench.setting import Setting
 from bench.table import Figure, Row
-from fastdg.data.photos import photo
+from fastdg.data.copies.signatures import SIDE
+from fastdg.data.index.workers import in_chunks
 
 DOMAINS, CLASSES, TIMES = 6, 345, 10
 
@@ -25,12 +25,16 @@ from pathlib import Path
 from fastdg.config.schema import DataConfig
 from fastdg.data.index.building import build_index
 from fastdg.data.caveats import of_data
-from fastdg.data.split import split_index
+from fastdg.data.copies.memory import Memory
+from fastdg.data.split import all_rows, split_index
 from fastdg.results.images import Images
 from fastdg.data.index.vetting import vet
-config = DataConfig(layout=sys.argv[2])
+keys = {"split": "stratified", "copies": "near"} if sys.argv[2] == "near" else {"layout": sys.argv[2]}
+config = DataConfig(**keys)
 index = build_index(sys.argv[1], config)
-vet(index, config), Images(index, config), of_data(index, split_index(index, config, 0))
+split = split_index(index, config, 0)
+vet(index, config), Images(index, config), of_data(index, split)
+Memory.of(index, all_rows(split.train), all_rows(split.validation), bool(config.copies)).as_json()
 print(json.dumps([len(index.files), int(re.search(r"VmHWM:\\s*(\\d+)", Path("/proc/self/status").read_text())[1])]))
 """
 
@@ -42,7 +46,7 @@ def measure(setting: Setting) -> Iterator[Row]:
     large.mkdir()
     for number in range(DOMAINS * TIMES):  # other paths to the same files, each of which is opened again
         (large / f"domain_{number}").symlink_to(small / f"domain_{number % DOMAINS}")
-    for root, layouts in ((small, ("domainbed", "lists", "table")), (large, ("lists",))):
+    for root, layouts in ((small, ("domainbed", "near", "lists", "table")), (large, ("lists",))):
         _write_lists(root, per_class, with_table="table" in layouts)
         for layout in layouts:
             cache = setting.folder / f"cache of {root.name} as {layout}"
@@ -51,7 +55,24 @@ def measure(setting: Setting) -> Iterator[Row]:
             )
             figures = [Figure("first", [first], "s"), Figure("peak", [first_peak], "MB")]
             figures += [Figure("later", [run[0] for run in later], "s"), Figure("peak", [later[-1][2]], "MB")]
-            yield Row(f"indexing {images:,} images as `{layout}`", figures)
+            if layout == "near":
+                figures.append(Figure("one reduced decode of each", [_decoding(root)], "s"))
+            how = "with `data.copies=near`" if layout == "near" else f"as `{layout}`"
+            yield Row(f"indexing {images:,} images {how}", figures)
+
+
+def _decoding(root: Path) -> float:
+    """Seconds for Pillow alone, in as many processes."""
+    paths = [str(path) for path in root.glob("*/*/*")]
+
+    def decode(part: slice) -> None:
+        for path in paths[part]:
+            with Image.open(path) as image:
+                image.thumbnail((SIDE, SIDE), Image.Resampling.BILINEAR, reducing_gap=1)
+
+    began = time.perf_counter()
+    list(in_chunks("decoding", len(paths), 100, decode))
+    return time.perf_counter() - began
 
 
 def _start(root: Path, layout: str, cache: Path) -> tuple[float, int, float]:
@@ -70,13 +91,18 @@ def _paths(domain: str, per_class: int) -> Iterator[tuple[str, int]]:
 
 
 def _write_tree(root: Path, per_class: int) -> None:
-    content = io.BytesIO()
-    photo(64, 64, np.random.default_rng(0)).save(content, "JPEG")
-    for domain in range(DOMAINS):
-        for label in range(CLASSES):
-            (root / f"domain_{domain}/class_name_{label}").mkdir(parents=True)
-        for path, _ in _paths(f"domain_{domain}", per_class):
-            (root / path).write_bytes(marked(content.getvalue(), path))
+    """Every picture is another, or the search for copies would have nothing to do."""
+    paths = [root / path for domain in range(DOMAINS) for path, _ in _paths(f"domain_{domain}", per_class)]
+    for folder in {path.parent for path in paths}:
+        folder.mkdir(parents=True)
+
+    def write(part: slice) -> None:
+        rng = np.random.default_rng(part.start)
+        for path in paths[part]:
+            coarse, fine = (Image.fromarray(rng.integers(0, 256, (side, side, 3), np.uint8)) for side in (4, 16))
+            Image.blend(coarse.resize((64, 64)), fine.resize((64, 64)), 0.4).save(path)
+
+    list(in_chunks("writing", len(paths), 1000, write))
 
 
 def _write_lists(root: Path, per_class: int, with_table: bool) -> None:

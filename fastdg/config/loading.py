@@ -10,7 +10,7 @@ import math
 import os
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from functools import cache
 from itertools import product, takewhile
 from pathlib import Path
@@ -58,6 +58,7 @@ class Override:
 
     settings: Settings
     when: Settings
+    is_shipped: bool = False
 
 
 def shipped_names() -> list[str]:
@@ -68,8 +69,10 @@ def load_config(source: str | Path, arguments: Sequence[str] = ()) -> Config:
     """`source` is a YAML file or the name of a shipped one; `arguments` are `key=value`."""
     path = _locate(str(source), Path())
     given = parse_arguments(arguments)
-    settings = _resolve([*_read_overrides(path), Override(given, when={})])
+    overrides = [*_read_overrides(path), Override(given, when={})]
+    settings = _resolve(overrides)
     config = build(settings | _from_where_it_began(path, {key: settings.get(key) for key in PATH_KEYS - given.keys()}))
+    config.given = frozenset(key for each in overrides if not each.is_shipped for key in each.settings)
     if (path.parent / COPIES).is_dir() and _began_in(path):
         config.stored_in = path.parent.absolute()
     check_combination(config)
@@ -194,6 +197,7 @@ def _read_overrides(path: Path, children: tuple[Path, ...] = ()) -> list[Overrid
         base, overrides = parse(text)
     except UserError as error:
         raise UserError(f"{path}: {error}") from None
+    overrides = [replace(each, is_shipped=path.parent == SHIPPED) for each in overrides]
     if base is None:
         return overrides
     return _read_overrides(_locate(str(base), path.parent), (*children, path.resolve())) + overrides

@@ -294,6 +294,7 @@ class Config:
     def __post_init__(self) -> None:
         self.unsized: tuple[str, ...] = ()  # the keys that are `auto` and wait for the data. Not a key itself
         self.chosen: tuple[str, ...] = ()  # and those to which the run has given a value on its own device
+        self.given: frozenset[str] = frozenset()  # the keys that the user has set, and not a shipped config
         self.stored_in: Path | None = None  # the run whose config.yaml this was read from
 
     @property

@@ -6,7 +6,7 @@ from dataclasses import replace
 import pytest
 import torch
 
-from bench import indexing, page, peer, sharing, streaming
+from bench import copies, indexing, page, peer, sharing, streaming
 from bench.__main__ import main
 from bench.setting import SIZES, Setting
 from bench.table import Figure, Row, markdown
@@ -32,6 +32,12 @@ def test_a_tiny_run_reports_ratios_of_its_own_rates(tmp_path, device):
     )
     assert {"waiting for data", "scoring", "backward", "EMA"} < set(stages) and stages["other"][0] >= 0
     assert all(f"| {row['what']} |" in done.stdout for row in report["rows"])
+
+
+@pytest.mark.slow
+def test_copies_are_counted(digits, cache):
+    _, files, joined, largest, saved_again, *_ = copies.row(str(digits))
+    assert files == "400" and float(joined[:-1]) < 3 and int(largest) < 4 and int(saved_again[:-1]) > 90
 
 
 @pytest.mark.slow

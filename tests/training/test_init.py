@@ -101,6 +101,17 @@ def test_auto_never_validates_on_what_its_ancestors_trained_on(digits, tmp_path,
     assert len(again := contents_by_side(tmp_path / "less")[1]) >= len(validation) - 1 and not again & trained_on
 
 
+def test_auto_sees_images_as_the_earlier_model_did_unless_it_is_told_how(digits, tmp_path, cache):
+    keys = f"auto data.root={digits} train.steps=0 train.minutes=null"
+    assert (
+        main(["train", *f"{keys} model.name=digits_cnn data.image_size=16 data.fit=pad out={tmp_path}/a".split()]) == 0
+    )
+    for out, more in (("b", ""), ("b", ""), ("c", "data.fit=squash")):
+        assert main(["train", *f"{keys} model.init={tmp_path}/a out={tmp_path / out} {more}".split()]) == 0
+    models = [fastdg.load(tmp_path / out) for out in "bc"]
+    assert [(model.image_size, model.fit) for model in models] == [(16, "pad"), (16, "squash")]
+
+
 def test_a_rectangular_vit_needs_its_own_size(digits, tmp_path, capsys):
     keys = ["method=erm", "model.name=test_vit"]
     train(digits, tmp_path / "wide", f"{' '.join(keys)} data.image_size=[32,64]")

@@ -6,7 +6,7 @@ import time
 from dataclasses import asdict
 
 from fastdg.config import Config
-from fastdg.config.checks import flatten
+from fastdg.config.checks import KEYS, flatten
 from fastdg.config.presets import Settings
 from fastdg.config.sizing import (
     FROM_SOURCES,
@@ -34,6 +34,7 @@ from fastdg.training.auto.for_device import SMALL, model_and_length, with_backbo
 
 log = logging.getLogger(__name__)
 
+INHERITED = ("data.image_size", "data.fit", "data.pixels")
 PLANNED_SHARE = 0.88  # of train.minutes. The rest is for starting Python, and for a device that slows down
 
 
@@ -48,15 +49,23 @@ def before_the_data(config: Config, begun: Begun | None) -> Config:
     if init := config.model.init:
         config = where_auto(config, {"model.name": stored_name(init)})
 
-    given = flatten(asdict(config))
-    name = SMALL if "model.name" in config.unsized else suited_name(config.model)
-    suited: Settings = {"data.image_size": suited_size(name, config.data.image_size)}
-    suited |= {} if "model.name" in config.unsized else {"model.name": name}
-    for key, value in suited.items():
-        if value != given[key] and not (begun and begun.keys[key] == given[key]):
-            log.info("the backbone needs %s=%s, in place of %s", key, spelled(key, value), spelled(key, given[key]))
+    keys = flatten(asdict(config))
+    for key, value in _for_the_weights(config, inherits="data.copies" in asked).items():
+        if value != keys[key] and not (begun and begun.keys.get(key, KEYS[key].default) == keys[key]):
+            log.info("the weights need %s=%s, in place of %s", key, spelled(key, value), spelled(key, keys[key]))
             config = with_keys(config, {key: value})
     return config
+
+
+def _for_the_weights(config: Config, inherits: bool) -> Settings:
+    """With `inherits`, a run that goes on from a model sees its images as that one does, unless the user says how."""
+    earlier = stored_origin(config.model.init).get("keys", {}) if config.model.init and inherits else {}
+    keys: Settings = {key: earlier[key] for key in INHERITED if key in earlier and key not in config.given}
+    size = earlier["data.image_size"] if "data.image_size" in keys else config.data.image_size
+    if "model.name" in config.unsized:
+        return keys | {"data.image_size": suited_size(SMALL, size)}
+    name = suited_name(config.model)
+    return keys | {"model.name": name, "data.image_size": suited_size(name, size)}
 
 
 def pixel_range_for(config: Config, index: Index) -> PixelRange:
