@@ -2,15 +2,18 @@
 
 import argparse
 import math
-from collections.abc import Callable
+import sys
+from collections.abc import Callable, Iterable
 from pathlib import Path
 
 from fastdg.common.errors import UserError
+from fastdg.common.outputs import OutputFile
 from fastdg.common.paths import user_path
 
 AddParser = Callable[..., argparse.ArgumentParser]
 
 SELECTION_RULES = ("source", "leave_one_out", "oracle")
+PICTURES = (".png", ".jpg", ".jpeg")
 
 
 def model_command(
@@ -27,14 +30,27 @@ def add_paths(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--device", default="auto", help="as train.device")
 
 
+def add_force(parser: argparse.ArgumentParser) -> None:
+    about = "replace a file that fastdg did not write, or that has been changed since"
+    parser.add_argument("--force", action="store_true", help=about)
+
+
 def check_range(flag: str, value: float | None, least: float, most: float = math.inf) -> None:
     if value is not None and not (least <= value <= most and value != math.inf):
         allowed = f"at least {least:g}" if most == math.inf else f"from {least:g} to {most:g}"
         raise UserError(f"{flag} {value} is out of range: it must be {allowed}.")
 
 
-def kind_of_file(flag: str, path: Path, endings: tuple[str, ...]) -> str:
-    """Its ending, without the dot."""
-    if path.suffix.lower() not in endings or path.is_dir():
+def output_file(flag: str, path: Path, endings: tuple[str, ...], force: bool) -> OutputFile:
+    """Of the kind that its ending names."""
+    if path.suffix.lower() not in endings:
         raise UserError(f"{flag} {path} must be a file that ends in {' or '.join(endings)}.")
-    return path.suffix.lower()[1:]
+    return OutputFile(path, path.suffix.lower()[1:], force)
+
+
+def print_bytes(parts: Iterable[bytes]) -> None:
+    """For a program to read, so the terminal's encoding has no say."""
+    sys.stdout.flush()
+    for part in parts:
+        sys.stdout.buffer.write(part)
+        sys.stdout.buffer.flush()

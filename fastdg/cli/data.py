@@ -7,6 +7,7 @@ import re
 from collections.abc import Callable
 from urllib.parse import urlsplit
 
+from fastdg.cli.arguments import PICTURES, add_force, output_file
 from fastdg.cli.findings import describe
 from fastdg.common.errors import UserError, suggest
 from fastdg.common.paths import user_path
@@ -31,6 +32,7 @@ def register(add_parser: Callable[..., argparse.ArgumentParser]) -> None:
     check.add_argument("--json", action="store_true", help="everything, in full, for a program")
     check.add_argument("--decode", action="store_true", help="decode every image, and not just its header")
     check.add_argument("--sheet", metavar="FILE", type=user_path, help="draw a contact sheet, as .png or .jpg")
+    add_force(check)
     check.set_defaults(run=run_check)
 
     about = "Fetch a benchmark, verify it and lay it out. The same command resumes."
@@ -47,7 +49,7 @@ def register(add_parser: Callable[..., argparse.ArgumentParser]) -> None:
 def run_check(arguments: argparse.Namespace) -> None:
     from fastdg.data.index.building import build_index
     from fastdg.data.inspect.check import after_decoding, check
-    from fastdg.data.inspect.sheet import draw_sheet, picture_format, save_picture
+    from fastdg.data.inspect.sheet import draw_sheet, save_picture
     from fastdg.data.layouts.wilds_release import wilds_in
     from fastdg.data.synthetic import data_root
 
@@ -57,15 +59,14 @@ def run_check(arguments: argparse.Namespace) -> None:
     if is_wilds and config.data.target in (None, TEST) and settings.get("data.split", "official") == "official":
         config = build({"data.split": "official", "data.target": TEST} | settings)  # as its shipped config has them
     check_combination(config)
-    if arguments.sheet:
-        picture_format(arguments.sheet)  # refuses a wrong name before the slow part
+    sheet = arguments.sheet and output_file("--sheet", arguments.sheet, PICTURES, arguments.force)
     index = build_index(data_root(arguments.root), config.data)
     if arguments.decode:
         index = after_decoding(index)
     findings = check(index, config.data, config.seed)
     print(json.dumps(findings, indent=1) if arguments.json else describe(findings, config.data.targets), flush=True)
-    if arguments.sheet:
-        save_picture(draw_sheet(index), arguments.sheet)
+    if sheet:
+        save_picture(draw_sheet(index), sheet)
         log.info("drew %s", arguments.sheet)
     if findings["refusal"]:
         raise UserError(findings["refusal"])

@@ -3,7 +3,7 @@
 import argparse
 import logging
 
-from fastdg.cli.arguments import AddParser, add_paths, check_range, model_command
+from fastdg.cli.arguments import AddParser, add_force, add_paths, check_range, model_command
 from fastdg.common.paths import user_path
 from fastdg.config.checks import KEYS, build
 from fastdg.config.loading import parse_arguments
@@ -17,24 +17,27 @@ def register(add_parser: AddParser) -> None:
     parser = model_command(add_parser, "adapt", run_adapt, "fit a model to unlabelled images of a new domain")
     add_paths(parser)
     parser.add_argument("--out", metavar="RUN2", type=user_path, required=True, help="the new model's folder")
-    about = "default: bn if training updated batch norm's statistics, and otherwise t3a"
+    about = "the default is made for any mix of classes. The others follow their papers, and need an even mix"
     parser.add_argument("--method", choices=("auto", "bn", "tent", "t3a"), default="auto", help=about)
     parser.add_argument("--batch", metavar="N", type=int, default=32, help="images at once (default: %(default)s)")
     parser.add_argument("--precision", default="auto", help="as train.precision (default: the run's own)")
     parser.add_argument("--seed", type=int, default=0, help="of the images' order (default: %(default)s)")
     parser.add_argument("--lr", type=float, help="Tent's learning rate")
-    parser.add_argument("--supports", metavar="M", type=int, help="the features that T3A keeps for each class")
+    parser.add_argument("--supports", metavar="M", type=int, help="the features that make each class's prototype")
+    add_force(parser)
 
     about = "fit a model's temperature and thresholds anew, on its source validation or on other labelled images"
     parser = model_command(add_parser, "calibrate", run_calibrate, about)
     parser.add_argument("settings", metavar="key=value", nargs="*", default=[], help="such as data.root=OTHER")
     parser.add_argument("--out", metavar="DIR", type=user_path, required=True, help="the new model's folder")
+    add_force(parser)
 
     about = "average the weights of runs that share an initialisation (DiWA)"
     parser = add_parser("average", help=about, description=f"A{about[1:]}.")
     parser.add_argument("runs", metavar="RUN", nargs="+", help="runs' folders or model files, and keys as for evaluate")
     parser.add_argument("--out", metavar="DIR", type=user_path, default="runs/average", help="default: %(default)s")
     parser.add_argument("--greedy", action="store_true", help="leave out a run that lowers source validation accuracy")
+    add_force(parser)
     parser.set_defaults(run=run_average, settings=[])
 
 
@@ -45,9 +48,11 @@ def run_adapt(arguments: argparse.Namespace) -> None:
     check_range("--supports", arguments.supports, 1)
     train = build(parse_arguments([f"train.device={arguments.device}", f"train.precision={arguments.precision}"])).train
     from fastdg.inference.adapt import Recipe, adapt
+    from fastdg.results.derived import derived_folder
 
     recipe = Recipe(*(getattr(arguments, name) for name in Recipe._fields))
-    record = adapt(arguments.model, arguments.paths, arguments.out, recipe, train)
+    with derived_folder(arguments.out, "adapt", [arguments.model], arguments.force) as out:
+        record = adapt(arguments.model, arguments.paths, out, recipe, train)
     print(f"{arguments.out}: adapted to {record['images']:,} images with {record['method']}")
     if own := record["on_target"]:
         figure = own["figure"].replace("_", " ")
@@ -61,8 +66,10 @@ def run_adapt(arguments: argparse.Namespace) -> None:
 def run_calibrate(arguments: argparse.Namespace) -> None:
     settings = parse_arguments(arguments.settings)
     from fastdg.inference.calibrate import calibrate_run
+    from fastdg.results.derived import derived_folder
 
-    found = calibrate_run(arguments.model, arguments.out, settings)
+    with derived_folder(arguments.out, "calibrate", [arguments.model], arguments.force) as out:
+        found = calibrate_run(arguments.model, out, settings)
     print(f"{arguments.out}: temperature {found.temperature:.3f}, fitted on {found.fitted_on} ({found.images:,})")
 
 
@@ -71,9 +78,11 @@ def run_average(arguments: argparse.Namespace) -> None:
     keys = [word for word in words if word.partition("=")[0] in KEYS]
     settings = parse_arguments(keys)
     from fastdg.inference.average import average
+    from fastdg.results.derived import derived_folder
 
     runs = [user_path(word) for word in words if word not in keys]
-    members = average(runs, arguments.out, arguments.greedy, settings)
+    with derived_folder(arguments.out, "average", runs, arguments.force) as out:
+        members = average(runs, out, arguments.greedy, settings)
     print(f"{arguments.out}: the mean of {len(members)} of {len(runs)} runs")
     for run in members:
         print(f"  {run}")

@@ -4,9 +4,9 @@ import argparse
 import json
 from dataclasses import asdict
 
-from fastdg.cli.arguments import AddParser
-from fastdg.common.atomic import write_atomically
-from fastdg.common.errors import TrainingError, UserError, listed
+from fastdg.cli.arguments import AddParser, add_force
+from fastdg.common.errors import TrainingError, listed
+from fastdg.common.outputs import OutputFile
 from fastdg.common.paths import user_path
 from fastdg.doctor import FORMAT, examine, versions
 
@@ -17,19 +17,19 @@ def register(add_parser: AddParser) -> None:
     about = "check what runs on this machine, whether its values are right, and how fast it is"
     parser = add_parser("doctor", help=about, description=f"C{about[1:]}. It takes under five minutes.")
     parser.add_argument("--json", metavar="FILE", type=user_path, help="also write the findings, for a bug report")
+    add_force(parser)
     parser.set_defaults(run=run)
 
 
 def run(arguments: argparse.Namespace) -> None:
-    if arguments.json and arguments.json.is_dir():
-        raise UserError(f"--json {arguments.json} is a folder. Name a file.")
+    out = arguments.json and OutputFile(arguments.json, "json", arguments.force)
     installed, findings = versions(), []
     print(", ".join(f"{name} {version}" for name, version in installed.items()), flush=True)
     for finding in examine():
         findings.append(finding)
         print(f"{finding.status:<8}{finding.name:<{NAME_WIDTH}}  {finding.text}", flush=True)
-    if arguments.json:
+    if out:
         report = {"format": FORMAT, "versions": installed, "findings": list(map(asdict, findings))}
-        write_atomically(arguments.json, json.dumps(report, indent=2).encode() + b"\n")
+        out.write(json.dumps(report, indent=2).encode())
     if faults := [finding.name for finding in findings if finding.is_fault]:
         raise TrainingError(f"these are wrong or have failed: {listed(faults, '; ')}.")

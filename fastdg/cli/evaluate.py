@@ -7,9 +7,8 @@ from collections.abc import Iterator
 from itertools import islice
 from typing import Any
 
-from fastdg.cli.arguments import AddParser, kind_of_file, model_command
+from fastdg.cli.arguments import AddParser, add_force, model_command, output_file
 from fastdg.cli.findings import MOST_CLASSES, MOST_DOMAINS
-from fastdg.common.atomic import write_atomically
 from fastdg.common.paths import user_path
 from fastdg.common.text import aligned
 from fastdg.config.loading import parse_arguments
@@ -23,21 +22,21 @@ def register(add_parser: AddParser) -> None:
     parser.add_argument("settings", metavar="key=value", nargs="*", default=[], help="such as data.root=OTHER")
     parser.add_argument("--json", action="store_true", help="fractions in full, for a program")
     parser.add_argument("--html", metavar="FILE", type=user_path, help="also write a page, with figures and mistakes")
+    add_force(parser)
 
 
 def run(arguments: argparse.Namespace) -> None:
     settings = parse_arguments(arguments.settings)
-    if arguments.html:
-        kind_of_file("--html", arguments.html, (".html", ".htm"))
+    out = arguments.html and output_file("--html", arguments.html, (".html", ".htm"), arguments.force)
     from fastdg.inference.evaluate import evaluate
 
     found = evaluate(arguments.model, settings)
     print(json.dumps(found, indent=1) if arguments.json else "\n".join(_lines(found)))
-    if arguments.html:
+    if out:
         from fastdg.report.evaluation_page import render
 
         page = render(str(arguments.model), found, found["pixels"] == "plain", found["pixel_range"])
-        write_atomically(arguments.html, page.encode(errors="backslashreplace"))
+        out.write(page.encode(errors="backslashreplace"))
         log.info("wrote %s", arguments.html)
 
 

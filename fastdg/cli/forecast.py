@@ -7,13 +7,14 @@ from collections.abc import Iterator
 from textwrap import fill
 from typing import Any
 
-from fastdg.cli.arguments import AddParser, check_range
+from fastdg.cli.arguments import AddParser, add_force, check_range
 from fastdg.cli.sweep import jobs_left, run_or_fail, sweep_folder
 from fastdg.cli.train import summary
-from fastdg.common.atomic import write_atomically
 from fastdg.common.errors import UserError
+from fastdg.common.outputs import OutputFile
 from fastdg.common.text import aligned
 from fastdg.sweep.manifest import editing_manifest, place, read_manifest
+from fastdg.sweep.outlook import FEWEST_DOMAINS
 from fastdg.sweep.recipes import load_recipe, parse_grid
 
 log = logging.getLogger(__name__)
@@ -35,6 +36,7 @@ def register(add_parser: AddParser) -> None:
     parser.add_argument("--by", choices=FIGURES, help="the figure to compare (default: the one that selects the steps)")
     parser.add_argument("--dry-run", action="store_true", help="list the runs and their state, and start none")
     parser.add_argument("--per-gpu", metavar="N", type=int, default=1, help="runs at once on each GPU, or on the CPU")
+    add_force(parser)
     parser.set_defaults(run=run)
 
 
@@ -59,6 +61,8 @@ def run(arguments: argparse.Namespace) -> None:
     log.info("then one more run trains on every domain")
     if arguments.dry_run:
         return
+    if left:  # refuses before the slow work
+        OutputFile(out / forecast.NAME, "json", arguments.force)
     run_or_fail(runs, left, arguments.per_gpu)
 
     results = {job.name: job.result() or {} for job in jobs}
@@ -66,20 +70,17 @@ def run(arguments: argparse.Namespace) -> None:
     figures = [candidate.figures(results, by) for candidate in candidates]
     best = max(range(len(figures)), key=lambda number: figures[number]["mean"])
     domain_keys = {key: values for key, values in (recipe.grid | grid).items() if key in forecast.DOMAIN_KEYS}
-    final = forecast.final_job(candidates[best], domain_keys, out)
+    of_best = [results[run.folder] for run in candidates[best].runs]
+    final = forecast.final_job(candidates[best], domain_keys, out, forecast.backbone_of(of_best))
     found = {"format": forecast.FORMAT, "by": by, "recipes": figures, "chosen": figures[best]["name"]}
-    found |= {"range": figures[best]["range"], "optimistic": len(figures) > 1, "final": final.name}
-    found["caveats"] = [
-        {"left_out": results[run.folder]["target"], **caveat}
-        for run in candidates[best].runs
-        for caveat in results[run.folder].get("caveats", ())
-    ]
-    write_atomically(out / forecast.NAME, json.dumps(found, indent=2).encode() + b"\n")
+    found |= forecast.what_to_expect(figures, of_best) | {"final": final.name}
+    found["caveats"] = [{"left_out": own["target"], **caveat} for own in of_best for caveat in own.get("caveats", ())]
+    force = arguments.force or forecast.is_in_format_1(out / forecast.NAME, found)
+    OutputFile(out / forecast.NAME, "json", force).write(json.dumps(found, indent=2).encode())
     print(*_lines(found, figures[best]), sep="\n", flush=True)
 
     run_or_fail(candidates[best].runs[:1], [final], 1)
     print(f"\n{summary(final.result() or {}, str(out / final.name), is_forecast=True)}")
-    forecast.warn_of_other_backbones([results[run.folder] for run in candidates[best].runs], final.result() or {})
 
 
 def _lines(found: dict[str, Any], chosen: dict[str, Any]) -> Iterator[str]:
@@ -92,14 +93,19 @@ def _lines(found: dict[str, Any], chosen: dict[str, Any]) -> Iterator[str]:
         rows.append([own["name"], *(f"{value:.1%}" for value in values)])
     yield from (f"The {figure} on each domain, when it is left out:", *aligned(rows), "")
 
-    low, high = found["range"]
-    sentences = [
-        f"On a new domain, expect {low:.1%} to {high:.1%} with {found['chosen']}.",
-        f"If it is no stranger than these {len(domains)} are to one another, it has about 1 chance in "
-        f"{len(domains) + 1} of doing worse than that, and as much of doing better.",
-        "The final model has one domain more to learn from, which often helps.",
-    ]
+    if found["range"]:
+        low, high = found["range"]
+        sentences = [
+            f"On a new domain, expect {low:.1%} to {high:.1%} with {found['chosen']}.",
+            f"That is a {found['level']:.0%} prediction interval from {len(domains)} domains, for one that is no "
+            "stranger than they are to one another. More domains would narrow it.",
+        ]
+    else:
+        sentences = [
+            f"There is no range to expect: {len(domains)} domains cannot show how much domains vary, and a new one may "
+            f"do far worse than both. A range takes {FEWEST_DOMAINS} or more."
+        ]
     if found["optimistic"]:
-        sentences.append(f"The range is optimistic, because these very figures chose it from {len(rows) - 1} recipes.")
+        sentences.append(f"The best of {len(rows) - 1} recipes is {found['chosen']}, so its own row is optimistic.")
     yield from (fill(sentence, 120, break_on_hyphens=False) for sentence in sentences)
     yield from dict.fromkeys(f"caveat: without {each['left_out']}: {each['text']}" for each in found["caveats"])

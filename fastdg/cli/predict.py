@@ -1,16 +1,14 @@
 """`fastdg predict` and `fastdg export`, which give the same answers with the same flags."""
 
 import argparse
-import csv
 import logging
-import sys
-from collections.abc import Callable, Iterable
-from pathlib import Path
-from typing import IO, TYPE_CHECKING, Any
+from collections.abc import Callable, Iterable, Iterator
+from typing import TYPE_CHECKING, Any
 
-from fastdg.cli.arguments import AddParser, add_paths, check_range, model_command
-from fastdg.common.atomic import open_atomically
+from fastdg.cli.arguments import AddParser, add_force, add_paths, check_range, model_command, print_bytes
+from fastdg.common.cells import csv_line, csv_record
 from fastdg.common.errors import UserError
+from fastdg.common.outputs import OutputFile
 from fastdg.common.paths import user_path
 from fastdg.common.text import as_text_cell
 from fastdg.common.tracking import tracked
@@ -23,8 +21,6 @@ if TYPE_CHECKING:
     from fastdg.inference.predict import Prediction
 
 log = logging.getLogger(__name__)
-
-COLUMNS = ("path", "label", "confidence")
 
 
 def register(add_parser: AddParser) -> None:
@@ -45,9 +41,10 @@ def _add_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--top", metavar="K", type=int, help="give the K likeliest classes")
     rejecting = parser.add_mutually_exclusive_group()
     rejecting.add_argument("--reject-below", metavar="P", type=float, help="give no label below this confidence")
-    about = "reject so that this share of the labels is right, as on source validation. It implies --calibrated"
+    about = "reject so that at least this share of the labels is right, with 95%% confidence. It implies --calibrated"
     rejecting.add_argument("--wanted-precision", metavar="P", type=float, help=about)
     parser.add_argument("--novelty", action="store_true", help="score how unlike its training an image is, from 0 to 1")
+    add_force(parser)
 
 
 def _options(arguments: argparse.Namespace) -> dict[str, Any]:
@@ -62,8 +59,7 @@ def run_predict(arguments: argparse.Namespace) -> None:
     keys = {"device": arguments.device, "precision": arguments.precision, "micro_batch": arguments.batch}
     train = build(parse_arguments([f"train.{key}={value}" for key, value in keys.items()])).train
     options = _options(arguments)
-    if arguments.out:
-        _refuse_to_overwrite(arguments.out)
+    out = arguments.out and OutputFile(arguments.out, "csv", arguments.force)
     from fastdg.data.layouts.walk import image_paths
     from fastdg.inference.decision import Options, build_decider
     from fastdg.inference.predict import predict, serve
@@ -72,19 +68,18 @@ def run_predict(arguments: argparse.Namespace) -> None:
     model, runtime = serve(arguments.model, train)
     decider = build_decider(arguments.model, model, Options(**options))
     rows = (_cells(prediction, decider) for prediction in predict(decider, runtime, paths, train.micro_batch or 64))
-    if arguments.out is None:
-        _write(rows, sys.stdout, lambda more: None)
+    if not out:
+        print_bytes(_lines(rows, lambda more: None))
         return
-    output = open_atomically(arguments.out, "w", encoding="utf-8", errors="surrogateescape", newline="")
-    with output as file, tracked("predicting", unit="files") as advance:
-        count = _write(rows, file, advance)
-    log.info("wrote %s predictions to %s", f"{count:,}", arguments.out)
+    with tracked("predicting", unit="files") as advance:
+        out.write_parts(_lines(rows, advance))
+    log.info("wrote the predictions to %s", out.path)
 
 
 def _cells(prediction: "Prediction", decider: "Decider") -> dict[str, str]:
     path, ranked = prediction.path, [(name, f"{confidence:.4f}") for name, confidence in prediction.ranked]
     if decider.model.multilabel:
-        ranked = [(";".join(name for name, _ in ranked), ";".join(confidence for _, confidence in ranked))]
+        ranked = [(csv_record((name for name, _ in ranked), ";"), ";".join(confidence for _, confidence in ranked))]
     # With ./ it is the same file, but a spreadsheet no longer takes it for a formula.
     cells = {"path": path if as_text_cell(path) == path else f"./{path}"}
     for rank, (name, confidence) in enumerate(ranked, 1):
@@ -98,45 +93,30 @@ def _cells(prediction: "Prediction", decider: "Decider") -> dict[str, str]:
     return cells
 
 
-def _write(rows: Iterable[dict[str, str]], file: IO[str], advance: Callable[[int], None]) -> int:
-    writer = csv.writer(file, lineterminator="\n")
+def _lines(rows: Iterable[dict[str, str]], advance: Callable[[int], None]) -> Iterator[bytes]:
     count = 0
     for count, cells in enumerate(rows, 1):
         if count == 1:
-            writer.writerow(cells)
-        writer.writerow(cells.values())
+            yield csv_line(cells)
+        yield csv_line(cells.values())
         advance(1)
     if not count:
         raise UserError("there is no image that can be read in those paths.")
-    return count
 
 
 def run_export(arguments: argparse.Namespace) -> None:
     options = _options(arguments)
-    if arguments.onnx.suffix != ".onnx" and arguments.onnx.exists():
-        raise UserError(f"{arguments.onnx} exists, and is not named .onnx. Choose another name.")
+    out = OutputFile(arguments.onnx, "onnx", arguments.force)
     from fastdg.inference.decision import Options, build_decider
     from fastdg.inference.export import export_onnx
     from fastdg.results.model_file import load
 
     model = load(arguments.model)
     decider = build_decider(arguments.model, model, Options(**options))
-    shapes, difference = export_onnx(decider, arguments.onnx, only_logits=not (options or model.multilabel))
+    shapes, difference = export_onnx(decider, out, only_logits=not (options or model.multilabel))
 
     def shaped(name: str, sides: Iterable[int]) -> str:
         return f"{name} [{', '.join(['N', *map(str, sides)])}]"
 
     images, outputs = shaped("images", (3, *as_shape(model.image_size))), map(shaped, shapes, shapes.values())
     print(f"{arguments.onnx}: {images} -> {', '.join(outputs)}. onnxruntime agrees to {difference:.1e}")
-
-
-def _refuse_to_overwrite(path: Path) -> None:
-    """Only an empty file or earlier predictions may be replaced."""
-    header = ",".join(COLUMNS).encode()
-    try:
-        if path.exists():
-            with path.open("rb") as file:
-                if file.read(len(header)) not in (header, b""):
-                    raise UserError(f"{path} exists, and does not hold predictions. Choose another --out.")
-    except OSError as error:
-        raise UserError(f"cannot write to {path}: {error.strerror}.") from None

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from itertools import islice
 
+from fastdg.cli.arguments import PICTURES, add_force, output_file
 from fastdg.common.errors import UserError
 from fastdg.common.paths import user_path
 from fastdg.config.checks import build
@@ -20,6 +21,7 @@ def register(add_parser: Callable[..., argparse.ArgumentParser]) -> None:
     parser.add_argument("--out", metavar="FILE", type=user_path, default="preview.png", help="default: %(default)s")
     parser.add_argument("--space", default="wider", help="as augment.space (default: %(default)s)")
     parser.add_argument("--size", default="224", help="as data.image_size (default: %(default)s)")
+    add_force(parser)
     parser.set_defaults(run=run)
 
 
@@ -27,19 +29,17 @@ def run(arguments: argparse.Namespace) -> None:
     config = build(parse_arguments([f"augment.space={arguments.space}", f"data.image_size={arguments.size}"]))
     if not isinstance(side := config.data.image_size, int):
         raise UserError("a preview's pictures are square, so --size takes one number.")
+    out = output_file("--out", arguments.out, PICTURES, arguments.force)
     from fastdg.augment.preview import draw_preview
     from fastdg.data.images import Unreadable, open_square
-    from fastdg.data.inspect.sheet import evenly_spaced, picture_format, save_picture
+    from fastdg.data.inspect.sheet import evenly_spaced, save_picture
     from fastdg.data.layouts.walk import image_paths
 
-    picture_format(arguments.out)  # refuses a wrong name before the slow part
-    if arguments.out.resolve() in (path.resolve() for path in arguments.paths):
-        raise UserError(f"--out {arguments.out} is one of the images. Choose another name.")
     images = []
-    for path in evenly_spaced(list(islice(image_paths(arguments.paths), MOST_LISTED)), MOST_SHOWN):
+    for path in evenly_spaced(out.without_itself(islice(image_paths(arguments.paths), MOST_LISTED)), MOST_SHOWN):
         with suppress(Unreadable):
             images.append(open_square(path, side, plain=False))
     if not images:
         raise UserError("there is no image that can be read in those paths.")
-    save_picture(draw_preview(images, config.augment.space), arguments.out)
+    save_picture(draw_preview(images, config.augment.space), out)
     print(arguments.out)

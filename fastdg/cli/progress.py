@@ -1,5 +1,6 @@
 """Progress on stderr: a bar on a terminal, and plain lines anywhere else. rich is imported late, for a quick --help."""
 
+import math
 import sys
 import time
 from collections.abc import Iterator
@@ -38,6 +39,8 @@ class TrainingProgress:
             shown = [name for name in ("present_macro_f1", "worst_region") if line.get(f"val_{name}") == score]
             shown = ["mean_average_precision"] if "val_mean_average_precision" in line else shown[-1:]
             more = "".join(f", {POOLED_FIGURES[name]} {line[f'val_{name}']:.1%}" for name in shown)
+            if not math.isclose(score, line["val_accuracy"]) and all(line[f"val_{name}"] != score for name in shown):
+                more += f", loss {-score:.4f}" if score < 0 else f", {score:.1%} by the figure that selects"
             print(f"{step}  source validation {line['val_accuracy']:.1%}{more}", file=sys.stderr)
             return
         wider = f"  wider {line['wider_fraction']:.0%}" if "wider_fraction" in line else ""

@@ -2,13 +2,13 @@
 
 import argparse
 import logging
-import sys
 from collections.abc import Callable
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
-from fastdg.cli.arguments import SELECTION_RULES
-from fastdg.common.atomic import write_atomically
+from fastdg.cli.arguments import SELECTION_RULES, add_force, print_bytes
 from fastdg.common.errors import UserError, suggest
+from fastdg.common.outputs import OutputFile
 from fastdg.common.paths import user_path
 from fastdg.config.checks import types_of, whole_key
 
@@ -18,7 +18,6 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 FORMATS = {".md": "markdown", ".tex": "latex", ".csv": "csv", ".html": "html"}
-NOT_REPORTS = (".json", ".jsonl", ".yaml", ".safetensors")
 NEVER_ROWS = ("seed", "data.target")
 
 
@@ -35,6 +34,7 @@ def register(add_parser: Callable[..., argparse.ArgumentParser]) -> None:
     parser.add_argument("--figures", metavar="DIR", type=user_path, help="also save each figure, as PDF and SVG")
     parser.add_argument("--target", help="the one for the figures that need a model. Default: the first")
     parser.add_argument("--no-models", action="store_true", help="leave out those figures, which are slow on a CPU")
+    add_force(parser)
     parser.set_defaults(run=run)
 
 
@@ -42,21 +42,25 @@ def run(arguments: argparse.Namespace) -> None:
     from fastdg.report import text
     from fastdg.report.adapted import adapted_tables
     from fastdg.report.caveats import warnings_of
+    from fastdg.report.machine_paths import shortener
     from fastdg.report.runs import find_runs
     from fastdg.report.study import studies
     from fastdg.report.wilds import all_tables
 
     for key in arguments.by:
         types_of(whole_key(key))
-    out = arguments.out
-    if out and (out.is_dir() or out.suffix in NOT_REPORTS):
-        raise UserError(f"--out {out} is not a name for a report. End it in {', '.join(FORMATS)}.")
-    kind = arguments.format or FORMATS.get(out.suffix.lower() if out else "", "markdown")
+    kind = arguments.format or FORMATS.get(arguments.out.suffix.lower() if arguments.out else "", "markdown")
     adapted = adapted_tables(arguments.folder)
     runs = find_runs(arguments.folder, may_be_none=bool(adapted))
+    path = arguments.out or (arguments.folder / "report.html" if kind == "html" else None)
+    out = OutputFile(path, kind, arguments.force) if path else None
+    shorten = shortener([arguments.folder, *(value for run in runs for key, value in run.keys.items() if key != "out")])
     rule = arguments.select
     _check_rule(rule, runs)
-    found = studies(runs, _row_keys(arguments.by, runs))
+    found = [
+        replace(study, groups=[replace(group, name=shorten(group.name)) for group in study.groups])
+        for study in studies(runs, _row_keys(arguments.by, runs))
+    ]
     made = [*all_tables(found, arguments.oracle, rule), *adapted]
     needed = (run for study in found for run in (study.runs_and_folds if rule == "leave_one_out" else study.runs))
     if missing := sum(not run.result for run in needed):
@@ -68,19 +72,18 @@ def run(arguments: argparse.Namespace) -> None:
     if kind == "html" or arguments.figures:
         from fastdg.report import page
 
-        charts = page.draw_charts(found, made, arguments.target, with_models=not arguments.no_models)
-        if arguments.figures:
-            page.save_charts(charts, arguments.figures)
+        planned = page.plan_charts(found, made, arguments.target, with_models=not arguments.no_models)
+        charts = page.draw_charts(planned, arguments.figures, arguments.force)
     if kind == "html":
-        content = page.render(arguments.folder.resolve().name, found, made, charts, rule)
-        out = out or arguments.folder / "report.html"
-    else:
-        content = {"markdown": text.markdown, "latex": text.latex, "csv": text.as_csv}[kind](made)
+        words = page.render(arguments.folder.resolve().name, found, made, charts, rule, shorten)
+    elif kind != "csv":
+        words = {"markdown": text.markdown, "latex": text.latex}[kind](made)
+    content = text.as_csv(made) if kind == "csv" else words.encode(errors="backslashreplace")
     if out:
-        write_atomically(out, content.encode(errors="backslashreplace"))
-        print(out)
+        out.write(content)
+        print(out.path)
     else:
-        sys.stdout.write(content)
+        print_bytes([content])
 
 
 def _check_rule(rule: str, runs: "list[Run]") -> None:

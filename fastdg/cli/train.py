@@ -1,6 +1,7 @@
 """`fastdg train CONFIG [key=value …]`"""
 
 import argparse
+import math
 from collections.abc import Callable
 from textwrap import fill
 from typing import Any
@@ -16,6 +17,8 @@ from fastdg.data.wilds import ACCURACY, SET_TITLES, WILDS
 NO_FORECAST = "Source validation is no forecast: a new domain may do far worse. `fastdg forecast` shows what to expect."
 SHORT_NAMES = {"balanced_accuracy": "balanced accuracy", "macro_f1": "macro F1", "mean_average_precision": "mAP"}
 SHORT_NAMES |= {"present_macro_f1": "macro F1", "worst_region": "worst region"}
+SELECTING_NAMES = SHORT_NAMES | {"worst_domain": "the worst domain", "loss": "the loss"}
+SELECTING_NAMES["accuracy"] = "the accuracy as training weighs it"
 
 
 def register(add_parser: Callable[..., argparse.ArgumentParser]) -> None:
@@ -69,17 +72,16 @@ def summary(result: dict[str, Any], folder: str, is_forecast: bool = False) -> s
     step = f"the mean of {span[0]} to {span[1]}" if span else str(result["selected_step"] or start)
     selected_by = result.get("selected_by", "accuracy")
     shown = "mean_average_precision" if result.get("multilabel") and selected_by not in SHORT_NAMES else selected_by
-    of_probe = {"the probe's": None if probe is None or not result["selected_step"] else f"{probe:.1%}"}
     figures = {
         "source validation": f"{validation}, before retraining" if result.get("retrained") else validation,
-        **of_probe,
+        **_what_selected(result),
         "target accuracy": target,
         SHORT_NAMES.get(shown, ""): _pooled(result, shown),
     }
     rows = {
         "method": f"{method}, seed {result['seed']}" + (", on synthetic data" if result["synthetic_data"] else ""),
         "selected step": step if selected_by == "accuracy" or span else f"{step}, by {selected_by}",
-        **(_wilds_sets(result["wilds"]) | of_probe if "wilds" in result else figures),
+        **(_wilds_sets(result["wilds"]) | _what_selected(result) if "wilds" in result else figures),
         "speed": f"{result['images_per_second']:,.1f} images/s ({how})" if result["images_per_second"] else how,
         "skipped files": f"{skipped:,}, named in skipped.jsonl" if skipped else None,
         "saved in": folder,
@@ -87,6 +89,24 @@ def summary(result: dict[str, Any], folder: str, is_forecast: bool = False) -> s
     }
     caveats = [("caveat", caveat.text) for caveat in of_result(result)]
     return "\n".join(f"{name:<19}{value}" for name, value in (*rows.items(), *caveats) if value)
+
+
+def _what_selected(result: dict[str, Any]) -> dict[str, str | None]:
+    """The figure that selected the step, for that step and for step 0. An older result may lack either."""
+    by, score = result.get("selected_by", "accuracy"), result.get("val_score", result["val_accuracy"])
+    probe, start = result.get("probe_val_accuracy"), result.get("start_score")
+    is_accuracy = by == "accuracy" and math.isclose(score, result["val_accuracy"])
+    if start is None and is_accuracy:
+        start = probe
+    name = "the probe's" if probe is not None else "model.init's"
+
+    def shown(value: float) -> str:
+        return f"{-value:.4f}" if by == "loss" else f"{value:.1%}"
+
+    rows = {name: shown(start) if start is not None and result["selected_step"] else None}
+    if is_accuracy or ("wilds" in result and start is None):
+        return rows
+    return {"selected by": f"{shown(score)} ({SELECTING_NAMES[by]})", **rows}
 
 
 def _wilds_sets(wilds: dict[str, Any]) -> dict[str, str | None]:

@@ -1,9 +1,10 @@
 """What labelled images that a model was not trained on say about its confidence. It is kept in the model's file."""
 
+import base64
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
@@ -16,20 +17,15 @@ from fastdg.data.split import UNSEEN
 from fastdg.evaluation import Evaluator, at_one_size
 from fastdg.evaluation.metrics import coverage_curve
 from fastdg.evaluation.novelty import fit_novelty
+from fastdg.evaluation.rejection import MOST_IMAGES, Cut
 
 SOURCE_VALIDATION = "source validation"
-MOST_IMAGES, MOST_LOGITS = 10_000, 2**25
+IMAGES_OF = "the images of "  # and then their folder
+MOST_LOGITS = 2**25
+MOST_CLASSES = 2000  # whose mean logits are kept
 COLDEST, HOTTEST = 0.05, 20.0
 POINTS = 200  # of the curve that is kept
 ROUNDING = 1e-5  # of a confidence, which moves with the size of its batch
-
-
-class Cut(NamedTuple):
-    """What a threshold on the calibrated confidence did to the images that it was fitted on."""
-
-    threshold: float
-    kept: int
-    right: int
 
 
 @dataclass(frozen=True)
@@ -40,16 +36,20 @@ class Calibration:
     curve: list[Cut]  # empty with several labels
     thresholds: list[float] | None  # with several labels, the logit from which each class is present
     novelty: dict[str, Any]
+    mean_logits: str | None = None  # with one label, of each class's images: [C, C] as float16 in Base64
 
     @staticmethod
     def of_json(stored: dict[str, Any]) -> "Calibration":
-        known = {name: stored[name] for name in Calibration.__dataclass_fields__}
+        known = {name: stored[name] for name in Calibration.__dataclass_fields__ if name in stored}
         known["curve"] = [Cut(*cut) for cut in stored["curve"]]
         return Calibration(**known)
 
-    def cut_for(self, precision: float) -> Cut | None:
-        """The one that keeps the most images, of those that reach the precision."""
-        return next((cut for cut in reversed(self.curve) if cut.right >= precision * cut.kept), None)
+    def logits_by_class(self) -> Tensor | None:
+        """A class that had no image has a row of NaN."""
+        if self.mean_logits is None:
+            return None
+        values = np.frombuffer(base64.b64decode(self.mean_logits), "<f2").astype(np.float32)
+        return torch.from_numpy(values).view(math.isqrt(len(values)), -1)
 
 
 def calibrate(
@@ -79,8 +79,12 @@ def fit_calibration(features: Tensor, logits: Tensor, labels: Tensor, fitted_on:
     confidence, predicted = (logits / temperature).softmax(dim=1).max(dim=1)
     points = coverage_curve(confidence.numpy(), (predicted == labels).numpy(), POINTS)
     curve = [Cut(lowest - ROUNDING, kept, right) for lowest, kept, right in points]
-    novelty = fit_novelty(features[is_known], F.one_hot(labels[is_known], logits.shape[1]).float())
-    return Calibration(fitted_on, len(labels), temperature, curve, None, novelty)
+    members, mean_logits = F.one_hot(labels[is_known], logits.shape[1]).float(), None
+    if logits.shape[1] <= MOST_CLASSES:
+        means = members.T @ logits[is_known] / members.sum(dim=0)[:, None]
+        mean_logits = base64.b64encode(means.numpy().astype("<f2").tobytes()).decode()
+    novelty = fit_novelty(features[is_known], members)
+    return Calibration(fitted_on, len(labels), temperature, curve, None, novelty, mean_logits)
 
 
 def fit_temperature(logits: Tensor, labels: Tensor) -> float:

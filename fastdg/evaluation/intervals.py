@@ -44,6 +44,7 @@ def by_jackknife(figures: Callable[[Answers], Mapping[str, float]], answers: Ans
     """For any figures from 0 to 1: each is measured again with each of twenty random groups of images left out.
 
     Its variance then gives an effective number of images for the exact interval, as in Korn and Graubard (1998).
+    That is never more than there are answers: groups that all agree, as when every answer is right, show no certainty.
     """
     whole, groups = figures(answers), min(GROUPS, len(answers))
     if groups < 2:
@@ -51,9 +52,9 @@ def by_jackknife(figures: Callable[[Answers], Mapping[str, float]], answers: Ans
     group = np.random.default_rng(0).permutation(len(answers)) % groups
     parts = [figures(answers[group != number]) for number in range(groups)]
     widening = (stdtrit(groups - 1, TAIL) / stdtrit(np.inf, TAIL)) ** 2  # the variance is itself only an estimate
-    intervals = {}
+    intervals, most = {}, answers.truth.size
     for name, value in whole.items():
         variance = widening * (groups - 1) * np.var([part[name] for part in parts])
         is_known = variance > 1e-12 and 0 < value < 1
-        intervals[name] = of_share(value, value * (1 - value) / variance if is_known else len(answers))
+        intervals[name] = of_share(value, min(value * (1 - value) / variance, most) if is_known else len(answers))
     return intervals

@@ -14,7 +14,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fastdg.common.atomic import write_atomically
 from fastdg.common.errors import TrainingError, UserError
 from fastdg.common.text import parse_json
 from fastdg.common.tracking import tracked
@@ -24,23 +23,26 @@ from fastdg.config.sizing import AUTO
 from fastdg.data.index.files import BLOCK, Files
 from fastdg.data.layouts.walk import image_paths
 from fastdg.data.wilds import TEST
+from fastdg.inference.calibrate import fit_anew
 from fastdg.inference.labelled import evaluator, labelled_data
 from fastdg.inference.reading import image_batches
+from fastdg.methods.adaptation import cautious
 from fastdg.methods.adaptation.adabn import adabn
 from fastdg.methods.adaptation.t3a import t3a
 from fastdg.methods.adaptation.tent import tent
 from fastdg.models.classifier import Classifier
 from fastdg.models.inference import for_inference
-from fastdg.results.derived import carried_origin, refuse_taken, save_derived
-from fastdg.results.formats import ADAPTATION, ADAPTATION_FORMAT, chosen_keys, stored_keys
-from fastdg.results.model_file import load, model_path, stored_live_bn, stored_precision
+from fastdg.results.derived import DerivedFolder, carried_origin, save_derived
+from fastdg.results.formats import ADAPTATION_FORMAT, chosen_keys, stored_keys
+from fastdg.results.model_file import load, model_path, stored_calibration, stored_live_bn, stored_precision
 from fastdg.results.run_folder import RunFolder
 from fastdg.runtime.device import Runtime, choose_runtime
 
 log = logging.getLogger(__name__)
 
 FEWEST_IMAGES = 16
-CHECKED_IMAGES = 2000  # for a collapse
+CHECKED_IMAGES = 2000  # for a collapse, and for confidence
+HEAD_IMAGES = 5000  # whose features the default keeps in memory
 MOSTLY, NEARLY_ALL = 0.8, 0.9  # of the predictions, in one class
 TENT_RATE, SUPPORTS = 1e-4, 20
 
@@ -55,23 +57,22 @@ class Recipe(NamedTuple):
     supports: int | None
 
 
-def adapt(run: Path, paths: list[Path], out: Path, recipe: Recipe, train: TrainConfig) -> dict[str, Any]:
+def adapt(run: Path, paths: list[Path], out: DerivedFolder, recipe: Recipe, train: TrainConfig) -> dict[str, Any]:
     """Gives what adaptation.json holds."""
-    refuse_taken(out)
     found = image_paths(paths)
     runtime = choose_runtime(replace(train, compile=False, cuda_graphs=False), began_in=stored_precision(run))
     model = load(run, runtime.device)
     live_bn = bool(model.batch_norms()) and stored_live_bn(run)
     method, settings = _method(model, recipe, live_bn)
     images = _Images(model, found, recipe, runtime)
-    before = images.predicted()
+    original = images.logits()
     if (readable := images.readable) < FEWEST_IMAGES:
         raise UserError(f"adapting needs at least {FEWEST_IMAGES} images, and {readable} can be read in those paths.")
-    if not model.multilabel and before.max() >= MOSTLY * before.sum():
-        log.warning("the model takes most of these images for one class. If they are, adapting to them will harm it")
 
     log.info("adapting to %s images with %s. The new model will have seen their domain", f"{readable:,}", method)
-    if method == "tent":
+    if method == "auto":
+        _cautiously(model, run, images, live_bn, int(settings["supports"]))
+    elif method == "tent":
         tent(model, images.batches, settings["lr"], runtime, live_bn)
     else:
         with runtime.autocast():
@@ -79,8 +80,13 @@ def adapt(run: Path, paths: list[Path], out: Path, recipe: Recipe, train: TrainC
                 adabn(model, images.batches)
             else:
                 t3a(model, images.batches, int(settings["supports"]))
-    after = images.predicted()
+    logits = images.logits()
+    before, after = _counts(model, original), _counts(model, logits)
     _refuse_collapse(model, before, after)
+    if method == "auto":
+        cautious.limit_confidence(
+            model.head, logits, cautious.mean_confidence(original, model.multilabel), model.multilabel
+        )
 
     adapted = {"from": str(run.absolute()), "method": method, "images": images.readable}
     adapted |= {"settings": settings | {"batch": recipe.batch, "seed": recipe.seed, "precision": runtime.precision}}
@@ -88,27 +94,69 @@ def adapt(run: Path, paths: list[Path], out: Path, recipe: Recipe, train: TrainC
     record = {"format": ADAPTATION_FORMAT, **adapted, "paths": [str(path.absolute()) for path in paths]}
     for name, counts in (("predicted_before", before), ("predicted_after", after)):
         record[name] = dict(zip(model.classes, counts.tolist(), strict=True))
-    record["on_target"] = _on_target(run, out, runtime)
-    write_atomically(out / ADAPTATION, json.dumps(record, indent=2).encode() + b"\n")
+    record["on_target"] = _on_target(run, out.path, runtime)
+    out.files().record.write(json.dumps(record, indent=2).encode())
     return record
 
 
+@torch.no_grad()
+def _cautiously(model: Classifier, run: Path, images: "_Images", live_bn: bool, supports: int) -> None:
+    if live_bn:
+        with images.runtime.autocast():
+            adabn(model, images.batches, cautious.FIRST_LAYERS)
+    if model.multilabel:
+        return
+    with images.runtime.autocast():
+        z = torch.cat([model.head.prepare(model.features(batch)) for batch in images.batches(most=HEAD_IMAGES)])
+    head = model.head.linear()
+    if (counts := _counts(model, head(z))).max() >= MOSTLY * len(z):
+        raise UserError(
+            f"the model takes {counts.max() / len(z):.0%} of these images for '{model.classes[int(counts.argmax())]}', "
+            "so it cannot tell their domain from their class. Give images of more classes. If they are evenly mixed "
+            f"already, add --method {'bn' if live_bn else 't3a'}."
+        )
+    temperature, mean_logits = _on_the_sources(run, images.runtime)
+    if mean_logits is not None:
+        cautious.remove_shift(head, z, mean_logits.to(z.device), temperature)
+    if cautious.shows_every_class(head, z, temperature):
+        cautious.blend_in_prototypes(head, z, supports)
+    elif live_bn or mean_logits is not None:
+        log.info("some classes seem rare in these images, so the head gets no prototypes from them")
+    else:
+        raise UserError(
+            f"some classes seem rare in these images, and {run} has no record of how it sees each class. "
+            f"Give images of every class, or first run `fastdg calibrate {run} data.root=LABELLED --out DIR`."
+        )
+
+
+def _on_the_sources(run: Path, runtime: Runtime) -> tuple[float, Tensor | None]:
+    """The temperature and each class's mean logits. If the model's file lacks them, its data may still be at hand."""
+    calibration = stored_calibration(run)
+    if not (calibration and calibration.mean_logits):
+        with suppress(UserError):
+            calibration = fit_anew(run, _how_to_run(runtime))
+    return (calibration.temperature, calibration.logits_by_class()) if calibration else (1.0, None)
+
+
+def _how_to_run(runtime: Runtime) -> Settings:
+    return {"train.device": runtime.device.type, "train.precision": runtime.precision}
+
+
 def _method(model: Classifier, recipe: Recipe, live_bn: bool) -> tuple[str, dict[str, float]]:
-    has_bn = bool(model.batch_norms())
-    method = recipe.method if recipe.method != "auto" else "bn" if live_bn else "t3a"
-    if model.multilabel and method != "bn":
+    has_bn, method = bool(model.batch_norms()), recipe.method
+    if model.multilabel and method != "bn" and not (method == "auto" and live_bn):
         cure = "Use --method bn" if has_bn else f"{model.config.name} has no batch norm, so it cannot be adapted"
-        raise UserError(f"Tent and T3A need one class for each image, and this model allows any number. {cure}.")
+        raise UserError(f"--method {method} needs one class for each image, and this model allows any number. {cure}.")
     if method == "bn" and not has_bn:
         raise UserError(f"{model.config.name} has no batch norm. Use --method t3a or tent.")
     if method == "bn" and not live_bn:
         log.warning("this model was trained with frozen batch norm, so new statistics are likely to harm it")
     for flag, value, owner in (("--lr", recipe.lr, "tent"), ("--supports", recipe.supports, "t3a")):
-        if value is not None and method != owner:
+        if value is not None and method != owner and (method, owner) != ("auto", "t3a"):
             raise UserError(f"{flag} belongs to --method {owner}, and the method here is {method}.")
     if method == "tent":
         return method, {"lr": recipe.lr or TENT_RATE}
-    return method, {"supports": recipe.supports or SUPPORTS} if method == "t3a" else {}
+    return method, {} if method == "bn" else {"supports": recipe.supports or SUPPORTS}
 
 
 class _Images:
@@ -135,20 +183,19 @@ class _Images:
                 advance(len(images))
 
     @torch.no_grad()
-    def predicted(self) -> Tensor:
-        """How often the model gives each class, among the first images."""
-        model = self.model
-        counts = torch.zeros(len(model.classes), dtype=torch.int64)
-        for images in self.batches("checking", CHECKED_IMAGES):
-            with self.runtime.autocast():
-                logits = model(images).cpu()
-            if not logits.isfinite().all():
-                raise TrainingError("the model's logits are not finite, so nothing is written. With Tent, lower --lr.")
-            if model.multilabel:
-                counts += (logits >= 0).sum(dim=0)
-            else:
-                counts += logits.argmax(dim=1).bincount(minlength=len(counts))
-        return counts
+    def logits(self) -> Tensor:
+        """Of the first images."""
+        with self.runtime.autocast():
+            parts = [self.model(images).cpu() for images in self.batches("checking", CHECKED_IMAGES)]
+        logits = torch.cat([torch.empty(0, len(self.model.classes)), *parts])
+        if not logits.isfinite().all():
+            raise TrainingError("the model's logits are not finite, so nothing is written. With Tent, lower --lr.")
+        return logits
+
+
+def _counts(model: Classifier, logits: Tensor) -> Tensor:
+    """How often each class is given."""
+    return (logits >= 0).sum(dim=0) if model.multilabel else logits.argmax(dim=1).bincount(minlength=logits.shape[1])
 
 
 def _refuse_collapse(model: Classifier, before: Tensor, after: Tensor) -> None:
@@ -172,8 +219,7 @@ def _on_target(run: Path, out: Path, runtime: Runtime) -> dict[str, Any] | None:
         result = parse_json(RunFolder(model_path(run).parent).result.read_bytes())
         if result["target"] is None:
             return None
-        keys: Settings = {"train.device": runtime.device.type, "train.precision": runtime.precision}
-        model, runtime, config, index, split, sets = labelled_data(out, keys, "evaluate")
+        model, runtime, config, index, split, sets = labelled_data(out, _how_to_run(runtime), "evaluate")
         target = sets[TEST if split.wilds else "target"]
         with evaluator(config, index, split, runtime, model) as (measure, _):
             found = measure(for_inference(model, runtime, measure.batch_size), target)

@@ -5,7 +5,6 @@ from pathlib import Path
 
 import torch
 
-from fastdg.common.atomic import write_atomically, writing
 from fastdg.common.errors import UserError, listed
 from fastdg.config.checks import build
 from fastdg.config.presets import Settings
@@ -14,8 +13,9 @@ from fastdg.inference.labelled import HOW_TO_READ, HOW_TO_RUN, evaluator, own_in
 from fastdg.inference.predict import serve
 from fastdg.models.classifier import Classifier
 from fastdg.models.inference import for_inference
+from fastdg.results.derived import DerivedFolder, save_derived
 from fastdg.results.images import saw_the_same
-from fastdg.results.model_file import load, model_path, serialize_model, stored_origin
+from fastdg.results.model_file import load, model_path, stored_origin
 from fastdg.results.run_folder import RunFolder
 
 log = logging.getLogger(__name__)
@@ -25,10 +25,9 @@ SAME_KEYS = ["seed", "data.target", "data.sources", "data.split", "data.holdout"
 SAME_KEYS += ["data.added", "data.image_size", "data.pixels", "data.pixel_range"]
 
 
-def average(runs: list[Path], out: Path, greedy: bool, given: Settings) -> list[Path]:
+def average(runs: list[Path], out: DerivedFolder, greedy: bool, given: Settings) -> list[Path]:
     """Writes a folder that `evaluate`, `predict` and `export` take. Returns the runs that went into it."""
-    folder = RunFolder(out)
-    _check(runs, folder, given)
+    _check(runs, given)
     members = _restricted(runs, given) if greedy else runs
     model = load(members[0])
     _set_to_mean(model, members)
@@ -36,15 +35,11 @@ def average(runs: list[Path], out: Path, greedy: bool, given: Settings) -> list[
         "retrained": any(stored_origin(run)["retrained"] for run in members),
         "averaged_from": [str(run.absolute()) for run in members],
     }
-    with writing(out):
-        out.mkdir(parents=True, exist_ok=True)
-    if (skipped := RunFolder(model_path(members[0]).parent).skipped).exists():  # it is needed to find the split again
-        write_atomically(folder.skipped, skipped.read_bytes())
-    write_atomically(folder.model, serialize_model(model, 0, model.pixels, training))
+    save_derived(model, members[0], out, training)
     return members
 
 
-def _check(runs: list[Path], out: RunFolder, given: Settings) -> None:
+def _check(runs: list[Path], given: Settings) -> None:
     if fixed := set(given) - {*HOW_TO_RUN, *HOW_TO_READ}:
         raise UserError(f"{min(fixed)} is fixed by the runs. `average` takes {', '.join(HOW_TO_READ + HOW_TO_RUN)}.")
     facts = [_facts(run) for run in runs]
@@ -60,9 +55,6 @@ def _check(runs: list[Path], out: RunFolder, given: Settings) -> None:
     if not saw_the_same(map(stored_origin, runs)):
         names = listed(list(map(str, runs)))
         raise UserError(f"{names} cannot be averaged: their data's fingerprints differ, so they saw other images.")
-    an_earlier_average = out.model.exists() and "averaged_from" in stored_origin(out.model)
-    if out.model.resolve() in files or (not an_earlier_average and any(out.path.glob("*"))):
-        raise UserError(f"{out.path} holds something that would be overwritten or mixed up. Choose another --out.")
 
 
 def _facts(run: Path) -> dict[str, object]:

@@ -10,19 +10,24 @@ from fastdg.common.errors import UserError, listed
 from fastdg.config.presets import Settings
 from fastdg.data.split import UNSEEN
 from fastdg.data.wilds import VAL
-from fastdg.evaluation.calibration import SOURCE_VALIDATION, Calibration, calibrate
+from fastdg.evaluation.calibration import IMAGES_OF, SOURCE_VALIDATION, Calibration, calibrate
 from fastdg.inference.labelled import ALL_IMAGES, evaluator, labelled_data
 from fastdg.models.inference import for_inference
-from fastdg.results.derived import carried_origin, refuse_taken, save_derived
-from fastdg.results.model_file import load, stored_calibration
+from fastdg.results.derived import DerivedFolder, carried_origin, save_derived
+from fastdg.results.model_file import load, stored_calibration, stored_origin
 
 log = logging.getLogger(__name__)
 
 FEWEST_IMAGES = 10
 
 
-def calibrate_run(run: Path, out: Path, given: Settings) -> Calibration:
-    refuse_taken(out)
+def calibrate_run(run: Path, out: DerivedFolder, given: Settings) -> Calibration:
+    calibration = fit_anew(run, given)
+    save_derived(load(run), run, out, carried_origin(run), calibration)
+    return calibration
+
+
+def fit_anew(run: Path, given: Settings) -> Calibration:
     model, runtime, config, index, split, sets = labelled_data(run, given, "calibrate")
     if not (parts := sets.get(SOURCE_VALIDATION) or sets.get(VAL) or sets.get(ALL_IMAGES)):
         raise UserError(f"{run} was trained on its validation images. Name other labelled ones with data.root=ROOT.")
@@ -30,16 +35,17 @@ def calibrate_run(run: Path, out: Path, given: Settings) -> Calibration:
     known = rows[split.label[rows] != UNSEEN]
     if ALL_IMAGES in sets and len(known) < FEWEST_IMAGES:
         raise UserError(f"calibrating needs {FEWEST_IMAGES} images of the model's classes, and has {len(known)}.")
-    origin = carried_origin(run)
-    if ALL_IMAGES not in sets and "adapted" in origin:
-        log.warning("an adapted model no longer suits its sources. Better name labelled images of its new domain")
-    fitted_on = SOURCE_VALIDATION if ALL_IMAGES not in sets else f"the images of {index.root}"
+    if ALL_IMAGES not in sets and "adapted" in stored_origin(run):
+        raise UserError(
+            f"{run} has been adapted, so its sources say nothing of its confidence. "
+            "Name labelled images of its new domain with data.root=ROOT."
+        )
+    fitted_on = SOURCE_VALIDATION if ALL_IMAGES not in sets else f"{IMAGES_OF}{index.root}"
     with evaluator(config, index, split, runtime, model) as (measure, _):
         network = for_inference(model, runtime, measure.batch_size)
         calibration = calibrate(measure, network.features, model.head, rows, fitted_on)
     if absent := np.flatnonzero(split.class_sizes(known) == 0).tolist():
         calibration = _without_forgetting(calibration, stored_calibration(run), absent, model.classes)
-    save_derived(load(run), run, out, origin, calibration)
     return calibration
 
 

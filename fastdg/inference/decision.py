@@ -9,8 +9,8 @@ from torch import Tensor, nn
 
 from fastdg.common.errors import UserError
 from fastdg.evaluation.calibration import Calibration
-from fastdg.evaluation.intervals import of_share
 from fastdg.evaluation.novelty import Novelty
+from fastdg.evaluation.rejection import cut_for, highest_precision, labels_lacking
 from fastdg.models.classifier import Classifier
 from fastdg.results.model_file import stored_calibration
 
@@ -79,22 +79,27 @@ def build_decider(run: Path, model: Classifier, options: Options) -> Decider:
         raise UserError(f"{run} has not been calibrated. `fastdg calibrate {run} --out DIR` writes a model that is.")
     threshold = options.reject_below
     if options.wanted_precision is not None:
-        threshold = _threshold_for(options.wanted_precision, calibration)
+        threshold = _threshold_for(options.wanted_precision, calibration, run)
     novelty = Novelty(calibration.novelty) if options.novelty else None
     return Decider(model, calibration.temperature if is_calibrated else 1.0, options.top or 1, threshold, novelty)
 
 
-def _threshold_for(precision: float, calibration: Calibration) -> float:
-    if (cut := calibration.cut_for(precision)) is None:
-        best = max(right / kept for _, kept, right in calibration.curve)
+def _threshold_for(precision: float, calibration: Calibration, run: Path) -> float:
+    if (cut := cut_for(calibration.curve, precision)) is None:
+        cure = "More labels would hardly help"
+        if more := labels_lacking(calibration.curve, precision):
+            cure = (
+                f"If further images fare as these do, it takes about {more:,} more labels. "
+                f"Give all the labelled images to `fastdg calibrate {run} data.root=FOLDER --out DIR`"
+            )
         raise UserError(
-            f"no threshold reaches a precision of {precision:g} on {calibration.fitted_on}: the best is {best:.1%}."
+            f"{calibration.images:,} labels ({calibration.fitted_on}) cannot show that any threshold gives a precision "
+            f"of {precision:g}. {cure}. What they do support is --wanted-precision "
+            f"{highest_precision(calibration.curve):g}, and --reject-below P sets a threshold that promises nothing."
         )
-    low, high = of_share(cut.right / cut.kept, cut.kept)
     log.info(
-        "rejecting a calibrated confidence below %.4f. On %s that keeps %d of %d images, and %.1f%% of those are right "
-        "(%.1f to %.1f). On another domain, expect fewer to be right",
+        "rejecting a calibrated confidence below %.4f. On %s that keeps %d of %d images, and %.1f%% of them are right. "
+        "The wanted precision holds with 95%% confidence for images like those, and not for another domain",
         *(cut.threshold, calibration.fitted_on, cut.kept, calibration.images, 100 * cut.right / cut.kept),
-        *(100 * low, 100 * high),
     )
     return cut.threshold

@@ -3,16 +3,16 @@
 import json
 import logging
 import warnings
-from pathlib import Path
 
 import numpy as np
 import onnxruntime
 import torch
 import torch.nn.functional as F
+from onnxscript.ir.passes.common import ClearMetadataAndDocStringPass
 from torch import Tensor, nn
 
-from fastdg.common.atomic import write_atomically
 from fastdg.common.errors import TrainingError, UserError, first_line
+from fastdg.common.outputs import OutputFile
 from fastdg.config.schema import Size, as_shape
 from fastdg.inference.decision import Decider
 from fastdg.results.model_file import format_for
@@ -33,7 +33,7 @@ class _Outputs(nn.Module):
         return tuple(outputs[name] for name in self.names)
 
 
-def export_onnx(decider: Decider, path: Path, only_logits: bool) -> tuple[dict[str, list[int]], float]:
+def export_onnx(decider: Decider, out: OutputFile, only_logits: bool) -> tuple[dict[str, list[int]], float]:
     """Gives each output's shape for one image, and the largest difference of onnxruntime's logits from the model's."""
     model = decider.model
     if sum(tensor.nbytes for tensor in decider.state_dict().values()) > LARGEST:
@@ -57,10 +57,11 @@ def export_onnx(decider: Decider, path: Path, only_logits: bool) -> tuple[dict[s
         why = first_line(error.__cause__ or error)
         raise TrainingError(f"torch cannot export {model.config.name}: {why}.") from None
     assert program is not None
+    ClearMetadataAndDocStringPass()(program.model)  # each node has a stack trace, with this machine's paths
     program.model.metadata_props.update({name: json.dumps(value) for name, value in _described(decider).items()})
     content = program.model_proto.SerializeToString()
     difference = _compare(decider, content)
-    write_atomically(path, content)
+    out.write(content)
     return shapes, difference
 
 

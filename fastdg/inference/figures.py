@@ -17,6 +17,7 @@ from fastdg.evaluation.metrics import (
     coverage_curve,
     reliability,
 )
+from fastdg.evaluation.rejection import cut_for, labels_lacking
 
 CONFIDENCE, CALIBRATED, NOVELTY = range(EXTRAS := 3)  # the columns of `Answers.extras`
 MOST_IN_A_MATRIX = 2000  # classes
@@ -73,15 +74,21 @@ def _of_one_label(answers: Answers, classes: list[str], calibration: Calibration
             for lowest, kept, correct in coverage_curve(confidence, right, CURVE_POINTS)
         ],
         "rejection": [],
+        "unsupported": [],
     }
     if count <= MOST_IN_A_MATRIX:
         found["confusion"] = np.bincount(cells, minlength=count * count).reshape(count, count).tolist()
+    if not calibration:
+        return found
     for wanted in WANTED_PRECISIONS:
-        if calibration and (cut := calibration.cut_for(wanted)):
+        if cut := cut_for(calibration.curve, wanted):
             is_kept = confidence >= cut.threshold
             precision = float(right[is_kept].mean()) if is_kept.any() else None
             outcome = {"threshold": cut.threshold, "coverage": float(is_kept.mean()), "precision": precision}
             found["rejection"].append({"wanted_precision": wanted} | outcome)
+        else:
+            more = labels_lacking(calibration.curve, wanted)
+            found["unsupported"].append({"wanted_precision": wanted, "labels_lacking": more})
     return found
 
 

@@ -29,7 +29,8 @@ SHOWN = 8  # kept views, and as many rejected ones
 IMAGES = 400
 
 
-def analyses(study: Study, target: str) -> Iterator[Chart]:
+def analyses(study: Study, target: str) -> Iterator[tuple[str, Callable[[], Chart]]]:
+    """Each figure's title, and what draws it."""
     by_group = {group.name: group.chosen(target) for group in study.groups}
     seeds = [set(chosen) for chosen in by_group.values() if chosen]
     if not seeds:
@@ -49,15 +50,18 @@ def analyses(study: Study, target: str) -> Iterator[Chart]:
     if noisy:
         compared = {name: runs[name] for name in (erm, noisy[0]) if name}
         wanted[f"Features with and without SFA's noise: {noisy[0]}"] = partial(_features, compared)
-    for title, draw in wanted.items():
+
+    def chart(title: str) -> Chart:
         log.info("drawing: %s", title)
         try:
             with torch.no_grad():
-                caption, figure = draw()
-            yield Chart(title, f"{caption} Target {target}, seed {seed}.", figure)
+                caption, figure = wanted[title]()
+            return Chart(title, f"{caption} Target {target}, seed {seed}.", figure)
         except (Unavailable, UserError) as error:
             log.warning("'%s' is left out: %s", title, error)
-            yield Chart(title, f"Not drawn: {error}")
+            return Chart(title, f"Not drawn: {error}")
+
+    yield from ((title, partial(chart, title)) for title in wanted)
 
 
 def _gallery(run: Run) -> tuple[str, Figure]:

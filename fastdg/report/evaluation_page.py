@@ -10,9 +10,11 @@ from PIL import Image
 from fastdg import __version__
 from fastdg.data.depth import PixelRange
 from fastdg.data.images import Unreadable, open_rgb
+from fastdg.evaluation.calibration import IMAGES_OF
 from fastdg.report import evaluation_tables as tables
 from fastdg.report.drawing import WIDTH, Chart, colour, short, styled
 from fastdg.report.html import template
+from fastdg.report.machine_paths import shortener
 
 THUMBNAIL = 200  # pixels
 SHOWN_ROWS = 25  # of a table, until its reader asks for the rest
@@ -43,7 +45,8 @@ def render(title: str, found: dict[str, Any], plain: bool, pixel_range: PixelRan
         for name, own in found["sets"].items()
     ]
     values = {"title": title, "version": __version__, "found": found, "sections": sections, "shown_rows": SHOWN_ROWS}
-    return template("evaluation.html").render(values)
+    fitted_on = found["calibration"]["fitted_on"].removeprefix(IMAGES_OF) if found["calibration"] else None
+    return template("evaluation.html", shortener([title, found["data"], fitted_on])).render(values)
 
 
 def _charts(own: dict[str, Any], found: dict[str, Any]) -> Iterator[Chart]:

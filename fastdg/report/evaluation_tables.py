@@ -3,6 +3,7 @@
 from typing import Any, NamedTuple
 
 from fastdg.data.wilds import OTHER_REGION, SET_TITLES, WILDS
+from fastdg.report import rounding
 from fastdg.results.formats import POOLED_FIGURES
 
 FIGURES = {"accuracy": "accuracy", **POOLED_FIGURES, "ece": "calibration error"}
@@ -75,6 +76,9 @@ def rejection(own: dict[str, Any]) -> TextTable:
         ]
         for each in own.get("rejection", ())
     ]
+    for each in own.get("unsupported", ()):
+        why = f"needs about {each['labels_lacking']:,} more labels" if each["labels_lacking"] else "out of reach"
+        rows.append([f"{each['wanted_precision']:g}", why, "-", "-"])
     caption = "What `predict --wanted-precision` would do with these images."
     return TextTable("Rejecting doubtful images", caption, [["wanted precision", "threshold", "kept", "right"], *rows])
 
@@ -82,4 +86,7 @@ def rejection(own: dict[str, Any]) -> TextTable:
 def _percent(share: float | None, interval: list[float] | None = None) -> str:
     if share is None:
         return "-"
-    return f"{share:.1%}" + (f" ({100 * interval[0]:.1f} to {100 * interval[1]:.1f})" if interval else "")
+    if not interval:
+        return f"{share:.1%}"
+    low, high = rounding.ends(100 * interval[0], 100 * interval[1])
+    return f"{share:.1%} ({low:.1f} to {high:.1f})"

@@ -13,11 +13,13 @@ from PIL import Image
 from fastdg.report.drawing import rendered
 
 
-def template(name: str, **filters: Callable[..., Any]) -> Template:
+def template(name: str, shorten: Callable[[str], str] = str, **filters: Callable[..., Any]) -> Template:
+    """Every text that is put into the page goes through `shorten`."""
     environment = Environment(
         loader=FileSystemLoader(Path(__file__).parent),
         autoescape=True,
         undefined=StrictUndefined,
+        finalize=lambda value: shorten(value) if type(value) is str else value,  # a macro's result is markup
         trim_blocks=True,
         keep_trailing_newline=True,
     )

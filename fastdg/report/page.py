@@ -1,13 +1,14 @@
 """The report's figures, and the report as one HTML file that loads nothing from anywhere. page.html is its template."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
 from fastdg import __version__
-from fastdg.common.atomic import write_atomically
 from fastdg.common.errors import UserError, listed, suggest
+from fastdg.common.outputs import OutputFile
 from fastdg.config.checks import value_of
 from fastdg.config.spelling import named
 from fastdg.report import curves
@@ -20,46 +21,64 @@ from fastdg.report.text import cells
 from fastdg.results.differences import NO_SETTING
 
 Charts = dict[str, list[Chart]]  # by study
+Planned = tuple[str, Callable[[], Chart]]  # a title, and what draws its chart
+
+KINDS = ("pdf", "svg")
 
 
 @styled()
-def draw_charts(studies: list[Study], tables: list[Table], target: str | None, with_models: bool) -> Charts:
-    """`target` is for the figures that need a model. A study that lacks it takes its first."""
+def plan_charts(
+    studies: list[Study], tables: list[Table], target: str | None, with_models: bool
+) -> dict[str, list[Planned]]:
+    """By study. `target` is for the figures that need a model. A study that lacks it takes its first."""
     targets = [name for study in studies for name in study.targets]
     if target is not None and target not in targets:
         raise UserError(f"unknown --target '{target}'. {suggest(target, targets)}")
     return {study.name: list(_charts_of(study, tables, target, with_models)) for study in studies}
 
 
-def _charts_of(study: Study, tables: list[Table], target: str | None, with_models: bool) -> Iterator[Chart]:
+def _charts_of(study: Study, tables: list[Table], target: str | None, with_models: bool) -> Iterator[Planned]:
     if not any(run.result for run in study.runs):
         return
+    quick = [*curves.learning(study), *curves.by_class(study), *curves.wider_views(study)]
     table = next((table for table in tables if table.data == study.name), None)
     if table and any(score.complete for row in table.rows for score in row.shown_scores):
-        yield curves.accuracy(table)
-    yield from curves.learning(study)
-    yield from curves.by_class(study)
-    yield from curves.wider_views(study)
+        quick.insert(0, curves.accuracy(table))
+    yield from ((chart.title, partial(replace, chart)) for chart in quick)
     if with_models:
         from fastdg.report.analyses import analyses
 
         yield from analyses(study, target if target in study.targets else study.targets[0])
 
 
-def save_charts(charts: Charts, folder: Path) -> None:
-    for name, own in charts.items():
-        for number, chart in enumerate(own, 1):
-            if chart.figure:
-                stem = re.sub(r"\W+", "-", f"{name} {number:02} {chart.title}").strip("-").lower()[:100]
-                for kind in ("pdf", "svg"):
-                    write_atomically(folder / f"{stem}.{kind}", rendered(chart.figure, kind))
+@styled()
+def draw_charts(planned: dict[str, list[Planned]], folder: Path | None, force: bool) -> Charts:
+    """Also saves them in any `folder`, where a file that must not be replaced is refused before anything is drawn."""
+    files = {
+        (name, number): [OutputFile(folder / f"{_stem(name, number, title)}.{kind}", kind, force) for kind in KINDS]
+        for name, own in planned.items()
+        for number, (title, _) in enumerate(own)
+        if folder
+    }
+    charts = {name: [draw() for _, draw in own] for name, own in planned.items()}
+    for (name, number), own in files.items():
+        if figure := charts[name][number].figure:
+            for file in own:
+                file.write(rendered(figure, file.kind))
+    return charts
 
 
-def render(title: str, studies: list[Study], tables: list[Table], charts: Charts, rule: str) -> str:
+def _stem(study: str, number: int, title: str) -> str:
+    return re.sub(r"\W+", "-", f"{study} {number + 1:02} {title}").strip("-").lower()[:100]
+
+
+def render(
+    title: str, studies: list[Study], tables: list[Table], charts: Charts, rule: str, shorten: Callable[[str], str]
+) -> str:
     runs = [run for study in studies for run in study.runs]
     devices = sorted({run.result["device_name"] for run in runs if run.result})
     choices = partial(_choices, rule=rule)
-    page = template("page.html", cells=cells, cell_styles=_cell_styles, settings=_settings, choices=choices)
+    page = template("page.html", shorten, cells=cells, cell_styles=_cell_styles, settings=_settings, choices=choices)
     about = {"title": title, "version": __version__, "runs": runs, "devices": devices, "by_source": rule == SOURCE}
     return page.render(studies=studies, tables=tables, charts=charts, **about)
 

@@ -43,7 +43,9 @@ class SeedScores:
 
     @property
     def standard_error(self) -> float | None:
-        return stdev(self.by_seed.values()) / math.sqrt(self.wanted) if self.wanted > 1 else None
+        """None also if every seed gave the same figure, which does not show that the next one would."""
+        spread = stdev(self.by_seed.values()) if len(self.by_seed) > 1 else 0
+        return spread / math.sqrt(self.wanted) if spread > 1e-9 else None
 
     def interval(self) -> tuple[float, float] | None:
         """The 95% confidence interval, by Student's t."""
@@ -114,6 +116,9 @@ class Table:
         if gains := [row.gain for row in self.rows if row.gain]:
             interval = ", with its 95% interval" if any(gain.wanted > 1 for gain in gains) else ""
             said.append(f"The difference from ERM is paired by seed{interval}.")
+        scores = [score for row in self.rows for score in (*row.shown_scores, row.gain) if score and score.complete]
+        if any(score.wanted > 1 and score.standard_error is None for score in scores):
+            said.append("Where every seed gave the same figure, its error cannot be told and is left out.")
         if self.best:
             said.append("The best of each column is in bold.")
         return list(filter(None, said))

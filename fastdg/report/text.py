@@ -1,17 +1,17 @@
 """The tables as Markdown, LaTeX and CSV. A name stays text in each, whatever it holds."""
 
-import csv
-import io
 import re
 from collections import Counter
 from collections.abc import Callable
 
+from fastdg.common.cells import csv_line
 from fastdg.common.text import as_text_cell
+from fastdg.report import rounding
 from fastdg.report.tables import SeedScores, Table
 
 LATEX = {"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}", "|": r"\textbar{}"}
 LATEX |= {"<": r"\textless{}", ">": r"\textgreater{}", "±": r"$\pm$", "[": "{[}", "]": "{]}", "*": "{*}", "\n": " "}
-LATEX |= {letter: f"\\{letter}" for letter in "&%$#_{}"}
+LATEX |= {letter: f"\\{letter}" for letter in "&%$#_{}"} | {"\r": " "}
 # pdfLaTeX has Greek letters only in formulas.
 GREEK = "alpha beta gamma delta epsilon zeta eta theta iota kappa lambda mu nu xi pi rho sigma tau upsilon phi chi psi"
 GREEK += " omega"
@@ -91,37 +91,35 @@ def _marked(table: Table, escaped: Callable[[str], str], bold: str) -> list[list
     return rows
 
 
-def as_csv(tables: list[Table]) -> str:
+def as_csv(tables: list[Table]) -> bytes:
     """One record for each method and target, with every number in a field of its own."""
     fields = [*CSV_COLUMNS.split(), "published"]
     if any(row.oracle for table in tables for row in table.rows):
         fields.append("oracle_chosen_by_target")
     if any(table.warnings for table in tables):
         fields.append("caveats")
-    text = io.StringIO()
-    writer = csv.DictWriter(text, fields, extrasaction="ignore", lineterminator="\n")
-    writer.writeheader()
+    records = []
     for table in tables:
         for row in table.rows:
             names = {"data": table.data, "measure": table.measure, "method": row.name}
             for number, target in enumerate(table.columns):
                 gain = row.scores[number].minus(row.baseline[number]) if row.baseline else None
                 texts = {"target": target, "caveats": " ".join(row.caveats[number])}
-                writer.writerow(_record(names | texts, row.scores[number], gain))
+                records.append(_record(names | texts, row.scores[number], gain))
             texts = {"target": table.last_column, "caveats": " ".join(row.all_caveats)}
             record = _record(names | texts, row.average, row.gain)
             oracle = row.oracle.mean if row.oracle and row.oracle.complete else None
-            writer.writerow(record | {"published": _number(row.published), "oracle_chosen_by_target": _number(oracle)})
-    return text.getvalue()
+            records.append(record | {"published": _number(row.published), "oracle_chosen_by_target": _number(oracle)})
+    return b"".join(map(csv_line, [fields, *([record.get(field, "") for field in fields] for record in records)]))
 
 
 def _record(names: dict[str, str], score: SeedScores, gain: SeedScores | None) -> dict[str, str]:
     record = {field: as_text_cell(name) for field, name in names.items()}
     record |= {"seeds": str(len(score.by_seed)), "missing_seeds": str(score.wanted - len(score.by_seed))}
     if score.complete:
-        record |= {"mean": _number(score.mean), "standard_error": _number(score.standard_error)}
+        record |= {"mean": _number(score.mean), "standard_error": _error(score)}
     if gain:
-        low, high = gain.interval() or (None, None)
+        low, high = rounding.ends(*interval) if (interval := gain.interval()) else (None, None)
         record |= {"over_erm": _number(gain.mean), "over_erm_low": _number(low), "over_erm_high": _number(high)}
     return record
 
@@ -130,16 +128,20 @@ def _number(value: float | None) -> str:
     return "" if value is None else f"{value:z.1f}"
 
 
+def _error(score: SeedScores) -> str:
+    return _number(score.standard_error and rounding.error(score.standard_error))
+
+
 def _score(score: SeedScores) -> str:
     if not score.wanted:
         return "-"
     if not score.complete:
         return f"missing {score.wanted - len(score.by_seed)} of {score.wanted}" if score.wanted > 1 else "missing"
-    return _number(score.mean) + ("" if score.standard_error is None else f" ± {score.standard_error:.1f}")
+    return _number(score.mean) + (f" ± {error}" if (error := _error(score)) else "")
 
 
 def _gain(gain: SeedScores | None) -> str:
     if gain is None:
         return ""
-    interval = gain.interval()
+    interval = (exact := gain.interval()) and rounding.ends(*exact)
     return f"{gain.mean:+z.1f}" + (f" ({interval[0]:+z.1f} to {interval[1]:+z.1f})" if interval else "")

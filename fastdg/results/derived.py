@@ -1,15 +1,22 @@
-"""A folder for a model that was made from a trained one, without training. The original stays as it is."""
+"""A folder for a model that was made from trained ones, without training. The originals stay as they are."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-from fastdg.common.atomic import write_atomically
+from filelock import FileLock, Timeout
+
 from fastdg.common.errors import UserError
+from fastdg.common.outputs import OutputFile
 from fastdg.evaluation.calibration import Calibration
 from fastdg.models.classifier import Classifier
+from fastdg.results.formats import ADAPTATION
 from fastdg.results.images import FINGERPRINTS
 from fastdg.results.lineage import domains_seen
 from fastdg.results.model_file import (
+    is_fastdg_model,
     model_path,
     serialize_model,
     stored_live_bn,
@@ -21,12 +28,61 @@ from fastdg.results.model_file import (
 from fastdg.results.run_folder import RunFolder
 
 
-def refuse_taken(out: Path) -> None:
+class Files(NamedTuple):
+    model: OutputFile
+    skipped: OutputFile
+    record: OutputFile  # of adapting
+
+
+@dataclass(frozen=True)
+class DerivedFolder:
+    path: Path
+    command: str
+    runs: list[Path]  # that the model is made from
+    force: bool
+
+    def files(self) -> Files:
+        """Refuses a folder that holds something else."""
+        own = RunFolder(self.path)
+        if own.model.resolve() in (model_path(run).resolve() for run in self.runs):
+            raise UserError(f"{self.path} holds the original model, which would be overwritten. Choose another --out.")
+        if own.config.exists() or own.result.exists() or own.checkpoints.paths():
+            raise UserError(f"{self.path} holds a training run, which would be overwritten. Choose another --out.")
+        is_rerun = is_fastdg_model(own.model) and stored_origin(own.model).get("derived_by") == self.command
+        others = [path.name for path in self.path.glob("[!.]*") if path != own.skipped]
+        if others and not (is_rerun or self.force):
+            raise UserError(
+                f"{self.path} holds {min(others)} and no model of `fastdg {self.command}`, so something would be "
+                "overwritten or mixed up. Choose another --out, or add --force."
+            )
+        return Files(
+            OutputFile(own.model, "safetensors", self.force),
+            OutputFile(own.skipped, "jsonl", self.force),
+            OutputFile(self.path / ADAPTATION, "json", self.force),
+        )
+
+
+@contextmanager
+def derived_folder(path: Path, command: str, runs: list[Path], force: bool) -> Iterator[DerivedFolder]:
+    """Keeps other jobs out, with the lock that training takes. The system lets go of it when a process dies."""
+    folder, lock = DerivedFolder(path, command, runs, force), FileLock(path / ".lock", timeout=0)
     try:
-        if out.exists() and (not out.is_dir() or any(out.iterdir())):
-            raise UserError(f"{out} holds something that would be overwritten or mixed up. Choose another --out.")
+        files, is_new = folder.files(), not path.exists()
+        lock.acquire()
+    except Timeout:
+        raise UserError(f"another job is writing to {path}. Wait for it, or choose another --out.") from None
     except OSError as error:
-        raise UserError(f"cannot use --out {out}: {error.strerror}.") from None
+        raise UserError(f"cannot use --out {path}: {error.strerror}.") from None
+    try:
+        for leftover in [each for file in files for each in path.glob(f".{file.path.name}.*.partial")]:
+            leftover.unlink()
+        yield folder
+    finally:
+        with suppress(OSError):
+            if is_new and not RunFolder(path).model.exists():
+                Path(lock.lock_file).unlink()
+                path.rmdir()
+        lock.release()
 
 
 def carried_origin(run: Path) -> dict[str, Any]:
@@ -41,9 +97,15 @@ def carried_origin(run: Path) -> dict[str, Any]:
 
 
 def save_derived(
-    model: Classifier, run: Path, out: Path, origin: dict[str, Any], calibration: Calibration | None = None
+    model: Classifier, run: Path, out: DerivedFolder, origin: dict[str, Any], calibration: Calibration | None = None
 ) -> None:
-    folder = RunFolder(out)
+    """After a kill at any point, the folder holds only files that the same command may replace."""
+    files = out.files()
+    step = 0 if "averaged_from" in origin else stored_step(run)
+    content = serialize_model(model, step, model.pixels, origin | {"derived_by": out.command}, calibration)
     if (skipped := RunFolder(model_path(run).parent).skipped).exists():  # it is needed to find the split again
-        write_atomically(folder.skipped, skipped.read_bytes())
-    write_atomically(folder.model, serialize_model(model, stored_step(run), model.pixels, origin, calibration))
+        files.skipped.write(skipped.read_bytes())
+    else:
+        files.skipped.remove()
+    files.record.remove()  # it is of the earlier model
+    files.model.write(content)

@@ -1,7 +1,9 @@
 """What to expect on a new domain: each domain is left out in turn, for one recipe or a few."""
 
+import json
 import logging
-from collections import defaultdict
+from collections import Counter, defaultdict
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from itertools import count
 from pathlib import Path
@@ -20,13 +22,14 @@ from fastdg.data.wilds_split import wants_wilds_split
 from fastdg.results.differences import changed_keys
 from fastdg.results.formats import POOLED_FIGURES, chosen_keys, stored_keys
 from fastdg.sweep.jobs import Job, PlannedRun
+from fastdg.sweep.outlook import LEVEL, prediction_interval, without_hindsight
 from fastdg.sweep.plan import as_list, plan_runs
 from fastdg.sweep.recipes import Grid, Recipe
 from fastdg.sweep.search import separate
 
 log = logging.getLogger(__name__)
 
-FORMAT = 1
+FORMAT = 2
 NAME, FOLDS = "forecast.json", "held-out"
 DOMAIN_KEYS = ("data.target", "data.sources")
 # These say which images there are, so every recipe has to share them.
@@ -113,20 +116,41 @@ def figure_to_compare(results: list[dict[str, Any]]) -> str:
     )
 
 
-def warn_of_other_backbones(folds: list[dict[str, Any]], final: dict[str, Any]) -> None:
-    """`auto` takes a larger backbone if time allows, and a fold has fewer images than the final run."""
-    if others := sorted({result["model"] for result in folds} - {final["model"]}):
+def what_to_expect(recipes: list[dict[str, Any]], results: list[dict[str, Any]]) -> dict[str, Any]:
+    """Fields of forecast.json. `recipes` are the candidates' figures, and `results` those of one candidate's runs."""
+    images = {result["target"]: result["images"][result["target"]] for result in results}
+    interval = prediction_interval(without_hindsight([own["by_domain"] for own in recipes]), images)
+    return {"range": interval, "level": LEVEL, "optimistic": len(recipes) > 1}
+
+
+def is_in_format_1(path: Path, found: dict[str, Any]) -> bool:
+    """Whether the file is this very forecast as format 1 had it, which was without a checksum."""
+    chosen = next(own for own in found["recipes"] if own["name"] == found["chosen"])
+    earlier = {name: own for name, own in found.items() if name != "level"} | {"format": 1, "range": chosen["range"]}
+    with suppress(OSError, ValueError):
+        return bool(json.loads(path.read_bytes()) == earlier)
+    return False
+
+
+def backbone_of(folds: list[dict[str, Any]]) -> str:
+    """`auto` takes a larger backbone if time allows, so the final run, which has more images, has to be told which."""
+    counts = Counter(result["model"] for result in folds)
+    ((backbone, _),) = counts.most_common(1)
+    if others := sorted(counts.keys() - {backbone}):
         log.warning(
             "the final model is %s, but some of the forecast is from %s. Set model.name to forecast that very model",
-            *(final["model"], listed(others)),
+            *(backbone, listed(others)),
         )
+    return str(backbone)
 
 
-def final_job(chosen: Candidate, domain_keys: Grid, out: Path) -> Job:
+def final_job(chosen: Candidate, domain_keys: Grid, out: Path, backbone: str) -> Job:
     """The recipe on every domain, with its first seed. If another recipe won before, that one's folder stays."""
     run = chosen.runs[0]
     keys = {"data.target": "null"} | {key: values[0] for key, values in domain_keys.items()}
-    arguments = [each for each in run.arguments if each.partition("=")[0] not in DOMAIN_KEYS]
+    if run.keys["model.name"] == AUTO:
+        keys["model.name"] = backbone
+    arguments = [each for each in run.arguments if each.partition("=")[0] not in (*DOMAIN_KEYS, *keys)]
     arguments += [f"{key}={value}" for key, value in keys.items()]
     config = load_quietly(run.config, arguments)
     wanted = {key: value for key, value in as_given(config).items() if value != AUTO}
@@ -135,7 +159,7 @@ def final_job(chosen: Candidate, domain_keys: Grid, out: Path) -> Job:
     def is_free(name: str) -> bool:
         if not (stored := stored_keys(out / name)):
             return True
-        if to_choose != set(chosen_keys(out / name)):  # a value that was given does not stand for `auto`
+        if to_choose != set(chosen_keys(out / name)) - keys.keys():  # a value that was given does not stand for `auto`
             return False
         return wanted.get("train.steps") in (None, stored["train.steps"]) and not changed_keys(stored, wanted)
 

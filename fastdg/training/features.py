@@ -2,16 +2,15 @@
 
 import hashlib
 import logging
-import secrets
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from safetensors import SafetensorError
-from safetensors.numpy import load_file, save
+from safetensors.numpy import load, save
 from torch import Tensor
 
 from fastdg.common.atomic import write_atomically
@@ -54,11 +53,13 @@ class StoredFeatures:
         self._unsaved: list[int] = []
         self._is_writable = True
         for path in sorted(self._folder.glob("*.safetensors")):
-            try:
-                stored = load_file(path)
-                self._known |= zip(stored["contents"].tolist(), stored["features"], strict=True)
-            except (SafetensorError, OSError, KeyError, ValueError):
-                log.warning("%s is damaged, so its features are computed again. You may delete it", path)
+            with suppress(OSError):  # another job may have removed it
+                if path.name == _name_for(content := path.read_bytes()):
+                    stored = load(content)
+                    self._known |= zip(stored["contents"].tolist(), stored["features"], strict=True)
+                else:
+                    path.unlink()
+                    log.info("%s does not match its checksum, so its features are computed again", path)
 
     def load(self, requests: Iterable[Request]) -> Iterator[Loaded]:
         pairs = [(request, self._unknown(request)) for request in requests]
@@ -94,10 +95,16 @@ class StoredFeatures:
             return
         features = np.stack([self._known[content] for content in contents])
         arrays: dict[str, NDArray[Any]] = {"contents": np.array(contents, np.int64), "features": features}
+        content = save(arrays)
         try:
-            write_atomically(self._folder / f"{secrets.token_hex(8)}.safetensors", save(arrays))
+            write_atomically(self._folder / _name_for(content), content)
         except TrainingError:
             self._is_writable = False
             log.warning(
                 "cannot write to %s, so the next run computes its features again. Set XDG_CACHE_HOME", self._folder
             )
+
+
+def _name_for(content: bytes) -> str:
+    """A file is named by its checksum."""
+    return f"{hashlib.sha256(content).hexdigest()[:32]}.safetensors"

@@ -29,6 +29,7 @@ def select_final_model(
 
     if earlier:
         selection.probe_accuracy = earlier.get("probe_val_accuracy")
+        selection.start_score = earlier.get("start_score")
         select(trainer.step)
     if trainer.swad and trainer.step:
         stretch = trainer.swad.give_to_student()

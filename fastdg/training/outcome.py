@@ -88,6 +88,7 @@ def outcome(
         **{f"val_{name}": value for name, value in selection.validation.figures.items()},
         "selected_by": config.train.select_by,
         "val_score": selection.validation.score,
+        "start_score": selection.start_score,
         "probe_val_accuracy": selection.probe_accuracy,
         "target_accuracy": on_target and on_target.accuracy,
         "target_by_domain": on_target.by_domain if on_target else {},

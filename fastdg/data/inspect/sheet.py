@@ -3,14 +3,12 @@
 import io
 from collections.abc import Sequence
 from contextlib import suppress
-from pathlib import Path
 from typing import TypeVar
 
 import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 
-from fastdg.common.atomic import write_atomically
-from fastdg.common.errors import UserError
+from fastdg.common.outputs import OutputFile
 from fastdg.data.images import Unreadable, open_square
 from fastdg.data.index import Index
 
@@ -20,16 +18,10 @@ SIDE, GAP, MARGIN, HEADING = 72, 12, 170, 28  # pixels
 PER_ROW, MOST_DOMAINS, MOST_CLASSES = 16, 16, 70
 
 
-def picture_format(path: Path) -> str:
-    if path.suffix.lower() not in (".png", ".jpg", ".jpeg"):
-        raise UserError(f"the picture {path} must end in .png or .jpg.")
-    return "PNG" if path.suffix.lower() == ".png" else "JPEG"
-
-
-def save_picture(picture: Image.Image, path: Path) -> None:
+def save_picture(picture: Image.Image, out: OutputFile) -> None:
     content = io.BytesIO()
-    picture.save(content, picture_format(path))
-    write_atomically(path, content.getvalue())
+    picture.save(content, "PNG" if out.kind == "png" else "JPEG")
+    out.write(content.getvalue())
 
 
 def draw_sheet(index: Index) -> Image.Image:

@@ -3,6 +3,8 @@
 statistics = N / (N + n) · the sources' + n / (N + n) · those of the n new images       Schneider et al., NeurIPS 2020
 """
 
+import math
+
 import torch
 
 from fastdg.methods.adaptation import Batches
@@ -12,8 +14,10 @@ SOURCE_IMAGES = 16  # N
 
 
 @torch.no_grad()
-def adabn(model: Classifier, batches: Batches) -> None:
+def adabn(model: Classifier, batches: Batches, share: float = 1) -> None:
+    """Of that share of the layers, from the input on."""
     norms = model.batch_norms()
+    norms = norms[: math.ceil(share * len(norms))]
     statistics = [value for norm in norms for value in (norm.running_mean, norm.running_var) if value is not None]
     of_sources = [value.clone() for value in statistics]
     seen = 0
