@@ -5,10 +5,12 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
+from scipy.stats import binomtest
 from sklearn.metrics import f1_score
 
 from fastdg.evaluation.calibration import Calibration, best_threshold, fit_calibration, fit_temperature
 from fastdg.evaluation.novelty import Novelty, fit_novelty
+from fastdg.evaluation.rejection import cut_for
 
 
 @pytest.mark.parametrize("temperature", [0.4, 3.0])
@@ -24,16 +26,18 @@ def test_without_an_error_no_certainty_is_claimed():
     assert fit_temperature(logits, logits.argmax(dim=1)) == 1
 
 
-def test_a_threshold_reaches_its_precision_and_keeps_the_most():
-    logits = 2 * torch.randn(150, 4)
+def test_a_stored_threshold_keeps_the_images_that_it_says():
+    logits = 3 * torch.randn(1500, 4)
     labels = torch.multinomial(logits.softmax(dim=1), 1)[:, 0]
     found = Calibration.of_json(json.loads(json.dumps(asdict(fit_calibration(logits, logits, labels, "these")))))
     confidence, guess = (logits / found.temperature).softmax(dim=1).max(dim=1)
     for wanted in (0.5, 0.8, 0.9):
-        kept = [confidence >= least for least in confidence]
-        most = max(int(own.sum()) for own in kept if (guess == labels)[own].double().mean() >= wanted)
-        cut = found.cut_for(wanted)
-        assert cut.kept == most == (confidence >= cut.threshold).sum()
+        cut = cut_for(found.curve, wanted)
+        is_kept = confidence >= cut.threshold
+        assert (cut.kept, cut.right) == (is_kept.sum(), (guess == labels)[is_kept].sum())
+        assert binomtest(cut.right, cut.kept, wanted, alternative="greater").pvalue <= 0.05
+    means = torch.stack([logits[labels == label].mean(dim=0) for label in range(4)])
+    torch.testing.assert_close(found.logits_by_class(), means, atol=5e-3, rtol=0)
 
 
 @pytest.mark.slow

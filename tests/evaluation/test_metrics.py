@@ -86,6 +86,12 @@ def test_the_interval_of_a_mean_holds_when_the_rare_classes_are_the_weak_ones(si
     assert np.mean((low <= np.mean(recalls)) & (np.mean(recalls) <= high)) >= 0.93 and np.mean(high - low) < 0.1
 
 
+def test_a_figure_that_no_group_changes_is_not_certain():
+    answers = drawn(np.random.default_rng(0), 40)
+    ((low, high),) = intervals.by_jackknife(lambda some: {"error": 0.3 + some.rows[0] / 1e4}, answers).values()
+    assert (low, high) == pytest.approx(tuple(binomtest(12, 40).proportion_ci()))
+
+
 def test_a_small_domain_has_a_small_say():
     sizes, accuracies = [500, 80, 5], [0.9, 0.8, 0.2]
 

@@ -1,5 +1,6 @@
 import json
 import shutil
+from statistics import fmean
 
 import pytest
 import torch
@@ -9,9 +10,10 @@ from safetensors.torch import load_file, save_file
 
 import fastdg
 from fastdg.cli import main
+from fastdg.data.synthetic import draw_digits
 from fastdg.inference import adapt
 from tests.support.runs import train
-from tests.support.using import evaluated, printed, refused
+from tests.support.using import evaluated, predicted, printed, refused
 
 RESNET = "method=erm model.name=test_resnet optim.lr=5e-3 train.steps=200 train.eval_every=200 train.log_every=200"
 
@@ -20,7 +22,7 @@ def test_an_adapted_model_is_a_new_run_that_reports_keep_apart(trained, tmp_path
     root, original, result = trained
     run, new = shutil.copytree(original, tmp_path / "run"), tmp_path / "new"
     before = printed(capsys, "report", tmp_path)
-    assert "with t3a" in printed(capsys, "adapt", run, root / "collage", "--out", new)
+    assert "with auto" in printed(capsys, "adapt", run, root / "collage", "--out", new)
     assert (run / "model.safetensors").read_bytes() == (original / "model.safetensors").read_bytes()
     on_target = json.loads((new / "adaptation.json").read_text())["on_target"]
     assert on_target["before"] == result["target_accuracy"]
@@ -31,7 +33,7 @@ def test_an_adapted_model_is_a_new_run_that_reports_keep_apart(trained, tmp_path
     assert after.startswith(before) and "not generalization" in after.removeprefix(before)
     assert f"{100 * on_target['after']:.1f}" in printed(capsys, "report", new, "--format", "csv")
     assert "adapted" in refused(capsys, "average", run, new, "--out", tmp_path / "mean")
-    assert "overwritten" in refused(capsys, "adapt", run, root / "collage", "--out", new)
+    assert "overwritten" in refused(capsys, "adapt", new, root / "collage", "--out", new)
 
 
 @pytest.mark.slow
@@ -46,7 +48,7 @@ def test_batch_norm_gets_mixed_batches_and_the_same_model_each_time(digits, tmp_
 
     monkeypatch.setattr(adapt, "image_batches", noting)
     for name in "ab":
-        assert "with bn" in printed(capsys, "adapt", tmp_path / "run", digits / "collage", "--out", tmp_path / name)
+        printed(capsys, "adapt", tmp_path / "run", digits / "collage", "--out", tmp_path / name)
     assert min(map(len, batches)) > 6
     old, first, second = (fastdg.load(tmp_path / name).backbone.bn1.running_mean for name in ("run", "a", "b"))
     assert torch.equal(first, second) and not torch.equal(first, old)
@@ -56,7 +58,8 @@ def test_batch_norm_gets_mixed_batches_and_the_same_model_each_time(digits, tmp_
         older = stored.metadata() | {"training": stored.metadata()["training"].replace(', "live_bn": true', "")}
     save_file(load_file(file), file, older)
     assert "live_bn" not in older["training"]
-    assert "with bn" in printed(capsys, "adapt", tmp_path / "run", digits / "collage", "--out", tmp_path / "older")
+    printed(capsys, "adapt", tmp_path / "run", digits / "collage", "--out", tmp_path / "older")
+    assert torch.equal(fastdg.load(tmp_path / "older").backbone.bn1.running_mean, first)
 
 
 @pytest.mark.slow
@@ -65,7 +68,8 @@ def test_frozen_batch_norm_keeps_its_statistics_unless_the_user_insists(digits, 
     run, images = tmp_path / "run", digits / "collage"
     train(digits, tmp_path / "start", f"{RESNET} model.freeze_bn=false")
     train(digits, run, f"method=erm model.name=test_resnet model.init={tmp_path}/start {keys}")
-    assert "with t3a" in printed(capsys, "adapt", run, images, "--out", tmp_path / "auto")
+    printed(capsys, "adapt", run, images, "--out", tmp_path / "auto")
+    torch.testing.assert_close(*(fastdg.load(each).backbone.state_dict() for each in (run, tmp_path / "auto")))
     assert main(["adapt", str(run), str(images), "--method", "bn", "--out", str(tmp_path / "bn")]) == 0
     assert "frozen batch norm" in capsys.readouterr().err
     # With fixed statistics, nothing brings the features back. With live ones, rounding decides whether it collapses.
@@ -80,7 +84,8 @@ def test_what_cannot_be_adapted_is_refused(trained, tmp_path, capsys):
     for number in range(20):
         Image.new("RGB", (9, 9), (255, number, 0)).save(same / f"{number}.png")
     out = "--out", tmp_path / "new"
-    assert "collapsed" in refused(capsys, "adapt", run, same, *out, status=1)
+    assert "more classes" in refused(capsys, "adapt", run, same, *out)
+    assert "collapsed" in refused(capsys, "adapt", run, same, *out, "--method", "t3a", status=1)
     assert "at least 16" in refused(capsys, "adapt", run, root / "pen/-1", *out)
     assert "no batch norm" in refused(capsys, "adapt", run, root, *out, "--method", "bn")
     assert "has none" in refused(capsys, "adapt", run, root, *out, "--method", "tent")
@@ -89,7 +94,7 @@ def test_what_cannot_be_adapted_is_refused(trained, tmp_path, capsys):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("method", ["bn", "tent", "t3a"])
+@pytest.mark.parametrize("method", ["auto", "bn", "tent", "t3a"])
 def test_adapting_in_half_precision_changes_the_weights_as_fp32_does(digits, tmp_path, capsys, method):
     train(digits, tmp_path / "run", f"{RESNET} model.freeze_bn=false")
 
@@ -100,3 +105,45 @@ def test_adapting_in_half_precision_changes_the_weights_as_fp32_does(digits, tmp
         flags = "--method", method, "--precision", precision, "--out", tmp_path / precision
         printed(capsys, "adapt", tmp_path / "run", digits / "collage", *flags)
     assert 0 < (weights("bf16") - weights("fp32")).norm() < 0.2 * (weights("run") - weights("fp32")).norm()
+
+
+@pytest.fixture(scope="module")
+def styles(tmp_path_factory):
+    draw_digits(root := tmp_path_factory.mktemp("styles"), per_class=30)
+    return root
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("live_bn", "of_the_paper"), [(False, "t3a"), (True, "bn")])
+def test_the_default_does_no_harm_where_classes_are_missing(styles, tmp_path, capsys, live_bn, of_the_paper):
+    keys = f"{RESNET} model.freeze_bn=false" if live_bn else "method=erm data.image_size=16 optim.lr=3e-3"
+    keys += " data.target=pen data.batch_per_domain=12 train.steps=400 train.eval_every=400 data.backend=torch"
+    train(styles, run := tmp_path / "run", keys)
+    some = [styles / "pen" / digit for digit in "258"]
+
+    def measured(model, folders, column=None):
+        rows = predicted(capsys, model, *folders)
+        return fmean(float(row[column] if column else row["label"] == row["path"].split("/")[-2]) for row in rows)
+
+    for method in ("auto", of_the_paper):
+        printed(capsys, "adapt", run, *some, "--method", method, "--out", tmp_path / method)
+    before, cautious, plain = (measured(tmp_path / name, [styles / "pen"]) for name in ("run", "auto", of_the_paper))
+    assert cautious > before - 0.02 and plain < cautious - 0.05
+    assert measured(tmp_path / "auto", some, "confidence") <= measured(run, some, "confidence") + 1e-3
+
+
+def test_a_model_without_mean_logits_gets_them_from_its_sources(trained, tmp_path, capsys):
+    root, run, _ = trained
+    some = root / "collage/-1", root / "collage/=1+1"
+    with safe_open(run / "model.safetensors", "pt") as stored:
+        older = stored.metadata() | {"calibration": stored.metadata()["calibration"].replace("mean_logits", "other")}
+    save_file(load_file(run / "model.safetensors"), file := tmp_path / "older.safetensors", older)
+    printed(capsys, "adapt", run, *some, "--out", tmp_path / "a")
+    printed(capsys, "adapt", file, *some, "--out", tmp_path / "b")
+    old, first, second = (fastdg.load(each).head.bias for each in (run, tmp_path / "a", tmp_path / "b"))
+    assert torch.allclose(first, second, atol=1e-2) and not torch.allclose(first, old, atol=1e-2)
+
+    older["training"] = older["training"].replace(str(root), str(tmp_path / "gone"))
+    save_file(load_file(file), file, older)
+    assert "fastdg calibrate" in refused(capsys, "adapt", file, *some, "--out", tmp_path / "c")
+    assert "data.root=" in refused(capsys, "calibrate", tmp_path / "a", "--out", tmp_path / "c")

@@ -57,7 +57,7 @@ def test_the_command(trained, tmp_path, capsys):
     printed(capsys, "explain", run, root / "pen/-1", "--out", tmp_path / "maps.png", "--class", "=1+1")
     assert Image.open(tmp_path / "maps.png").width > 1000
     image = root / "pen/-1/0.png"
-    assert "one of the images" in refused(capsys, "explain", run, image.parent, "--out", image)
+    assert "--force" in refused(capsys, "explain", run, image.parent, "--out", image)
     assert "no class 'x'" in refused(capsys, "explain", run, image, "--out", tmp_path / "a.png", "--class", "x")
     assert "unknown --layer" in refused(capsys, "explain", run, image, "--out", tmp_path / "a.png", "--layer", "x")
     assert "ends in" in refused(capsys, "explain", run, image, "--out", tmp_path / "a.csv")

@@ -1,6 +1,7 @@
 """The figures of `evaluate`, and calibrated answers from `predict` and from ONNX."""
 
 import json
+import re
 import shutil
 
 import numpy as np
@@ -8,6 +9,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from PIL import Image
+from scipy.stats import binomtest
 from sklearn import metrics as sk
 
 import fastdg
@@ -17,8 +19,9 @@ from fastdg.data.index.building import build_index
 from fastdg.data.split import split_index
 from fastdg.results.model_file import stored_calibration
 from tests.results import format_1
+from tests.support.images import picture
 from tests.support.runs import train
-from tests.support.using import by_hand, evaluated, logits_of, predicted, printed, refused, squashed
+from tests.support.using import NAMES, by_hand, evaluated, logits_of, predicted, printed, refused, squashed
 
 
 def validation_files(root, out):
@@ -93,24 +96,46 @@ def test_predicts_options(trained, capsys):
         assert flags[0] in refused(capsys, "predict", out, files[0], *flags)
 
 
-def test_a_wanted_precision_is_reached_on_source_validation(trained, capsys):
-    root, out, result = trained
-    files, labels = validation_files(root, out)
-    rows = predicted(capsys, out, *files, "--wanted-precision", 0.99)
-    kept = [
-        row["label"].lstrip("'") == result["classes"][n] for row, n in zip(rows, labels, strict=True) if row["label"]
-    ]
-    assert all(kept) and 0 < len(kept) < len(files)
-    promised = evaluated(capsys, out)["source validation"]["rejection"][-1]
-    assert (promised["coverage"], promised["precision"]) == (len(kept) / len(files), 1)
+def test_a_wanted_precision_is_shown_on_labelled_images_or_refused(trained, tmp_path, capsys):
+    root, out, _ = trained
+    refusal = refused(capsys, "predict", out, root, "--wanted-precision", 0.99)
+    lacking = evaluated(capsys, out)["target"]["unsupported"][-1]["labels_lacking"]
+    assert lacking > 300 and f"about {lacking:,} more labels" in refusal
+    assert f"about {lacking:,} more labels" in printed(capsys, "evaluate", out)
+    assert predicted(capsys, out, root, *re.search(r"--wanted-precision [\d.]+", refusal)[0].split())
+
+    other = unseen_pictures(tmp_path / "other")
+    printed(capsys, "calibrate", out, f"data.root={other}", "--out", new := tmp_path / "new")
+    rows = predicted(capsys, new, other, "--wanted-precision", 0.9)
+    kept = [row["label"].lstrip("'") == row["path"].split("/")[-2] for row in rows if row["label"]]
+    assert len(kept) < len(rows) and binomtest(sum(kept), len(kept), 0.9, alternative="greater").pvalue <= 0.05
+    promised = evaluated(capsys, new, f"data.root={other}")["all images"]["rejection"][0]
+    assert (promised["coverage"], promised["precision"]) == pytest.approx((len(kept) / len(rows), np.mean(kept)))
+
+
+def unseen_pictures(root):
+    for number, (colour, name) in enumerate(NAMES.items(), 1):
+        (root / name).mkdir(parents=True)
+        for n in range(80):
+            tinted = Image.blend(picture(1000 * number + n), Image.new("RGB", (48, 40), colour), n % 5 / 10)
+            tinted.save(root / name / f"{n}.png")
+    return root
 
 
 @pytest.mark.slow
 def test_onnx_gives_predicts_answers(trained, tmp_path, capsys):
     import onnxruntime
 
-    root, out, result = trained
-    files, flags = sorted((root / "collage").rglob("*.png")), ["--top", 2, "--wanted-precision", 0.99, "--novelty"]
+    root, original, result = trained
+    printed(
+        capsys,
+        "calibrate",
+        original,
+        f"data.root={unseen_pictures(tmp_path / 'other')}",
+        "--out",
+        out := tmp_path / "new",
+    )
+    files, flags = sorted((root / "collage").rglob("*.png")), ["--top", 2, "--wanted-precision", 0.9, "--novelty"]
     printed(capsys, "export", out, "--onnx", tmp_path / "m.onnx", *flags)
     session, rows = onnxruntime.InferenceSession(tmp_path / "m.onnx"), predicted(capsys, out, *files, *flags)
     logits, labels, confidences, rejected, novelty = session.run(

@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 
 from fastdg.config.schema import ModelConfig
+from fastdg.methods.adaptation import cautious
 from fastdg.methods.adaptation.adabn import adabn
 from fastdg.methods.adaptation.t3a import t3a
 from fastdg.methods.adaptation.tent import tent
@@ -71,3 +72,51 @@ def test_t3a():
         total = sum(supports[row] / supports[row].norm() for row in own[:4])
         torch.testing.assert_close(model.head.weight[c], total / total.norm())
     assert changed(model, earlier) == {"head.weight", "head.bias"} and not model.head.bias.any()
+
+
+@torch.no_grad()
+def test_adabn_of_the_first_layers_leaves_the_others(weights):
+    model, batches = model_of("test_resnet", str(weights)), trial_images(40, 32).split(20)
+    earlier, whole = copy.deepcopy(model), copy.deepcopy(model)
+    adabn(model, lambda: batches, 0.25)
+    adabn(whole, lambda: batches)
+    for number, norms in enumerate(zip(*(each.batch_norms() for each in (model, whole, earlier)), strict=True)):
+        assert torch.equal(norms[0].running_mean, norms[1 if number < 4 else 2].running_mean)
+
+
+def clusters(classes, shift=0):
+    """A head for five classes, each one's mean logits, and features of the given ones."""
+    centres, head = 4 * torch.eye(5, 16), torch.nn.Linear(16, 5).requires_grad_(False)
+    head.weight.copy_(centres)
+    head.bias.zero_()
+    return head, head(centres), centres[classes] + shift + 0.5 * torch.randn(len(classes), 16)
+
+
+@pytest.mark.parametrize("present", [2, 5])
+@pytest.mark.parametrize("size", [0, 1])
+def test_a_domains_shift_is_told_from_its_mix_of_classes(present, size):
+    shift = size * torch.eye(16)[3]
+    head, mean_logits, z = clusters(torch.arange(2000) % present, shift)
+    mean_logits[4] = mean_logits[4] if present == 5 else torch.nan
+    cautious.remove_shift(head, z, mean_logits, 1)
+    torch.testing.assert_close(head.bias, -0.5 * head.weight @ shift, atol=0.1, rtol=0)
+    assert cautious.shows_every_class(head, z, 1) == (present == 5)
+
+
+def test_prototypes_find_classes_that_have_moved():
+    labels = torch.arange(1000) % 5
+    head, _, z = clusters(labels, 3 * torch.eye(5, 16).roll(5, 1)[labels] - 2.7 * torch.eye(5, 16)[labels])
+    before = (head(z).argmax(dim=1) == labels).float().mean()
+    cautious.blend_in_prototypes(head, z, 20)
+    assert before < 0.92 and (head(z).argmax(dim=1) == labels).float().mean() > 0.98
+
+
+@pytest.mark.parametrize("multilabel", [False, True])
+def test_confidence_is_lowered_and_never_raised(multilabel):
+    head, _, z = clusters(torch.arange(100) % 5)
+    logits = head(z)
+    cautious.limit_confidence(head, logits, 1, multilabel)
+    assert torch.equal(head(z), logits)
+    cautious.limit_confidence(head, logits, 0.6, multilabel)
+    shares = torch.maximum(head(z).sigmoid(), 1 - head(z).sigmoid()) if multilabel else head(z).softmax(1).amax(1)
+    assert shares.mean() == pytest.approx(0.6, abs=1e-4) and torch.equal(head(z).argmax(1), logits.argmax(1))

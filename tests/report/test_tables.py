@@ -64,7 +64,7 @@ def test_means_errors_the_choice_by_validation_and_the_paired_difference(sweep, 
     with_oracle = lines(report("--oracle"))
     assert with_oracle["method"][-1] == "oracle (chosen by target)" and with_oracle["dcaug_label"] == [
         *lines(text)["dcaug_label"],
-        "99.0 ± 0.0",
+        "99.0",
     ]
     assert list(lines(report("--by", "dcaug.lam")))[1:] == [
         "erm",
@@ -91,6 +91,17 @@ def test_a_missing_run_is_marked_even_if_it_would_have_lost(sweep, report, lose)
     lose(sweep["x", 0, 0.8])
     assert lines(report())["dcaug_label"] == ["missing 1 of 3", "71.0 ± 1.0", "missing 1 of 3"]
     assert "dcaug_label,x,,,2,1,,,,\n" in report("--format", "csv")
+
+
+def test_no_error_or_interval_is_printed_as_zero(tmp_path, report):
+    for seed in range(3):
+        for method, figure in {"erm": 50, "sfa_s": 52, "sfa_a": 53 + seed / 1000}.items():
+            put(tmp_path, f"method={method} seed={seed}", 90, figure)
+    text = report()
+    assert (lines(text)["sfa_s"], lines(text)["sfa_a"]) == (["52.0", "+2.0"], ["53.0 ± 0.1", "+3.0 (+2.9 to +3.1)"])
+    assert "every seed gave the same figure" in text
+    table = report("--format", "csv")
+    assert "sfa_s,average,52.0,,3,0,2.0,,," in table and "sfa_a,average,53.0,0.1,3,0,3.0,2.9,3.1," in table
 
 
 def test_other_backbones_and_data_sets_are_not_rivals(tmp_path, report):

@@ -11,7 +11,10 @@ import fastdg
 from fastdg.cli import main
 from fastdg.training.trainer import Trainer
 from tests.results import format_1
+from tests.results.beside_format_1 import ADAPTATION, FORECAST
+from tests.support.reports import lines
 from tests.support.runs import metrics
+from tests.support.using import printed, refused
 
 
 @pytest.fixture
@@ -82,3 +85,34 @@ def test_a_later_format_is_refused_and_left_alone(run, capsys, file, version):
     (run / file).write_text(later)
     assert main(["train", str(run / "config.yaml"), "train.steps=6"]) == 2
     assert "has format 2, which needs a newer fastdg" in capsys.readouterr().err and (run / file).read_text() == later
+
+
+def test_an_adaptation_in_format_1_is_reported(tmp_path, capsys):
+    (tmp_path / "adaptation.json").write_text(json.dumps(ADAPTATION, indent=2))
+    rows = lines(printed(capsys, "report", tmp_path))
+    assert rows == {"method": ["neon"], "erm, as trained": ["62.5"], "erm, with t3a": ["75.0"]}
+
+
+@pytest.mark.slow
+def test_a_forecast_in_format_1_is_taken_up_unless_it_was_edited(digits, tmp_path, capsys):
+    keys = "method=erm data.image_size=16 data.sources=[neon,pen] data.target=null data.backend=torch train.steps=1"
+    command, file = (
+        ["forecast", "demo", f"data.root={digits}", f"out={tmp_path}", *keys.split()],
+        tmp_path / "forecast.json",
+    )
+    printed(capsys, *command)
+    for path in tmp_path.glob("held-out/**/result.json"):
+        result = json.loads(path.read_text())
+        caveats = [
+            {"kind": own["kind"], "text": own["text"]}
+            for own in FORECAST["caveats"]
+            if own["left_out"] == result["target"]
+        ]
+        figures = {"target_accuracy": FORECAST["recipes"][0]["by_domain"][result["target"]], "val_accuracy": 0.875}
+        path.write_text(json.dumps(result | figures | {"caveats": caveats}))
+    file.write_text(json.dumps(FORECAST | {"note": "mine"}, indent=2))
+    assert "--force" in refused(capsys, *command) and "mine" in file.read_text()
+    file.write_text(json.dumps(FORECAST, indent=2))
+    printed(capsys, *command)
+    found = json.loads(file.read_text())
+    assert (found["format"], found["range"], found["recipes"]) == (2, None, FORECAST["recipes"])

@@ -4,7 +4,7 @@ import shutil
 import pytest
 
 from fastdg.cli import main
-from fastdg.sweep.forecast import final_job, plan_folds, warn_of_other_backbones
+from fastdg.sweep.forecast import backbone_of, final_job, plan_folds
 from fastdg.sweep.recipes import Recipe, parse_grid
 from tests.support.using import printed, refused
 
@@ -35,12 +35,24 @@ def test_a_target_in_the_config_is_not_dropped_in_silence(digits, caplog):
     assert len(folds(digits, "method=erm")["erm"]) == 4 and "target, collage, is one more domain" in caplog.text
 
 
-def test_a_forecast_from_another_backbone_says_so(caplog):
-    small, large = {"model": "small"}, {"model": "large"}
-    warn_of_other_backbones([small, small], small)
-    assert not caplog.text
-    warn_of_other_backbones([small, large], small)
-    assert "is small, but some of the forecast is from large" in caplog.text
+def test_the_final_run_has_the_backbone_of_the_forecast(digits, tmp_path, caplog):
+    small, large = {"model": "resnet18"}, {"model": "resnet50"}
+    assert backbone_of([small, small]) == "resnet18" and not caplog.text
+    assert backbone_of([large, small, small]) == "resnet18"
+    assert "is resnet18, but some of the forecast is from resnet50" in caplog.text
+    (candidate,) = plan_folds(Recipe(["auto"]), parse_grid([f"data.root={digits}"]))
+    assert "model.name=resnet18" in final_job(candidate, {}, tmp_path, "resnet18").arguments
+
+
+@pytest.mark.slow
+def test_three_domains_give_a_prediction_interval(digits, tmp_path, capsys):
+    keys = f"data.root={digits}", f"out={tmp_path}", "data.target=collage", *QUICK.split()
+    (tmp_path / "forecast.json").write_text("mine")
+    assert "--force" in refused(capsys, "forecast", "demo", *keys) and not list(tmp_path.rglob("result.json"))
+    text = printed(capsys, "forecast", "demo", *keys, "--force")
+    found = json.loads((tmp_path / "forecast.json").read_text())
+    (low, high), figures = found["range"], found["recipes"][0]["by_domain"].values()
+    assert f"expect {low:.1%} to {high:.1%} with erm" in text and low < min(figures) <= max(figures) < high
 
 
 def test_what_cannot_be_forecast(digits, tmp_path, capsys):
@@ -62,8 +74,9 @@ def test_the_best_recipe_is_trained_on_everything(digits, tmp_path, capsys):
     text = printed(capsys, *command, "optim.lr=1e-9,2e-3")
     results = [json.loads(path.read_text()) for path in sorted(out.glob("held-out/*/*0.002/*/*/result.json"))]
     low, high = sorted(result["target_accuracy"] for result in results)
-    assert f"expect {low:.1%} to {high:.1%} with erm, optim.lr=2e-3" in text and "optimistic" in text
-    assert json.loads((out / "forecast.json").read_text())["range"] == [low, high]
+    assert "There is no range" in text and "is erm, optim.lr=2e-3, so its own row is optimistic" in text
+    found = json.loads((out / "forecast.json").read_text())
+    assert found["range"] is None and found["recipes"][1]["range"] == [low, high]
     final = json.loads((out / "final/result.json").read_text())
     assert (final["sources"], final["target"]) == (["neon", "pen"], None) and "lr: 0.002" in (
         out / "final/config.yaml"
@@ -78,7 +91,7 @@ def test_the_best_recipe_is_trained_on_everything(digits, tmp_path, capsys):
 def test_a_given_value_and_auto_do_not_share_a_final_run(digits, tmp_path, stored, other):
     def job(rate):
         grid = parse_grid([f"data.root={digits}", *QUICK.split(), f"optim.lr={rate}"])
-        return final_job(*plan_folds(Recipe(["demo"]), grid), {}, tmp_path)
+        return final_job(*plan_folds(Recipe(["demo"]), grid), {}, tmp_path, "digits_cnn")
 
     assert main(["train", *job(stored).arguments, f"out={tmp_path / 'final'}"]) == 0
     assert (job(stored).name, job(other).name) == ("final", "final-2")

@@ -100,10 +100,32 @@ def test_features_are_computed_once_for_all_targets_and_seeds(digits, tmp_path, 
         train(root, tmp_path / str(number), f"{keys} data.target=null {other}")
         assert sum(computed) == 400, other
 
-    for file in cache.glob("features/*/*"):
-        file.write_bytes(file.read_bytes()[:100])
-    assert train(root, tmp_path / "again", f"{keys} data.target=null")["val_accuracy"] == first["val_accuracy"]
-    assert "is damaged, so its features are computed again" in caplog.text
+    for number, file in enumerate(cache.glob("features/*/*")):
+        content = file.read_bytes()
+        file.write_bytes(content[:100] if number % 2 else content[: len(content) // 2].ljust(len(content), b"\0"))
+    for name, expected in (("again", 400), ("mended", 0)):
+        computed.clear()
+        caplog.clear()
+        assert train(root, tmp_path / name, f"{keys} data.target=null")["val_accuracy"] == first["val_accuracy"]
+        assert sum(computed) == expected and ("does not match its checksum" in caplog.text) == bool(expected)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "keys", ["train.select_by=loss", "train.select_by=worst_domain", "train.full_weight_at=50 train.retrain=true"]
+)
+def test_the_summary_has_the_figure_that_selected(digits, tmp_path, capsys, keys):
+    root = shutil.copytree(digits, tmp_path / "data")
+    for file in root.glob("pen/*/00[3-9].jpg"):
+        file.unlink()
+    train(
+        root, tmp_path / "run", f"method=erm probe.enabled=true probe.l2=1 train.steps=120 train.eval_every=60 {keys}"
+    )
+    lines = metrics(tmp_path / ("run/before-retraining" if "retrain" in keys else "run"))
+    scores = [line["val_score"] for line in lines if "val_score" in line]
+    best, probe = (f"{-score:.4f}" if "loss" in keys else f"{score:.1%}" for score in (max(scores), scores[0]))
+    summary = capsys.readouterr().out
+    assert best != probe and f"selected by        {best} (" in summary and f"the probe's        {probe}\n" in summary
 
 
 @pytest.mark.slow

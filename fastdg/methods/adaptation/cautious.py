@@ -16,6 +16,7 @@ FIRST_LAYERS = 0.25  # of those with batch norm
 OF_THE_SHIFT = 0.5  # that is removed. The rest may be a mix of classes that the model misjudges
 RAREST_SHARE = 0.25  # of the evidence that the classes have on average
 IMAGES_PER_CLASS = 10
+OF_THE_HEAD = 0.7  # that the prototypes take over
 
 
 @torch.no_grad()
@@ -40,15 +41,15 @@ def shows_every_class(head: nn.Linear, z: Tensor, temperature: float) -> bool:
 
 @torch.no_grad()
 def blend_in_prototypes(head: nn.Linear, z: Tensor, most_supports: int) -> None:
-    """The mean of the head and one like T3A's, on centred features and with logits that spread as widely."""
+    """Towards a head like T3A's, on centred features and with logits that spread as widely."""
     logits, centre = head(z), z.mean(dim=0)
     units, labels, doubt = F.normalize(z - centre, dim=1), logits.argmax(dim=1), entropy(logits)
     surest = (units[labels == c][doubt[labels == c].argsort(stable=True)] for c in range(head.out_features))
     rows = F.normalize(torch.stack([own[:most_supports].sum(dim=0) for own in surest]), dim=1)
     rows -= rows.mean(dim=0)
     rows *= (logits - logits.mean(dim=1, keepdim=True)).std() / F.linear(z - centre, rows).std()
-    head.weight.lerp_(rows, 0.5)
-    head.bias.lerp_(-rows @ centre, 0.5)
+    head.weight.lerp_(rows, OF_THE_HEAD)
+    head.bias.lerp_(-rows @ centre, OF_THE_HEAD)
 
 
 def mean_confidence(logits: Tensor, multilabel: bool) -> float:
