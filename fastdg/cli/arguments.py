@@ -1,6 +1,7 @@
 """The arguments that several commands have in common."""
 
 import argparse
+import io
 import math
 import sys
 from collections.abc import Callable, Iterable
@@ -48,9 +49,9 @@ def output_file(flag: str, path: Path, endings: tuple[str, ...], force: bool) ->
     return OutputFile(path, path.suffix.lower()[1:], force)
 
 
-def print_bytes(parts: Iterable[bytes]) -> None:
-    """For a program to read, so the terminal's encoding has no say."""
-    sys.stdout.flush()
-    for part in parts:
-        sys.stdout.buffer.write(part)
-        sys.stdout.buffer.flush()
+def print_csv(lines: Iterable[bytes]) -> None:
+    """It is for a program to read, so the terminal's encoding has no say."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(encoding="utf-8", errors="surrogateescape", newline="")
+    for line in lines:
+        sys.stdout.write(line.decode(errors="surrogateescape"))

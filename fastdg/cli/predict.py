@@ -5,7 +5,7 @@ import logging
 from collections.abc import Callable, Iterable, Iterator
 from typing import TYPE_CHECKING, Any
 
-from fastdg.cli.arguments import AddParser, add_force, add_paths, check_range, model_command, print_bytes
+from fastdg.cli.arguments import AddParser, add_force, add_paths, check_range, model_command, print_csv
 from fastdg.common.cells import csv_line, csv_record
 from fastdg.common.errors import UserError
 from fastdg.common.outputs import OutputFile
@@ -69,7 +69,7 @@ def run_predict(arguments: argparse.Namespace) -> None:
     decider = build_decider(arguments.model, model, Options(**options))
     rows = (_cells(prediction, decider) for prediction in predict(decider, runtime, paths, train.micro_batch or 64))
     if not out:
-        print_bytes(_lines(rows, lambda more: None))
+        print_csv(_lines(rows, lambda more: None))
         return
     with tracked("predicting", unit="files") as advance:
         out.write_parts(_lines(rows, advance))

@@ -2,11 +2,12 @@
 
 import argparse
 import logging
+import sys
 from collections.abc import Callable
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
-from fastdg.cli.arguments import SELECTION_RULES, add_force, print_bytes
+from fastdg.cli.arguments import SELECTION_RULES, add_force, print_csv
 from fastdg.common.errors import UserError, suggest
 from fastdg.common.outputs import OutputFile
 from fastdg.common.paths import user_path
@@ -82,8 +83,10 @@ def run(arguments: argparse.Namespace) -> None:
     if out:
         out.write(content)
         print(out.path)
+    elif kind == "csv":
+        print_csv([content])
     else:
-        print_bytes([content])
+        sys.stdout.write(words)
 
 
 def _check_rule(rule: str, runs: "list[Run]") -> None:

@@ -69,7 +69,8 @@ def adapt(run: Path, paths: list[Path], out: DerivedFolder, recipe: Recipe, trai
     if (readable := images.readable) < FEWEST_IMAGES:
         raise UserError(f"adapting needs at least {FEWEST_IMAGES} images, and {readable} can be read in those paths.")
 
-    log.info("adapting to %s images with %s. The new model will have seen their domain", f"{readable:,}", method)
+    most = HEAD_IMAGES if method == "auto" and not live_bn else readable
+    log.info("adapting to %s images. The new model will have seen their domain", f"{min(readable, most):,}")
     if method == "auto":
         _cautiously(model, run, images, live_bn, int(settings["supports"]))
     elif method == "tent":
@@ -88,7 +89,7 @@ def adapt(run: Path, paths: list[Path], out: DerivedFolder, recipe: Recipe, trai
             model.head, logits, cautious.mean_confidence(original, model.multilabel), model.multilabel
         )
 
-    adapted = {"from": str(run.absolute()), "method": method, "images": images.readable}
+    adapted = {"from": str(run.absolute()), "method": method, "images": min(images.readable, most)}
     adapted |= {"settings": settings | {"batch": recipe.batch, "seed": recipe.seed, "precision": runtime.precision}}
     save_derived(model, run, out, carried_origin(run) | {"adapted": adapted, "saw_unlabelled": True})
     record = {"format": ADAPTATION_FORMAT, **adapted, "paths": [str(path.absolute()) for path in paths]}

@@ -1,7 +1,7 @@
 import json
 import shutil
-from statistics import fmean
 
+import numpy as np
 import pytest
 import torch
 from PIL import Image
@@ -113,28 +113,40 @@ def styles(tmp_path_factory):
     return root
 
 
+def measured(capsys, model, *folders):
+    """The accuracy and the mean confidence."""
+    rows = predicted(capsys, model, *folders)
+    return np.mean([(row["label"] == row["path"].split("/")[-2], float(row["confidence"])) for row in rows], axis=0)
+
+
 @pytest.mark.slow
-@pytest.mark.parametrize(("live_bn", "of_the_paper"), [(False, "t3a"), (True, "bn")])
-def test_the_default_does_no_harm_where_classes_are_missing(styles, tmp_path, capsys, live_bn, of_the_paper):
-    keys = f"{RESNET} model.freeze_bn=false" if live_bn else "method=erm data.image_size=16 optim.lr=3e-3"
-    keys += " data.target=pen data.batch_per_domain=12 train.steps=400 train.eval_every=400 data.backend=torch"
-    train(styles, run := tmp_path / "run", keys)
-    some = [styles / "pen" / digit for digit in "258"]
-
-    def measured(model, folders, column=None):
-        rows = predicted(capsys, model, *folders)
-        return fmean(float(row[column] if column else row["label"] == row["path"].split("/")[-2]) for row in rows)
-
-    for method in ("auto", of_the_paper):
+def test_the_default_spares_the_classes_that_a_folder_lacks(styles, tmp_path, capsys):
+    keys = "method=erm data.sources=[pen] data.target=null data.backend=torch model.tune=head probe.enabled=true"
+    train(styles, run := tmp_path / "run", f"{keys} train.steps=0")
+    draw_digits(other := tmp_path / "other", per_class=31)  # the same strokes, drawn anew
+    some = [other / "pen" / digit for digit in "258"]
+    for method in ("auto", "t3a"):
         printed(capsys, "adapt", run, *some, "--method", method, "--out", tmp_path / method)
-    before, cautious, plain = (measured(tmp_path / name, [styles / "pen"]) for name in ("run", "auto", of_the_paper))
-    assert cautious > before - 0.02 and plain < cautious - 0.05
-    assert measured(tmp_path / "auto", some, "confidence") <= measured(run, some, "confidence") + 1e-3
+    before, cautious, plain = (measured(capsys, tmp_path / name, other / "pen")[0] for name in ("run", "auto", "t3a"))
+    assert cautious > before - 0.03 and plain < before - 0.1, (before, cautious, plain)
+    assert measured(capsys, tmp_path / "auto", *some)[1] <= measured(capsys, run, *some)[1] + 1e-3
+
+
+@pytest.mark.slow
+def test_the_default_does_not_normalise_a_folders_classes_away(styles, tmp_path, capsys):
+    keys = "model.freeze_bn=false data.target=pen data.batch_per_domain=12 train.steps=400 data.backend=torch"
+    train(styles, run := tmp_path / "run", f"{RESNET} {keys} train.eval_every=400")
+    some = [styles / "pen" / digit for digit in "38"]
+    for method in ("auto", "bn"):
+        printed(capsys, "adapt", run, *some, "--method", method, "--out", tmp_path / method)
+    assert measured(capsys, tmp_path / "auto", styles / "pen")[0] >= measured(capsys, run, styles / "pen")[0] - 0.01
+    before, cautious, plain = (measured(capsys, tmp_path / name, *some) for name in ("run", "auto", "bn"))
+    assert plain[0] < min(before[0], cautious[0]) - 0.15 and cautious[1] <= before[1] + 1e-3
 
 
 def test_a_model_without_mean_logits_gets_them_from_its_sources(trained, tmp_path, capsys):
     root, run, _ = trained
-    some = root / "collage/-1", root / "collage/=1+1"
+    some = root / "pen/-1", root / "pen/=1+1"
     with safe_open(run / "model.safetensors", "pt") as stored:
         older = stored.metadata() | {"calibration": stored.metadata()["calibration"].replace("mean_logits", "other")}
     save_file(load_file(run / "model.safetensors"), file := tmp_path / "older.safetensors", older)

@@ -112,15 +112,14 @@ def test_features_are_computed_once_for_all_targets_and_seeds(digits, tmp_path, 
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    "keys", ["train.select_by=loss", "train.select_by=worst_domain", "train.full_weight_at=50 train.retrain=true"]
+    "keys", ["train.select_by=loss", "train.select_by=macro_f1", "train.full_weight_at=50 train.retrain=true"]
 )
 def test_the_summary_has_the_figure_that_selected(digits, tmp_path, capsys, keys):
     root = shutil.copytree(digits, tmp_path / "data")
     for file in root.glob("pen/*/00[3-9].jpg"):
         file.unlink()
-    train(
-        root, tmp_path / "run", f"method=erm probe.enabled=true probe.l2=1 train.steps=120 train.eval_every=60 {keys}"
-    )
+    keys += " data.image_size=16 optim.lr=3e-3 train.steps=300 train.eval_every=150 augment.jitter=0 augment.gray=0"
+    train(root, tmp_path / "run", f"method=erm probe.enabled=true probe.l2=1 {keys}")
     lines = metrics(tmp_path / ("run/before-retraining" if "retrain" in keys else "run"))
     scores = [line["val_score"] for line in lines if "val_score" in line]
     best, probe = (f"{-score:.4f}" if "loss" in keys else f"{score:.1%}" for score in (max(scores), scores[0]))
