@@ -51,7 +51,7 @@ def _in_onnx(content: bytes) -> Halves:
     """Protobuf merges messages that follow one another, so this adds one entry to the metadata."""
     import onnx
 
-    entry = onnx.StringStringEntryProto(key="checksum", value=b'"%s"' % BLANK)
+    entry = onnx.StringStringEntryProto(key="checksum", value=f'"{BLANK.decode()}"')
     before, _, after = onnx.ModelProto(metadata_props=[entry]).SerializeToString().partition(BLANK)
     return content + before, after
 

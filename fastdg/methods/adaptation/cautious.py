@@ -28,7 +28,7 @@ def remove_shift(head: nn.Linear, z: Tensor, mean_logits: Tensor, temperature: f
     logits, is_known = head(z), mean_logits.isfinite().all(dim=1)
     shares = (logits / temperature).softmax(dim=1)[:, is_known]
     shift = (shares.sum(dim=1) @ logits - shares.sum(dim=0) @ mean_logits[is_known]) / len(z)
-    head.bias -= OF_THE_SHIFT * shift
+    head.bias.sub_(OF_THE_SHIFT * shift)
 
 
 @torch.no_grad()
@@ -66,5 +66,5 @@ def limit_confidence(head: nn.Linear, logits: Tensor, most: float, multilabel: b
 
     if excess(0) < 0 < excess(1):
         scale = brentq(excess, 0, 1)
-        head.weight *= scale
-        head.bias *= scale
+        head.weight.mul_(scale)
+        head.bias.mul_(scale)
