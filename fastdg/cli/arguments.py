@@ -10,6 +10,8 @@ from pathlib import Path
 from fastdg.common.errors import UserError
 from fastdg.common.outputs import OutputFile
 from fastdg.common.paths import user_path
+from fastdg.config.checks import build
+from fastdg.config.loading import parse_arguments
 
 AddParser = Callable[..., argparse.ArgumentParser]
 
@@ -29,6 +31,12 @@ def model_command(
 def add_paths(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("paths", metavar="PATH", type=user_path, nargs="+", help="images, or folders of them")
     parser.add_argument("--device", default="auto", help="as train.device")
+    about = "as data.pixel_range, for images of more than 8 bits (default: the model's own)"
+    parser.add_argument("--pixel-range", metavar="BLACK,WHITE", help=about)
+
+
+def pixel_range(arguments: argparse.Namespace) -> list[float] | None:
+    return build(parse_arguments([f"data.pixel_range={arguments.pixel_range or 'null'}"])).data.pixel_range
 
 
 def add_force(parser: argparse.ArgumentParser) -> None:

@@ -5,6 +5,7 @@ import json
 import logging
 import re
 from collections.abc import Callable
+from dataclasses import replace
 from urllib.parse import urlsplit
 
 from fastdg.cli.arguments import PICTURES, add_force, output_file
@@ -66,7 +67,7 @@ def run_check(arguments: argparse.Namespace) -> None:
     findings = check(index, config.data, config.seed)
     print(json.dumps(findings, indent=1) if arguments.json else describe(findings, config.data.targets), flush=True)
     if sheet:
-        save_picture(draw_sheet(index), sheet)
+        save_picture(draw_sheet(replace(index, pixel_range=findings["pixel_range"])), sheet)
         log.info("drew %s", arguments.sheet)
     if findings["refusal"]:
         raise UserError(findings["refusal"])

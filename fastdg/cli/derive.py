@@ -3,7 +3,7 @@
 import argparse
 import logging
 
-from fastdg.cli.arguments import AddParser, add_force, add_paths, check_range, model_command
+from fastdg.cli.arguments import AddParser, add_force, add_paths, check_range, model_command, pixel_range
 from fastdg.common.paths import user_path
 from fastdg.config.checks import KEYS, build
 from fastdg.config.loading import parse_arguments
@@ -50,7 +50,7 @@ def run_adapt(arguments: argparse.Namespace) -> None:
     from fastdg.inference.adapt import Recipe, adapt
     from fastdg.results.derived import derived_folder
 
-    recipe = Recipe(*(getattr(arguments, name) for name in Recipe._fields))
+    recipe = Recipe(*(getattr(arguments, name) for name in Recipe._fields))._replace(pixel_range=pixel_range(arguments))
     with derived_folder(arguments.out, "adapt", [arguments.model], arguments.force) as out:
         record = adapt(arguments.model, arguments.paths, out, recipe, train)
     print(f"{arguments.out}: adapted to {record['images']:,} images with {record['method']}")

@@ -35,7 +35,7 @@ def run(arguments: argparse.Namespace) -> None:
     if out:
         from fastdg.report.evaluation_page import render
 
-        page = render(str(arguments.model), found, found["pixels"] == "plain", found["pixel_range"])
+        page = render(str(arguments.model), found, found["pixels"], found["pixel_range"])
         out.write(page.encode(errors="backslashreplace"))
         log.info("wrote %s", arguments.html)
 

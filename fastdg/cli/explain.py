@@ -4,7 +4,7 @@ import argparse
 import logging
 from itertools import islice
 
-from fastdg.cli.arguments import PICTURES, AddParser, add_force, add_paths, model_command, output_file
+from fastdg.cli.arguments import PICTURES, AddParser, add_force, add_paths, model_command, output_file, pixel_range
 from fastdg.common.errors import UserError
 from fastdg.common.paths import user_path
 from fastdg.config.checks import checked
@@ -39,6 +39,7 @@ def run(arguments: argparse.Namespace) -> None:
     if len(paths) > MOST_SHOWN:
         log.warning("there are more than %d images, so only that many are drawn, evenly spaced", MOST_SHOWN)
     model = load(arguments.model, choose_runtime(train).device)
+    model.pixel_range = pixel_range(arguments) or model.pixel_range
     pictures = []
     for found in explain(model, evenly_spaced(paths, MOST_SHOWN), arguments.label, arguments.layer):
         picture = side_by_side(found.image.permute(1, 2, 0).numpy(), found.heat.numpy())

@@ -5,7 +5,7 @@ import logging
 from collections.abc import Callable, Iterable, Iterator
 from typing import TYPE_CHECKING, Any
 
-from fastdg.cli.arguments import AddParser, add_force, add_paths, check_range, model_command, print_csv
+from fastdg.cli.arguments import AddParser, add_force, add_paths, check_range, model_command, pixel_range, print_csv
 from fastdg.common.cells import csv_line, csv_record
 from fastdg.common.errors import UserError
 from fastdg.common.outputs import OutputFile
@@ -66,6 +66,7 @@ def run_predict(arguments: argparse.Namespace) -> None:
 
     paths = image_paths(arguments.paths)
     model, runtime = serve(arguments.model, train)
+    model.pixel_range = pixel_range(arguments) or model.pixel_range
     decider = build_decider(arguments.model, model, Options(**options))
     rows = (_cells(prediction, decider) for prediction in predict(decider, runtime, paths, train.micro_batch or 64))
     if not out:

@@ -31,14 +31,15 @@ def run(arguments: argparse.Namespace) -> None:
         raise UserError("a preview's pictures are square, so --size takes one number.")
     out = output_file("--out", arguments.out, PICTURES, arguments.force)
     from fastdg.augment.preview import draw_preview
-    from fastdg.data.images import Unreadable, open_square
+    from fastdg.data.depth import STRETCHED
+    from fastdg.data.images import Unreadable, open_rgb
     from fastdg.data.inspect.sheet import evenly_spaced, save_picture
     from fastdg.data.layouts.walk import image_paths
 
     images = []
     for path in evenly_spaced(out.without_itself(islice(image_paths(arguments.paths), MOST_LISTED)), MOST_SHOWN):
         with suppress(Unreadable):
-            images.append(open_square(path, side, plain=False))
+            images.append(open_rgb(path, "viewer", STRETCHED, side))
     if not images:
         raise UserError("there is no image that can be read in those paths.")
     save_picture(draw_preview(images, config.augment.space), out)

@@ -8,7 +8,7 @@ from typing import Any
 
 from fastdg.cli.progress import show_progress
 from fastdg.cli.torchrun import end_rank
-from fastdg.common.errors import listed
+from fastdg.common.errors import counted, listed
 from fastdg.config import load_config
 from fastdg.config.loading import shipped_names
 from fastdg.config.presets import PRESETS
@@ -52,6 +52,7 @@ def run(arguments: argparse.Namespace) -> None:
 
 
 def summary(result: dict[str, Any], folder: str, is_forecast: bool = False) -> str:
+    from fastdg.data.sides import LEFT_OUT
     from fastdg.results.caveats import of_result
 
     targets = _by_domain(result["target_by_domain"]) if isinstance(result["target"], list) else result["target"]
@@ -67,6 +68,7 @@ def summary(result: dict[str, Any], folder: str, is_forecast: bool = False) -> s
     span = result.get("averaged_steps")
     probe = result.get("probe_val_accuracy")
     skipped = result.get("skipped_files")
+    left_out = [LEFT_OUT[why].format(counted(count, "image")) for why, count in result.get("left_out", {}).items()]
     validation = f"{result['val_accuracy']:.1%} ({_by_domain(result['val_by_domain'])})"
     start = "0, the probe" if probe is not None else "0, the model that it began from"
     step = f"the mean of {span[0]} to {span[1]}" if span else str(result["selected_step"] or start)
@@ -84,6 +86,7 @@ def summary(result: dict[str, Any], folder: str, is_forecast: bool = False) -> s
         **(_wilds_sets(result["wilds"]) | _what_selected(result) if "wilds" in result else figures),
         "speed": f"{result['images_per_second']:,.1f} images/s ({how})" if result["images_per_second"] else how,
         "skipped files": f"{skipped:,}, named in skipped.jsonl" if skipped else None,
+        "left out": "; ".join(left_out),
         "saved in": folder,
         "note": None if is_forecast or "wilds" in result else NO_FORECAST,
     }

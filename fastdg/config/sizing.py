@@ -27,6 +27,8 @@ AUGMENTATION = ["augment.flip", "augment.jitter", "augment.gray", "augment.exclu
 FROM_SOURCES = ["data.copies", *AUGMENTATION, "optim.backbone_lr_scale"]
 AUTO_KEYS = (*FROM_SOURCES, *LEFT_TO_THE_RUN, "train.steps", *FROM_STEPS)
 RANGE_KEY = "data.pixel_range"  # a run settles it wherever it is null
+INHERITED = ("data.image_size", "data.fit", "data.pixels")  # from model.init, in `auto` and `custom`
+OF_THE_WEIGHTS = ("model.name", *INHERITED)  # a run may correct these
 
 
 def is_left_to_the_run(config: Config) -> bool:

@@ -108,10 +108,6 @@ def open_rgb(path: str | Path, pixels: str, pixel_range: PixelRange = None, side
             return shown.transpose(TURNS[orientation]) if orientation in TURNS else shown
 
 
-def open_square(path: str | Path, size: int, plain: bool, pixel_range: PixelRange = None) -> Image.Image:
-    return open_rgb(path, "plain" if plain else "viewer", pixel_range, size)
-
-
 def is_cut_before_its_end_marker(path: str | Path) -> bool:
     """A decoder fills the rest of such a JPEG with grey, and says nothing. Only then does it use bytes put in there."""
     with reading():

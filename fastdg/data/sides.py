@@ -20,9 +20,9 @@ log = logging.getLogger(__name__)
 
 UNUSED, TRAINING, VALIDATION, TARGET, OPEN = range(5)  # the last is a source image that has no side yet
 LEFT_OUT = {
-    "copies_of_target": "{} left out of the sources, as copies of the target's",
-    "target_in_source_group": "{} of the target not measured, being of a group that a source has",
-    "target_trained_on": "{} of the target not measured, since the starting model was trained on them",
+    "copies_of_target": "{} of the sources, as copies of the target's",
+    "target_in_source_group": "{} of the target, whose groups are in a source too",
+    "target_trained_on": "{} of the target, which the starting model was trained on",
 }
 
 
@@ -46,7 +46,7 @@ class Sides:
     def leave_out(self, rows: Ints, why: str, index: Index) -> None:
         if len(rows):
             self.side[rows], self.left_out[why] = UNUSED, len(rows)
-            log.info("%s. One is %s", LEFT_OUT[why].format(counted(len(rows), "image")), index.files[rows[0]])
+            log.info("left out %s. One is %s", LEFT_OUT[why].format(counted(len(rows), "image")), index.files[rows[0]])
 
 
 def keep_apart(sides: Sides, index: Index, config: DataConfig, seed: int, memory: Memory) -> None:

@@ -3,12 +3,12 @@
 import logging
 from collections.abc import Callable
 from pathlib import Path
-from tempfile import TemporaryDirectory
 
 import numpy as np
 from numpy.typing import NDArray
 from PIL import Image, ImageDraw, ImageFilter
 
+from fastdg.common.cached_folders import cached_folder
 from fastdg.common.errors import UserError
 from fastdg.common.paths import cache_folder
 
@@ -109,17 +109,8 @@ def data_root(root: str | None) -> str | Path:
 
 
 def _synthetic_root() -> Path:
-    """The set's folder in the user's cache, drawn if it is not there. It appears whole or not at all."""
-    cache = cache_folder()
-    root = cache / "synthetic-digits-v1"
-    if not root.is_dir():
+    def draw(root: Path) -> None:
         log.info("drawing synthetic digits in %s", root)
-        cache.mkdir(parents=True, exist_ok=True)
-        with TemporaryDirectory(dir=cache) as scratch:
-            draw_digits(Path(scratch, "digits"), PER_CLASS)
-            try:
-                Path(scratch, "digits").rename(root)
-            except OSError:
-                if not root.is_dir():  # otherwise another run drew the same set first
-                    raise
-    return root
+        draw_digits(root, PER_CLASS)
+
+    return cached_folder(cache_folder() / "synthetic-digits-v1", draw)

@@ -55,6 +55,7 @@ class Recipe(NamedTuple):
     seed: int
     lr: float | None
     supports: int | None
+    pixel_range: list[float] | None = None
 
 
 def adapt(run: Path, paths: list[Path], out: DerivedFolder, recipe: Recipe, train: TrainConfig) -> dict[str, Any]:
@@ -62,6 +63,7 @@ def adapt(run: Path, paths: list[Path], out: DerivedFolder, recipe: Recipe, trai
     found = image_paths(paths)
     runtime = choose_runtime(replace(train, compile=False, cuda_graphs=False), began_in=stored_precision(run))
     model = load(run, runtime.device)
+    model.pixel_range = recipe.pixel_range or model.pixel_range
     live_bn = bool(model.batch_norms()) and stored_live_bn(run)
     method, settings = _method(model, recipe, live_bn)
     images = _Images(model, found, recipe, runtime)

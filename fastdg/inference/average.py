@@ -22,7 +22,7 @@ log = logging.getLogger(__name__)
 
 # With another of these, one run has trained on what another holds out, or its weights mean something else.
 SAME_KEYS = ["seed", "data.target", "data.sources", "data.split", "data.holdout"]
-SAME_KEYS += ["data.added", "data.image_size", "data.pixels", "data.pixel_range"]
+SAME_KEYS += ["data.copies", "data.added", "data.image_size", "data.pixels", "data.pixel_range"]
 
 
 def average(runs: list[Path], out: DerivedFolder, greedy: bool, given: Settings) -> list[Path]:
@@ -31,8 +31,8 @@ def average(runs: list[Path], out: DerivedFolder, greedy: bool, given: Settings)
     members = _restricted(runs, given) if greedy else runs
     model = load(members[0])
     _set_to_mean(model, members)
-    training = stored_origin(members[0]) | {
-        "retrained": any(stored_origin(run)["retrained"] for run in members),
+    # A retrained run has seen all that the others have, and its validation images too.
+    training = max(map(stored_origin, members), key=lambda origin: bool(origin["retrained"])) | {
         "averaged_from": [str(run.absolute()) for run in members],
     }
     save_derived(model, members[0], out, training)
@@ -98,7 +98,7 @@ def _restricted(runs: list[Path], given: Settings) -> list[Path]:
     config = build(stored | given)
     if not (index := own_index(runs[0], config, trained_on, may_be_other=False)):
         raise UserError("--greedy needs the runs' own images. Say where they are with data.root=ROOT.")
-    split = split_index(index, config.data, config.seed)
+    split = split_index(index, config.data, config.seed, record=trained_on.get("split"))
     model, runtime = serve(runs[0], config.train)
     model.thresholds = None  # they are the first run's own
     with evaluator(config, index, split, runtime, model) as (measure, _):

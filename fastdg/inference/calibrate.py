@@ -7,11 +7,12 @@ from pathlib import Path
 import numpy as np
 
 from fastdg.common.errors import UserError, listed
+from fastdg.config.checks import build
 from fastdg.config.presets import Settings
 from fastdg.data.split import UNSEEN
 from fastdg.data.wilds import VAL
 from fastdg.evaluation.calibration import IMAGES_OF, SOURCE_VALIDATION, Calibration, calibrate
-from fastdg.inference.labelled import ALL_IMAGES, evaluator, labelled_data
+from fastdg.inference.labelled import ALL_IMAGES, TRAINED, evaluator, labelled_data
 from fastdg.models.inference import for_inference
 from fastdg.results.derived import DerivedFolder, carried_origin, save_derived
 from fastdg.results.model_file import load, stored_calibration, stored_origin
@@ -23,14 +24,17 @@ FEWEST_IMAGES = 10
 
 def calibrate_run(run: Path, out: DerivedFolder, given: Settings) -> Calibration:
     calibration = fit_anew(run, given)
-    save_derived(load(run), run, out, carried_origin(run), calibration)
+    model = load(run)
+    model.pixel_range = build(given).data.pixel_range or model.pixel_range
+    save_derived(model, run, out, carried_origin(run), calibration)
     return calibration
 
 
 def fit_anew(run: Path, given: Settings) -> Calibration:
     model, runtime, config, index, split, sets = labelled_data(run, given, "calibrate")
     if not (parts := sets.get(SOURCE_VALIDATION) or sets.get(VAL) or sets.get(ALL_IMAGES)):
-        raise UserError(f"{run} was trained on its validation images. Name other labelled ones with data.root=ROOT.")
+        seen = "all these images" if TRAINED in sets else "its validation images"
+        raise UserError(f"{run} was trained on {seen}. Name other labelled ones with data.root=ROOT.")
     rows = np.concatenate([*parts.values()])
     known = rows[split.label[rows] != UNSEEN]
     if ALL_IMAGES in sets and len(known) < FEWEST_IMAGES:

@@ -13,13 +13,13 @@ from typing import Any
 from fastdg.common.errors import UserError, listed, suggest
 from fastdg.config.checks import as_given
 from fastdg.config.loading import load_quietly
-from fastdg.config.sizing import AUTO, is_left_to_the_run
+from fastdg.config.sizing import AUTO, FROM_SOURCES, OF_THE_WEIGHTS, RANGE_KEY, is_left_to_the_run
 from fastdg.data.index.building import build_index
 from fastdg.data.split import source_domains
 from fastdg.data.synthetic import data_root
 from fastdg.data.wilds import TEST, WILDS
 from fastdg.data.wilds_split import wants_wilds_split
-from fastdg.results.differences import changed_keys
+from fastdg.results.differences import changed_keys, stands_for_auto
 from fastdg.results.formats import POOLED_FIGURES, chosen_keys, stored_keys
 from fastdg.sweep.jobs import Job, PlannedRun
 from fastdg.sweep.outlook import LEVEL, prediction_interval, without_hindsight
@@ -153,13 +153,19 @@ def final_job(chosen: Candidate, domain_keys: Grid, out: Path, backbone: str) ->
     arguments = [each for each in run.arguments if each.partition("=")[0] not in (*DOMAIN_KEYS, *keys)]
     arguments += [f"{key}={value}" for key, value in keys.items()]
     config = load_quietly(run.config, arguments)
-    wanted = {key: value for key, value in as_given(config).items() if value != AUTO}
-    to_choose = set(config.unsized if is_left_to_the_run(config) else ())
+    # A run may have put other values in place of these, to suit its weights. The folds have done the same.
+    of_a_fold = stored_keys(out / FOLDS / run.folder) or {}
+    suited = {key: of_a_fold[key] for key in OF_THE_WEIGHTS if key in of_a_fold and key not in keys}
+    wanted = {key: suited.get(key, value) for key, value in as_given(config).items() if value != AUTO}
+    to_choose = {key for key in config.unsized if is_left_to_the_run(config) or key in FROM_SOURCES}
 
     def is_free(name: str) -> bool:
         if not (stored := stored_keys(out / name)):
             return True
-        if to_choose != set(chosen_keys(out / name)) - keys.keys():  # a value that was given does not stand for `auto`
+        own = {*chosen_keys(out / name), *(key for key in to_choose if stands_for_auto(stored, key))}
+        if RANGE_KEY in own:
+            stored[RANGE_KEY] = None
+        if to_choose != own - {RANGE_KEY, *keys}:  # a value that was given does not stand for `auto`
             return False
         return wanted.get("train.steps") in (None, stored["train.steps"]) and not changed_keys(stored, wanted)
 

@@ -63,6 +63,7 @@ def check(index: Index, config: DataConfig, seed: int = 0) -> dict[str, Any]:
         "format": 1,
         "root": str(index.root),
         "layout": index.layout,
+        "pixel_range": index.pixel_range,
         "classes": classes,
         "domains": counts,
         "images": dict(index.readable()),

@@ -9,7 +9,7 @@ import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 
 from fastdg.common.outputs import OutputFile
-from fastdg.data.images import Unreadable, open_square
+from fastdg.data.images import Unreadable
 from fastdg.data.index import Index
 
 T = TypeVar("T")
@@ -49,7 +49,7 @@ def draw_sheet(index: Index) -> Image.Image:
             x, y = MARGIN + domains.index(domain) * block, HEADING + classes.index(name) * (SIDE + 2)
             for number, row in enumerate(evenly_spaced(range(rows.start, rows.stop), each)):
                 with suppress(Unreadable):
-                    image = open_square(index.path(row), SIDE, index.plain, index.pixel_range)
+                    image = index.picture(row, SIDE)
                     sheet.paste(image, (x + number * (SIDE + 2), y))
     return sheet
 

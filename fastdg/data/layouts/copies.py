@@ -8,29 +8,27 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import TypeVar
 
-from filelock import FileLock
-
+from fastdg.common.cached_folders import cached_folder
 from fastdg.common.paths import cache_folder
 
 T = TypeVar("T")
 
 ROWS_PER_FOLDER = 1000
-COPIED = "rows.json"  # written last: what is known of each row
+COPIED = "rows.json"  # what is known of each row
 
 
 def copied(layout: str, path: Path, column: str, copy: Callable[[Path], Iterable[T]]) -> list[T]:
     """What `copy` gave when it filled a folder from this version of the file."""
     status = path.stat()
     home = cache_folder() / layout / hashlib.sha256(os.fsencode(f"{path.resolve()} {column}")).hexdigest()[:16]
-    folder = home / f"{status.st_size}-{status.st_mtime_ns}"
-    home.parent.mkdir(parents=True, exist_ok=True)
-    with FileLock(f"{home}.lock"):
-        if not (folder / COPIED).exists():
-            shutil.rmtree(home, ignore_errors=True)  # an earlier version of the file, or half a copy
-            folder.mkdir(parents=True)
-            (folder / "partial").write_text(json.dumps(list(copy(folder))))
-            (folder / "partial").replace(folder / COPIED)
-        return list(json.loads((folder / COPIED).read_text()))
+
+    def fill(folder: Path) -> None:
+        for earlier in home.iterdir():  # the copies of other versions of the file
+            if earlier.is_dir() and earlier != folder:
+                shutil.rmtree(earlier, ignore_errors=True)
+        (folder / COPIED).write_text(json.dumps(list(copy(folder))))
+
+    return list(json.loads((cached_folder(home / f"{status.st_size}-{status.st_mtime_ns}", fill) / COPIED).read_text()))
 
 
 def place_for(folder: Path, row: int, name: str) -> Path:

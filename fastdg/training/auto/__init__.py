@@ -10,6 +10,7 @@ from fastdg.config.checks import KEYS, flatten
 from fastdg.config.presets import Settings
 from fastdg.config.sizing import (
     FROM_SOURCES,
+    INHERITED,
     RANGE_KEY,
     is_left_to_the_run,
     sized_for,
@@ -34,7 +35,6 @@ from fastdg.training.auto.for_device import SMALL, model_and_length, with_backbo
 
 log = logging.getLogger(__name__)
 
-INHERITED = ("data.image_size", "data.fit", "data.pixels")
 PLANNED_SHARE = 0.88  # of train.minutes. The rest is for starting Python, and for a device that slows down
 
 
