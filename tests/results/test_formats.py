@@ -9,12 +9,14 @@ from safetensors.torch import load_file
 
 import fastdg
 from fastdg.cli import main
+from fastdg.results.formats import stored_keys
 from fastdg.training.trainer import Trainer
-from tests.results import format_1
+from tests.results import format_1, models_2_and_3
 from tests.results.beside_format_1 import ADAPTATION, FORECAST
 from tests.support.reports import lines
 from tests.support.runs import metrics
-from tests.support.using import printed, refused
+from tests.support.sides import SMALL, command, write_scenes
+from tests.support.using import evaluated, printed, refused
 
 
 @pytest.fixture
@@ -116,3 +118,35 @@ def test_a_forecast_in_format_1_is_taken_up_unless_it_was_edited(digits, tmp_pat
     printed(capsys, *command)
     found = json.loads(file.read_text())
     assert (found["format"], found["range"], found["recipes"]) == (2, None, FORECAST["recipes"])
+
+
+@pytest.mark.parametrize(
+    ("recipe", "expected"),
+    [
+        (models_2_and_3.format_2, ([16, 24], "pad", [0, 4095], False)),
+        (models_2_and_3.format_3, (16, "squash", None, True)),
+    ],
+)
+def test_models_in_formats_2_and_3_open_whole_and_are_measured(run, recipe, expected, capsys):
+    weights = recipe(path := run.parent / "model.safetensors")
+    model = fastdg.load(path)
+    assert (model.image_size, model.fit, model.pixel_range, model.normalize.per_image) == expected
+    torch.testing.assert_close(
+        model.backbone.state_dict() | model.head.state_dict(prefix="fc."), weights, atol=0, rtol=0
+    )
+    sets = evaluated(capsys, path, f"data.root={run.parent / 'data'}", "data.backend=torch")
+    assert list(sets) == ["all images"] and sets["all images"]["images"] == len(list(run.parent.glob("data/*/*/*")))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["auto", "custom"])
+def test_the_command_that_began_a_run_before_data_copies_resumes_it(tmp_path, name, cache, capsys):
+    root, keys = write_scenes(tmp_path / "data", "ab", 20), f"{SMALL} train.minutes=null train.steps=2"
+    as_then = "data.copies=null augment.flip=0.5 augment.jitter=0.3 augment.gray=0.1 augment.exclude=null"
+    as_then += " optim.backbone_lr_scale=0.1" * (name == "custom")
+    printed(capsys, *command(name, root, run := tmp_path / "run", f"{keys} {as_then}"))
+    before = json.loads((run / "result.json").read_text())
+    (run / "result.json").unlink()
+    printed(capsys, *command(name, root, run, keys))
+    assert json.loads((run / "result.json").read_text())["val_by_class"] == before["val_by_class"]
+    assert stored_keys(run)["data.copies"] is None
