@@ -3,6 +3,7 @@
 A view that is only harder resembles no real image, so it misleads nobody, and its operation stays.
 """
 
+from itertools import compress
 from typing import NamedTuple
 
 import numpy as np
@@ -31,9 +32,10 @@ class Sample(NamedTuple):
     images: Tensor  # as `describe` takes them
     members: Tensor  # bool [N, classes]
     domain: Tensor  # [N]
+    classes: list[str]
 
 
-def class_changes(sample: Sample, pools: list[dict[str, Range]]) -> list[dict[str, list[int]]]:
+def class_changes(sample: Sample, pools: list[dict[str, Range]]) -> list[dict[str, list[str]]]:
     """Of each pool, the operations that change a class, with those classes. The ranges are for the sample's size."""
     vote = _Vote(sample)
     found = [{op: _changed(sample, vote, op, pool[op]) for op in pool if op not in ALWAYS_KEPT} for pool in pools]
@@ -43,7 +45,7 @@ def class_changes(sample: Sample, pools: list[dict[str, Range]]) -> list[dict[st
     found = [{op: each | (by_colour & (op in OF_COLOUR)) for op, each in changed.items()} for changed in found]
     # One class alone is mostly a texture that lies one way in one domain. Only a flip costs little if that is wrong.
     return [
-        {op: each.nonzero()[:, 0].tolist() for op, each in changed.items() if each.sum() > (op != "Flip")}
+        {op: list(compress(sample.classes, each)) for op, each in changed.items() if each.sum() > (op != "Flip")}
         for changed in found
     ]
 

@@ -39,7 +39,7 @@ def run(arguments: argparse.Namespace) -> None:
     if len(paths) > MOST_SHOWN:
         log.warning("there are more than %d images, so only that many are drawn, evenly spaced", MOST_SHOWN)
     model = load(arguments.model, choose_runtime(train).device)
-    model.pixel_range = pixel_range(arguments) or model.pixel_range
+    model.read_with(pixel_range(arguments))
     pictures = []
     for found in explain(model, evenly_spaced(paths, MOST_SHOWN), arguments.label, arguments.layer):
         picture = side_by_side(found.image.permute(1, 2, 0).numpy(), found.heat.numpy())

@@ -66,7 +66,7 @@ def run_predict(arguments: argparse.Namespace) -> None:
 
     paths = image_paths(arguments.paths)
     model, runtime = serve(arguments.model, train)
-    model.pixel_range = pixel_range(arguments) or model.pixel_range
+    model.read_with(pixel_range(arguments))
     decider = build_decider(arguments.model, model, Options(**options))
     rows = (_cells(prediction, decider) for prediction in predict(decider, runtime, paths, train.micro_batch or 64))
     if not out:

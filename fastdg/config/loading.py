@@ -73,7 +73,7 @@ def load_config(source: str | Path, arguments: Sequence[str] = ()) -> Config:
     settings = _resolve(overrides)
     config = build(settings | _from_where_it_began(path, {key: settings.get(key) for key in PATH_KEYS - given.keys()}))
     config.given = frozenset(key for each in overrides if not each.is_shipped for key in each.settings)
-    if (path.parent / COPIES).is_dir() and _began_in(path):
+    if (path.parent / COPIES).is_dir() and began_in(path):
         config.stored_in = path.parent.absolute()
     check_combination(config)
     if config.out is None:
@@ -101,7 +101,7 @@ def to_yaml(config: Config) -> str:
     return yaml.safe_dump(asdict(config), sort_keys=False, allow_unicode=True)
 
 
-def _began_in(path: Path) -> Path | None:
+def began_in(path: Path) -> Path | None:
     """The working folder of the run whose config.yaml this is. It is stored as seen from the run, so both may move."""
     with suppress(ValueError, TypeError), path.open("rb") as file:
         for line in takewhile(lambda line: line.startswith(b"#"), file):
@@ -112,7 +112,7 @@ def _began_in(path: Path) -> Path | None:
 
 def _from_where_it_began(path: Path, paths: Settings) -> Settings:
     """So that a run's config.yaml repeats it from any folder."""
-    if not (folder := _began_in(path)) or folder == Path.cwd():
+    if not (folder := began_in(path)) or folder == Path.cwd():
         return {}
     there = {key: folder / value for key, value in paths.items() if isinstance(value, str)}
     return {key: str(each) for key, each in there.items() if os.path.exists(each)}  # noqa: PTH110 (it never raises)

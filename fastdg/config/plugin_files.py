@@ -1,12 +1,12 @@
 """The files behind the plug-ins that a config names. A run keeps a copy of them, and knows their version."""
 
+import ast
 import hashlib
 import sys
 import sysconfig
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from importlib.machinery import PathFinder
-from modulefinder import ModuleFinder
 from pathlib import Path
 
 from fastdg.common.paths import user_path
@@ -52,19 +52,32 @@ def _files(config: Config, names: Iterable[str]) -> Files:
     files = {}
     for source, _ in map(split_name, names):
         folder = folder_for(config, source)
+        found = [folder / Path(source).name] if source.endswith(".py") else _module_files(folder, source)
         # An installed module has the libraries that it imports beside it, and those are not its code.
-        is_installed = str(folder).startswith(INSTALLED) and folder.is_dir()
-        beside = [each.name.partition(".")[0] for each in folder.iterdir()] if is_installed else []
-        finder = ModuleFinder([str(folder)], excludes={*beside, "fastdg"} - {source.partition(".")[0]})
-        with suppress(ImportError, OSError, SyntaxError, ValueError, AttributeError):  # loading it will say why
-            if source.endswith(".py"):
-                finder.run_script(str(folder / Path(source).name))
-            else:
-                finder.import_hook(source)
-        for module in finder.modules.values():
-            if (file := getattr(module, "__file__", None)) and file.endswith(".py"):
-                files[f"{_place(source)}/{Path(file).relative_to(folder).as_posix()}"] = Path(file).read_bytes()
+        within = folder / source.partition(".")[0] if str(folder).startswith(INSTALLED) else folder
+        for file in found:
+            with suppress(OSError, SyntaxError, ValueError):  # loading it will say why
+                content = files[f"{_place(source)}/{file.relative_to(folder).as_posix()}"] = file.read_bytes()
+                imported = {each for name in _imports(content, file, folder) for each in _module_files(folder, name)}
+                found += [each for each in imported - set(found) if each.is_relative_to(within)]
     return files
+
+
+def _imports(code: bytes, file: Path, folder: Path) -> Iterator[str]:
+    """Whatever may be a module's name. `modulefinder` would stop at a folder that has no __init__.py."""
+    for node in ast.walk(ast.parse(code)):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            package = file.relative_to(folder).parts[: -node.level] if node.level else ()
+            yield from (".".join(filter(None, [*package, node.module, alias.name])) for alias in node.names)
+
+
+def _module_files(folder: Path, module: str) -> list[Path]:
+    """Those that importing it would run. A checkout of fastdg itself may lie there too."""
+    parts = module.split(".")
+    places = [folder.joinpath(*parts[:depth]) for depth in range(1, len(parts) + 1) if parts[0] != "fastdg"]
+    return [file for place in places for file in (place / "__init__.py", Path(f"{place}.py")) if file.is_file()]
 
 
 def _place(source: str) -> str:

@@ -8,21 +8,19 @@ from typing import NamedTuple
 
 import numpy as np
 
-from fastdg.common.errors import UserError
 from fastdg.data.depth import PixelRange, full_white, is_deep, measured_values, stored_values
 from fastdg.data.images import Unreadable, open_bytes, pages_of, reading
 from fastdg.data.index import Index, Ints
 from fastdg.data.index.headers import Encoding
 
-FEW_LEVELS, TOO_FEW_LEVELS = 70, 8  # of 256. Fourteen bits in sixteen give 64
+FEW_LEVELS, TOO_FEW_LEVELS = 70, 20  # of 256. Fourteen bits in sixteen give 65, and twelve give 17
 SAMPLED, MOST_SAMPLED = 32, 128  # files, of a domain and in all
 OUTLIERS = 1e-4  # of an image's values at each end, such as a sensor's dead and hot pixels
 SET_RANGE = "Set data.pixel_range to the values of black and white, as in [0,4095]"
 FEW_FILES = 3  # with an odd transparency, which a folder from the web may have
 PAGES = "has further pages. Train with data.pixels=channels to read three as colours, or with plain for the first"
 FOURTH = "would be washed out by a last channel that is no transparency. Train with data.pixels=channels to drop it"
-NO_RANGE = "has over 8 bits and would be nearly black or clipped, since no training image says how to read it"
-OUTSIDE = "is nearly black or all white in the model's data.pixel_range"
+OFF_SCALE = "has over 8 bits, and would be nearly black or clipped if it were read as the training images are"
 
 
 class Span(NamedTuple):
@@ -37,6 +35,10 @@ class Span(NamedTuple):
             return 0
         return 1 + round(255 * max(0, min(self.most, white) - max(self.least, black)) / (white - black))
 
+    def brightest(self, pixel_range: PixelRange) -> int:
+        """The highest level that it reaches, counted in the same way."""
+        return self._replace(least=pixel_range[0] if pixel_range else min(0, self.least)).levels(pixel_range)
+
     def __str__(self) -> str:
         return f"from {self.least:g} to {self.most:g}"
 
@@ -46,16 +48,14 @@ class Contents(NamedTuple):
     pages: int
     has_fourth_channel: bool  # one that is marked as transparency, and does not look like it
 
-    def misread(self, pixels: str, pixel_range: PixelRange) -> str:
-        """How those keys would misread this one file, or nothing."""
+    def misread(self, pixels: str, pixel_range: PixelRange, dimmest: int) -> str:
+        """How a model would misread this one file, or nothing. The last is as `dimmest_of` gave it in training."""
         if pixels == "viewer" and (self.pages > 1 or self.has_fourth_channel):
             return PAGES if self.pages > 1 else FOURTH
-        if pixels == "plain" or not self.span:
+        if pixels == "plain" or not (self.span and dimmest):
             return ""
-        if pixel_range:
-            black, white = pixel_range
-            return OUTSIDE * (self.span.most <= black + (white - black) / 15 or self.span.least >= white)
-        return NO_RANGE * (self.span._replace(least=min(0, self.span.least)).levels(None) < FEW_LEVELS)
+        is_far_above = pixel_range and self.span.least > 2 * pixel_range[1] - pixel_range[0]
+        return OFF_SCALE * bool(is_far_above or self.span.brightest(pixel_range) < min(FEW_LEVELS, dimmest / 3))
 
 
 def contents_of(path: str | Path) -> Contents:
@@ -85,22 +85,25 @@ def spans_by_domain(index: Index, rows: Ints) -> dict[str, Span]:
 
 
 def range_for(index: Index, sources: Ints) -> list[float] | None:
-    """One range that holds the values of all the sources' deep images, if they have any."""
+    """One range that holds the values of all the sources' deep images, if they need one."""
     if index.plain or not (spans := spans_by_domain(index, sources)):
         return None
     leasts, mosts, whites = zip(*spans.values(), strict=True)
     whole = Span(min(leasts), max(mosts), max(whites))
+    fill_their_depth = (span.levels(None) > 2 * FEW_LEVELS and span.most <= span.white for span in spans.values())
+    if whole.white > 1 and all(fill_their_depth):
+        return None  # the files say it themselves, and the fast decoders take them
     chosen = [0, whole.white] if whole.levels(None) > 2 * FEW_LEVELS or whole.least == whole.most else [*whole[:2]]
-    name, narrowest = min(spans.items(), key=lambda item: item[1].levels(chosen))
-    if narrowest.levels(chosen) < TOO_FEW_LEVELS and len(spans) > 1:
-        raise UserError(
-            f"the values of the sources' deep images run {whole}, and those of '{name}' only {narrowest}, so no one "
-            f"range shows them all. {SET_RANGE}, or save the files in one unit."
-        )
     return [float(str(np.float32(value))) for value in chosen]
 
 
-def misreading(index: Index) -> str:
+def dimmest_of(index: Index, rows: Ints) -> int:
+    """The highest level in the darkest of these deep images. A new file that is far darker is in another unit."""
+    found = (each for _, some in _sampled(index, rows[index.headers["deep"][rows]]) for each in some.values())
+    return min((each.span.brightest(index.pixel_range) for each in found if each.span), default=256)
+
+
+def misreading(index: Index, is_range_given: bool) -> str:
     """Why a new run or a saved model must not read this data as it is told to, or nothing."""
     if index.plain:  # it promises only DomainBed's pixels
         return ""
@@ -110,9 +113,12 @@ def misreading(index: Index) -> str:
         washed = [row for row in found if found[row].has_fourth_channel and index.reading == "viewer"]
         if 2 * len(washed) > len(found) and len(washed) > min(FEW_FILES, len(index.rows_of([name])) / 2):
             return f"like most such files of '{name}', {index.files[washed[0]]} {FOURTH}."
-    for name, span in ({} if index.pixel_range else spans_by_domain(index, np.arange(len(index.files)))).items():
-        if span.levels(None) < FEW_LEVELS:
-            return f"an image of '{name}' {NO_RANGE}. {SET_RANGE}."
+    for name, span in ({} if is_range_given else spans_by_domain(index, np.arange(len(index.files)))).items():
+        if span.levels(index.pixel_range) < (TOO_FEW_LEVELS if index.pixel_range else FEW_LEVELS):
+            return (
+                f"the deep images of '{name}' are in another unit than the training images, and would be nearly black "
+                f"or clipped. {SET_RANGE}, or save all the files in one unit."
+            )
     return ""
 
 

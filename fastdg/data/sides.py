@@ -57,7 +57,7 @@ def keep_apart(sides: Sides, index: Index, config: DataConfig, seed: int, memory
 
     side = sides.side[sources]
     side[(side == OPEN) & is_among(index.headers["content"][sources], memory.validated)] = VALIDATION
-    side[is_trained := memory.has_trained_on(index, sources, config.copies == "near")] = TRAINING
+    side[is_trained := memory.has_trained_on(index, sources, config.copies)] = TRAINING
     for settled in (VALIDATION, TRAINING):
         side[_shares(unit, side == settled) & (side != TRAINING)] = settled
     is_open = side == OPEN
@@ -108,7 +108,7 @@ def _reopen_spoilt_domains(sides: Sides, index: Index, sources: Ints, unit: Ints
 
 def _measure_only_the_unseen(sides: Sides, index: Index, config: DataConfig, sources: Ints, memory: Memory) -> None:
     target = np.flatnonzero(sides.side == TARGET)
-    is_trained = memory.has_trained_on(index, target, config.copies == "near")
+    is_trained = memory.has_trained_on(index, target, config.copies)
     in_group = (index.group[target] != NO_GROUP) & is_among(index.group[target], index.group[sources]) & ~is_trained
     emptied = np.setdiff1d(index.domain[target], index.domain[target[~is_trained & ~in_group]])
     if names := listed([index.domains[number] for number in emptied]):

@@ -63,7 +63,7 @@ def adapt(run: Path, paths: list[Path], out: DerivedFolder, recipe: Recipe, trai
     found = image_paths(paths)
     runtime = choose_runtime(replace(train, compile=False, cuda_graphs=False), began_in=stored_precision(run))
     model = load(run, runtime.device)
-    model.pixel_range = recipe.pixel_range or model.pixel_range
+    model.read_with(recipe.pixel_range)
     live_bn = bool(model.batch_norms()) and stored_live_bn(run)
     method, settings = _method(model, recipe, live_bn)
     images = _Images(model, found, recipe, runtime)

@@ -25,7 +25,7 @@ FEWEST_IMAGES = 10
 def calibrate_run(run: Path, out: DerivedFolder, given: Settings) -> Calibration:
     calibration = fit_anew(run, given)
     model = load(run)
-    model.pixel_range = build(given).data.pixel_range or model.pixel_range
+    model.read_with(build(given).data.pixel_range)
     save_derived(model, run, out, carried_origin(run), calibration)
     return calibration
 

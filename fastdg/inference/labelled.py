@@ -15,8 +15,8 @@ from fastdg.config import Config
 from fastdg.config.checks import build, check_combination
 from fastdg.config.presets import Settings
 from fastdg.config.schema import DataConfig
-from fastdg.data.copies import is_among
-from fastdg.data.index import NO_GROUP, Index, Ints
+from fastdg.config.sizing import RANGE_KEY
+from fastdg.data.index import Index, Ints
 from fastdg.data.index.building import build_index
 from fastdg.data.index.vetting import refuse_doubts, vet
 from fastdg.data.loading.loader import Loader, choose_backend
@@ -83,7 +83,9 @@ def labelled_data(run: Path, given: Settings, command: str) -> Labelled:
         kept = {key: value for key, value in stored.items() if key not in forgotten}
         config = build(kept | {"data.min_overlap": 0} | given)
         check_combination(config)
-        index, split = _every_image(config, model.classes, model.is_strict)
+        index, split = _every_image(config, model.classes)
+        if model.dimmest is not None and (why := misreading(index, RANGE_KEY in given)):
+            raise UserError(why)
         split, trained = _without_the_trained(run, index, split, config.data.copies)
         sets = {ALL_IMAGES: split.target, TRAINED: trained}
     return Labelled(model, runtime, config, index, split, {name: parts for name, parts in sets.items() if parts})
@@ -125,16 +127,14 @@ def _without_the_trained(run: Path, index: Index, split: Split, copies: str | No
     if (memory := memory_of(str(run), index)) is None:
         log.warning("this older model does not say what it was trained on. Any such image here will flatter it")
         return split, {}
-    is_trained = memory.has_trained_on(index, np.arange(len(index.files)), near=copies == "near")
-    if copies:
-        is_trained |= (index.group != NO_GROUP) & is_among(index.group, index.group[is_trained])
+    is_trained = memory.has_trained_on(index, np.arange(len(index.files)), copies)
     if is_trained.any():
         message = "the model was trained on %s of these images, or on copies of them. They are the set '%s'"
         log.info(message, f"{is_trained.sum():,}", TRAINED)
     return replace(split, target=by_domain(index, ~is_trained)), by_domain(index, is_trained)
 
 
-def _every_image(config: Config, classes: list[str], is_strict: bool) -> tuple[Index, Split]:
+def _every_image(config: Config, classes: list[str]) -> tuple[Index, Split]:
     data = deepcopy(config.data)
     if data.targets or data.sources:  # either names the domains to measure
         data.sources = [*data.targets, *(data.sources or ())]
@@ -143,8 +143,6 @@ def _every_image(config: Config, classes: list[str], is_strict: bool) -> tuple[I
     index = _index_for(data, set(known))
     vet(index, data)
     refuse_doubts(index, data, known=classes)
-    if is_strict and (why := misreading(index)):
-        raise UserError(why)
     names = index.classes_of()
     numbers = {name: known[fold(name)] for name in names if fold(name) in known}
     if unseen := [name for name in names if name not in numbers]:

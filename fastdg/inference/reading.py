@@ -12,7 +12,7 @@ from torch import Tensor
 
 from fastdg.common.errors import MOST_NAMED
 from fastdg.data.images import Unreadable, open_rgb
-from fastdg.data.pixels import NO_RANGE, OUTSIDE, contents_of
+from fastdg.data.pixels import OFF_SCALE, contents_of
 from fastdg.models.classifier import Classifier
 from fastdg.results.model_file import frame_of
 from fastdg.runtime.transfer import upload
@@ -37,9 +37,10 @@ def _decoded(
     doubted = Counter[str]()
 
     def decode(path: str) -> Tensor:
-        if why := contents_of(path).misread(model.pixels, model.pixel_range):
-            cure = ". --pixel-range gives the values of black and white, as in 0,4095" * (why in (NO_RANGE, OUTSIDE))
-            if model.is_strict and why != OUTSIDE:  # a dark image may be just that
+        dimmest = 256 if model.dimmest is None else model.dimmest
+        if why := contents_of(path).misread(model.pixels, model.pixel_range, dimmest):
+            cure = ". --pixel-range gives the values of black and white, as in 0,4095" * (why == OFF_SCALE)
+            if model.dimmest is not None:
                 raise Unreadable(f"it {why}{cure}")
             doubted[why] += 1
             if doubted[why] <= MOST_NAMED:

@@ -66,7 +66,7 @@ class Head(nn.Linear):
 class Classifier(nn.Module):
     pixels = "viewer"  # of a loaded model: the data.pixels that it was trained with
     pixel_range: list[float] | None = None  # and its data.pixel_range
-    is_strict = False  # whether files that those would misread are refused. An older model may have learnt from such
+    dimmest: int | None = None  # as `dimmest_of`. An older model lacks it, and may have learnt from misread files
     fit = "squash"  # its data.fit
     multilabel = False  # and its data.multilabel
     temperature: float | None = None  # of a loaded model that is calibrated: what its logits are divided by
@@ -110,6 +110,11 @@ class Classifier(nn.Module):
             if name in self.frozen_modules:
                 module.training = False
         return self
+
+    def read_with(self, pixel_range: list[float] | None) -> None:
+        """Takes a user's range, if there is one, and doubts no file that is read with it."""
+        if pixel_range:
+            self.pixel_range, self.dimmest = pixel_range, 0
 
     def batch_norms(self) -> list[_BatchNorm]:
         return [module for module in self.modules() if isinstance(module, _BatchNorm)]

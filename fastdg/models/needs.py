@@ -34,7 +34,7 @@ def suited_name(model: ModelConfig) -> str:
         if not alike:
             raise UserError(
                 f"model.pretrained={model.pretrained} needs the mean {mean} and the deviation {std}, which no weights "
-                f"of {architecture} in timm have. Check model.name, or fold them into the file's first layer."
+                f"of {architecture} in timm have. Fold them into the file's first layer, and move config.json away."
             )
         return alike[0]
     quick = {each.replace(QUICK, ""): each for each in list_pretrained(f"*{QUICK}*")}

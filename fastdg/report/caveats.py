@@ -58,7 +58,7 @@ def of_comparison(study: Study, rule: str) -> list[str]:
         if len(budgets - {frozenset()}) > 1 and not any(key in group.split_by for group in study.groups):
             values = ", ".join(map(str, sorted(set().union(*budgets), key=lambda value: str(value).zfill(12))))
             found.append(f"{key} is not the same in every cell: {values}.")
-    for key in ("model.name", "model.tune"):
+    for key in ("model.name", "model.tune", "data.copies"):
         if len(values_chosen := {str(run.chosen[key]) for run in study.runs if key in run.chosen}) > 1:
             found.append(f"auto did not choose the same {key} in every run: {', '.join(sorted(values_chosen))}.")
     if len({str(run.result.get("images")) for run in study.runs if run.result and not run.keys["data.sources"]}) > 1:

@@ -102,7 +102,7 @@ def save_derived(
     """After a kill at any point, the folder holds only files that the same command may replace."""
     files = out.files()
     step = 0 if "averaged_from" in origin else stored_step(run)
-    origin = origin | {"keys": origin["keys"] | {"data.pixel_range": model.pixel_range}}
+    origin = origin | {"keys": origin["keys"] | {"data.pixel_range": model.pixel_range}, "dimmest": model.dimmest}
     content = serialize_model(model, step, model.pixels, origin | {"derived_by": out.command}, calibration)
     if (skipped := RunFolder(model_path(run).parent).skipped).exists():  # it is needed to find the split again
         files.skipped.write(skipped.read_bytes())

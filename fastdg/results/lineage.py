@@ -76,7 +76,7 @@ def of_start(run: str, memory: Memory | None, index: Index, split: Split) -> Ite
     how = ""
     if targets := [name for name in split.target if name in seen]:
         how = f"trained on a domain called {listed(targets)}, as the target is"
-    elif memory and memory.has_trained_on(index, target, near=False).any():
+    elif memory and memory.has_trained_on(index, target, None).any():
         how = "trained on images of the target, under another name"
     elif split.target and stored_origin(run).get("saw_unlabelled"):
         how = "adapted to unlabelled images, which may be the target's"
@@ -84,7 +84,7 @@ def of_start(run: str, memory: Memory | None, index: Index, split: Split) -> Ite
         yield Caveat("init_saw_target", f"The starting model was {how}.")
 
     flatters = "They flatter source validation and the calibration"
-    if memory and (count := memory.has_trained_on(index, all_rows(split.validation), near=False).sum()):
+    if memory and (count := memory.has_trained_on(index, all_rows(split.validation), None).sum()):
         text = f"The starting model was trained on {count:,} validation images. {flatters}"
         yield Caveat("init_saw_validation", f"{text}. data.copies=near keeps them in training.")
     elif not memory and (shared := [name for name in split.validation if name in seen]):

@@ -19,7 +19,7 @@ from fastdg.common.errors import UserError, listed
 from fastdg.common.text import parse_json
 from fastdg.config import Config, load_config, to_yaml
 from fastdg.config.checks import KEYS, flatten
-from fastdg.config.loading import BEGAN_IN
+from fastdg.config.loading import BEGAN_IN, PATH_KEYS, began_in
 from fastdg.config.plugin_files import COPIES, Files
 from fastdg.config.presets import Settings
 from fastdg.config.sizing import AUTO_KEYS, FROM_STEPS
@@ -64,6 +64,7 @@ class RunFolder:
             return None
         # A checkpoint's keys come first: config.yaml may be the very file that was edited to start this job.
         keys: dict[str, Any] = saved["config"] if saved else flatten(asdict(load_config(self.config)))
+        keys = keys | self._same_files(keys, flatten(asdict(config)))
         if changes := changed_keys(keys, flatten(asdict(config))):
             unsized = {key: value for key, value in flatten(asdict(config)).items() if key not in FROM_STEPS}
             if config.train.steps > keys["train.steps"] and not changed_keys(keys, unsized):
@@ -190,6 +191,16 @@ class RunFolder:
         if not (self.previous / self.result.name).exists():
             shutil.rmtree(self.previous, ignore_errors=True)  # this run has gone past what was set aside
         return result
+
+    def _same_files(self, stored: Settings, now: Settings) -> Settings:
+        """The keys that name the same weights as before, from another working folder."""
+        then = (self.config.is_file() and began_in(self.config)) or Path()
+        paths = {key: (stored.get(key), now[key]) for key in PATH_KEYS}
+        return {
+            key: new
+            for key, (old, new) in paths.items()
+            if isinstance(old, str) and isinstance(new, str) and os.path.realpath(then / old) == os.path.realpath(new)
+        }
 
     def _check_images(self, images: Images, saved: dict[str, Any] | None, result: dict[str, Any] | None) -> None:
         changes = images.changes_since(saved) if saved else ""

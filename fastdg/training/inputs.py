@@ -24,7 +24,7 @@ from fastdg.data.loading.batches import Batch, TrainingLoader, training_batches
 from fastdg.data.loading.cache import CachedLoader
 from fastdg.data.loading.loader import Loader, Source
 from fastdg.data.loading.resident import RESIDENT, SOURCES, ResidentLoader, choose_resident
-from fastdg.data.pixels import misreading
+from fastdg.data.pixels import dimmest_of, misreading
 from fastdg.data.split import Split, all_rows
 from fastdg.data.synthetic import data_root
 from fastdg.data.wilds import ID_TEST, ID_VAL
@@ -62,7 +62,8 @@ class Inputs:
         memory = Memory.of(self.index, all_rows(split.train), all_rows(split.validation), with_signatures=near)
         seen: dict[str, Any] = {**self.images.fingerprints, "domains_seen": list(split.train), "split": split.record}
         seen["memory"] = (memory.after(self.inherited) if self.inherited else memory).as_json()
-        seen["strict_pixels"] = not misreading(self.index)
+        if not misreading(self.index, bool(self.config.data.pixel_range)):  # a run of an earlier release may have
+            seen["dimmest"] = dimmest_of(self.index, all_rows(split.train))
         if start := starting_model(self.config.model):
             seen["domains_seen"] = sorted({*split.train, *domains_seen(start)})
             seen["saw_unlabelled"] = bool(stored_origin(start).get("saw_unlabelled"))
@@ -111,7 +112,7 @@ def _checked_index(config: Config, folder: RunFolder, is_new: bool) -> Index:
     if is_new:
         refuse_doubts(index, config.data)
         index = replace(index, pixel_range=pixel_range_for(config, index))
-        if why := misreading(index):
+        if why := misreading(index, bool(config.data.pixel_range)):
             raise UserError(why)
     return index
 

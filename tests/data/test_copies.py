@@ -10,7 +10,8 @@ from PIL import Image
 from fastdg.common.errors import UserError
 from fastdg.config.schema import DataConfig
 from fastdg.data import copies
-from fastdg.data.copies import copy_sets
+from fastdg.data.copies import copy_sets, has_copy_among
+from fastdg.data.copies.memory import Memory
 from fastdg.data.copies.search import near_pairs
 from fastdg.data.copies.signatures import SIDE, signature
 from fastdg.data.index.building import build_index
@@ -57,6 +58,31 @@ def test_sketches_and_digits_only_look_alike(pacs_mini, digits):
     assert len(set(sketches)) >= 0.99 * len(sketches) and len(set(drawn)) >= 0.98 * len(drawn)
 
 
+@pytest.mark.parametrize("scenes", [8, 16])
+def test_more_frames_of_a_long_scene_are_known_in_a_target_and_to_a_model(tmp_path, scenes):
+    write_videos(tmp_path / "a", range(scenes), 25)
+    write_videos(tmp_path / "b", range(4, 8), 12, seed=1)
+    write_videos(tmp_path / "b", range(90, 94), 12)
+    assert len(set(sets_in(tmp_path / "a").values())) == scenes
+    index = build_index(tmp_path)
+    copied = index.rows_of("a")[has_copy_among(index, index.rows_of("a"), index.rows_of("b"), "near")]
+    assert scenes_of(index.files[row] for row in copied) == set("4567")
+    memory, new = Memory.of(index, index.rows_of("a"), index.rows_of(""), True), index.rows_of("b")
+    known = new[Memory.of_json(memory.as_json()).has_trained_on(index, new, "near")]
+    assert len(known) == 48 and scenes_of(index.files[row] for row in known) == set("4567")
+
+
+def write_videos(root, scenes, frames, seed=0):
+    rng = np.random.default_rng(seed)
+    for number in scenes:
+        for frame in range(frames):
+            pixels = np.asarray(scene(number)) + rng.normal(0, 4, (64, 64, 3))
+            save(
+                Image.fromarray(pixels.clip(0, 255).astype(np.uint8)),
+                root / "wxyz"[number % 4] / f"{number}_{frame}.png",
+            )
+
+
 def test_a_long_still_scene_is_one_set_and_a_fixed_camera_is_not(tmp_path):
     rng = np.random.default_rng(0)
     for n in range(240):
@@ -73,8 +99,10 @@ def test_the_trees_find_the_pairs_among_many():
     pictures = [np.asarray(scene(n, SIDE)) for n in range(3000)]
     known = np.stack(list(map(signature, pictures)))
     again = np.stack([signature(each + rng.normal(0, 5, each.shape)) for each in pictures[::10]])
-    assert near_pairs(known, others=again).tolist() == [[10 * n, n] for n in range(300)]
-    assert near_pairs(np.concatenate([known, again])).tolist() == [[10 * n, 3000 + n] for n in range(300)]
+    assert near_pairs(known, np.arange(3000) % 2, again).tolist() == [[10 * n, n] for n in range(300)]
+    assert near_pairs(np.concatenate([known, again]), np.arange(3300) % 2).tolist() == [
+        [10 * n, 3000 + n] for n in range(300)
+    ]
 
 
 def test_flat_and_deep_images(tmp_path):

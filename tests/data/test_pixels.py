@@ -1,6 +1,7 @@
 """One range for deep images, further pages, and a fourth channel."""
 
 import json
+from functools import partial
 
 import numpy as np
 import pytest
@@ -24,9 +25,9 @@ def grey(seed):
 
 
 def write(root, values_of, domains="ab", **options):
-    for number, domain in enumerate(domains):
+    for domain in domains:
         for n in range(40):
-            image = Image.fromarray(values_of(grey(100 * number + n), n % 2))
+            image = Image.fromarray(values_of(grey(100 * "abc".index(domain) + n), n % 2))
             save(image, root / domain / "xy"[n % 2] / f"{n}.tif", **options)
     return root
 
@@ -42,7 +43,7 @@ def with_gaps(mark):
         (lambda unit, label: unit / 4 - 1, {}, [-1, -0.75]),
         (lambda unit, label: 0.1 + 0.8 * unit, {}, [0, 1]),
         (lambda unit, label: (4095 * unit).astype(np.uint16), {}, [0, 4095]),
-        (lambda unit, label: (900 + 60_000 * unit).astype(np.uint16), {}, [0, 65535]),
+        (lambda unit, label: (900 + 60_000 * unit).astype(np.uint16), {}, None),
         (lambda unit, label: (1e6 * unit).astype(np.int32), {}, [0, 1e6]),
         (lambda unit, label: (255 * unit).astype(np.uint8), {}, None),
         (with_gaps(np.nan), {}, [10, 20]),
@@ -88,9 +89,26 @@ def test_deep_files_that_a_model_has_no_range_for_are_refused(tmp_path, capsys):
     )
 
 
+@pytest.mark.slow
+def test_a_model_of_16_bits_takes_any_full_depth_and_refuses_12_bits(tmp_path, capsys):
+    def values(unit, label, white):
+        return white * (0.45 * unit + 0.55 * label)
+
+    write(
+        write(tmp_path / "data", lambda *both: values(*both, 65535).astype(np.uint16), "a"),
+        partial(values, white=1),
+        "b",
+    )
+    assert fit("auto", tmp_path / "data", run := tmp_path / "run", "data.target=b")["target_accuracy"] == 1
+    dark = write(tmp_path / "dark", lambda *both: values(*both, 4095).astype(np.uint16), "c")
+    assert "--pixel-range" in refused(capsys, "predict", run, dark)
+    assert "data.pixel_range" in refused(capsys, "evaluate", run, f"data.root={dark}")
+    assert len(predicted(capsys, run, tmp_path / "data")) == 80
+
+
 def test_sources_in_two_units_are_refused(tmp_path, capsys):
     write(write(tmp_path, lambda unit, label: unit, "a"), lambda unit, label: 4095 * unit, "b")
-    assert "those of 'a' only from 0 to 1" in refused(capsys, "data", "check", tmp_path)
+    assert "images of 'a' are in another unit" in refused(capsys, "data", "check", tmp_path)
 
 
 def test_pages_are_channels_and_a_thumbnail_is_no_page(tmp_path):
@@ -98,7 +116,7 @@ def test_pages_are_channels_and_a_thumbnail_is_no_page(tmp_path):
     save(first, tmp_path / "paged/x/a.tif", save_all=True, append_images=[second])
     save(first, tmp_path / "pyramid/x/a.tif", save_all=True, append_images=[second.resize((4, 4))])
     assert load_image(tmp_path / "paged/x/a.tif", channels=True)[:, 0, 0].tolist() == [51, 255, 0]
-    assert "data.pixels=channels" in misreading(build_index(tmp_path / "paged"))
+    assert "data.pixels=channels" in misreading(build_index(tmp_path / "paged"), False)
     assert build_index(tmp_path / "pyramid").headers["pages"].tolist() == [1]
 
 
@@ -113,7 +131,7 @@ def test_pages_are_channels_and_a_thumbnail_is_no_page(tmp_path):
 )
 def test_a_fourth_channel_is_told_from_transparency(tmp_path, alpha, is_a_channel):
     write(tmp_path, lambda unit, label: np.dstack([200 * unit] * 3 + [alpha(unit)]).astype(np.uint8), "a")
-    assert ("data.pixels=channels" in misreading(build_index(tmp_path))) == is_a_channel
+    assert ("data.pixels=channels" in misreading(build_index(tmp_path), False)) == is_a_channel
     assert load_image(tmp_path / "a/x/0.tif", channels=True)[0].tolist() == (200 * grey(0)).astype(int).tolist()
 
 

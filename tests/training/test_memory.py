@@ -79,6 +79,14 @@ def test_evaluate_and_calibrate_set_the_training_images_apart(root, tmp_path, ke
     assert evaluated(capsys, tmp_path / "again")["trained"]["images"] == 160
 
 
+def test_a_trained_group_is_known_in_any_part_of_the_data(root, tmp_path, capsys):
+    for file in list(root.glob("b/*/*")):
+        file.rename(file.with_stem(f"{int(file.stem) + 80:03}"))  # twenty of its numbers are in `a` too
+    fit("auto", root, run := tmp_path / "run", r"data.target=b data.group_pattern=(\d+)\.png")
+    trained = {file[-7:-4] for file in files_by_side(*split_of(run))[0]}
+    assert evaluated(capsys, run, "data.target=b")["trained"]["images"] == sum(int(each) >= 80 for each in trained) > 0
+
+
 def test_an_older_model_s_split_is_made_again(root, tmp_path, capsys):
     fit("auto", root, run := tmp_path / "run", "data.copies=null")
     trained, validated, _ = files_by_side(*split_of(run))

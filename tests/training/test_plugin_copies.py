@@ -13,7 +13,7 @@ from tests.support.sides import SMALL, write_scenes
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("cache")]
 
 CODE = """import fastdg
-from beside import WEIGHT
+from tools.beside import WEIGHT
 class Mine(fastdg.Objective):
     def loss(self, features, head, batch):
         return {"risk": batch.cross_entropy(head(features)).mean() + WEIGHT * features.square().mean()}
@@ -33,7 +33,8 @@ def run(folder, words, status=0):
 def project(tmp_path):
     write_scenes(tmp_path / "project/data", "ab", 20)
     (tmp_path / "project/mine.py").write_text(CODE)
-    (tmp_path / "project/beside.py").write_text("WEIGHT = 1\n")
+    (tmp_path / "project/tools").mkdir()  # with no __init__.py
+    (tmp_path / "project/tools/beside.py").write_text("WEIGHT = 1\n")
     return tmp_path / "project"
 
 
@@ -41,7 +42,7 @@ def project(tmp_path):
 def test_a_run_repeats_from_any_folder_with_the_code_that_it_had(project, tmp_path, source):
     train = f"train {KEYS} objective.name={source}:Mine hooks.callbacks={source}:note out=run"
     run(project, train)
-    (project / "beside.py").write_text("WEIGHT = 50\n")
+    (project / "tools/beside.py").write_text("WEIGHT = 50\n")
     assert f"{source} has changed" in run(project, f"{train} train.steps=4", status=2)
     run(project, "train run/config.yaml out=here")
     shutil.move(project, tmp_path / "moved")
@@ -52,12 +53,19 @@ def test_a_run_repeats_from_any_folder_with_the_code_that_it_had(project, tmp_pa
     run(tmp_path, "train moved/run/config.yaml out=moved/run train.steps=4")
 
 
+def test_a_run_goes_on_from_another_folder_with_the_model_that_it_began_from(project, tmp_path):
+    run(project, f"train {KEYS} out=first")
+    run(project, f"train {KEYS} model.init=first out=second")
+    assert "resuming" in run(tmp_path, "train project/second/config.yaml out=project/second train.steps=4")
+    assert "already holds" in run(project, f"train {KEYS} model.init=first out=second train.steps=4")
+
+
 def test_two_versions_are_never_seeds_of_one(project):
     keys = f"{KEYS} objective.name=mine.py:Mine"
     run(project, f"sweep {keys} out=runs seed=0")
-    (project / "beside.py").write_bytes(b"WEIGHT = 1\r\n")  # as Windows checks it out
+    (project / "tools/beside.py").write_bytes(b"WEIGHT = 1\r\n")  # as Windows checks it out
     run(project, f"sweep {keys} out=runs seed=0 --dry-run")
-    (project / "beside.py").write_text("WEIGHT = 50\n")
+    (project / "tools/beside.py").write_text("WEIGHT = 50\n")
     assert "mine.py has changed" in run(project, f"sweep {keys} out=runs seed=0,1", status=2)
     run(project, f"sweep {keys} out=runs seed=1")
     versions = {json.loads(each.read_text())["plugins"]["mine.py"] for each in project.glob("runs/**/result.json")}

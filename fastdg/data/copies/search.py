@@ -22,10 +22,10 @@ SAME_SCENE = 0.25  # how far its frames may lie apart, if other classes are as f
 AT_ONCE = 4096
 
 
-def near_pairs(known: Signatures, labels: Ints | None = None, others: Signatures | None = None) -> Ints:
+def near_pairs(known: Signatures, labels: Ints, others: Signatures | None = None) -> Ints:
     """[pairs, 2]: enough pairs of `known` to connect each set of near-copies. The first of `known` set the scale.
 
-    With `others`, each pair is a row of `known` and a row of `others` instead.
+    `labels` are the classes of `known`. With `others`, each pair is a row of `known` and a row of `others` instead.
     """
     signatures = known if others is None else np.concatenate([known, others])
     is_other = None if others is None else np.arange(len(signatures)) >= len(known)
@@ -43,10 +43,13 @@ def near_pairs(known: Signatures, labels: Ints | None = None, others: Signatures
     pairs = np.stack(np.divmod(np.unique(np.concatenate(list(found))), len(vectors)), axis=1)
     apart = np.concatenate([np.zeros(0), *(distances(*vectors[some.T]) for some in _in_lots(pairs))])
     pairs, apart = pairs[apart < FARTHEST], apart[apart < FARTHEST]
-    reach = np.zeros(len(vectors))
+    reach, in_a_scene = np.zeros(len(vectors)), np.full(len(vectors), np.inf)  # `others` have no labels
     for rows in _in_lots(np.unique(pairs)):
-        reach[rows] = _reach(vectors, rows, sample, labels)
-    near: Ints = pairs[apart <= reach[pairs].min(axis=1)] - [0, 0 if others is None else len(known)]
+        reach[rows] = _reach(vectors, rows, sample)
+        if len(own := rows[rows < len(known)]):
+            in_a_scene[own] = _reach_in_a_scene(vectors, own, sample, labels)
+    is_near = apart <= np.maximum(reach[pairs].min(axis=1), in_a_scene[pairs].min(axis=1))
+    near: Ints = pairs[is_near] - [0, 0 if others is None else len(known)]
     return near
 
 
@@ -80,26 +83,32 @@ def _leaves(vectors: Vectors, rows: Ints, rng: np.random.Generator) -> Iterator[
         yield from _leaves(vectors, half, rng)
 
 
-def _reach(vectors: Vectors, rows: Ints, sample: Ints, labels: Ints | None) -> Vectors:
+def _reach(vectors: Vectors, rows: Ints, sample: Ints) -> Vectors:
     """How far from each of these its copies may lie."""
     unlikeness = -likeness(vectors[rows], vectors[sample])
-
-    def apart(order: Vectors, count: int) -> Vectors:
-        """[FEW, rows]: the distances of the last few among the first `count` of the sample, in that order."""
-        first = np.argpartition(order, min(count, len(sample)) - 1, axis=1)[:, :count]
-        first = np.take_along_axis(first, np.take_along_axis(order, first, axis=1).argsort(axis=1), axis=1)
-        return np.stack([distances(vectors[rows], vectors[sample[each]]) for each in first.T[-FEW:]])
-
-    usual = np.median(apart(unlikeness, max(2 * FEW, len(sample) // 100)), axis=0)
+    usual = np.median(_apart(vectors, rows, sample, unlikeness, max(2 * FEW, len(sample) // 100)), axis=0)
     reach: Vectors = usual * (FARTHEST * usual).clip(TIGHTEST, FARTHEST)
-    if labels is None:
-        return reach
-    # The frames of a long, still scene are their own look-alikes. What marks them is that other classes are far, and
-    # most of their own class too. That is not so for a digit, or for a fixed camera that shows every class.
-    is_own = labels[rows.clip(max=len(labels) - 1), None] == labels[sample]
-    other_classes = np.median(apart(np.where(is_own, np.inf, unlikeness), FEW), axis=0)
-    own_class = np.quantile(apart(np.where(is_own, np.arange(len(sample)), np.inf), FEW), 0.75, axis=0)
-    return reach.clip(min=SAME_SCENE * np.minimum(other_classes, own_class).clip(max=1) ** 4)
+    return reach
+
+
+def _reach_in_a_scene(vectors: Vectors, rows: Ints, sample: Ints, labels: Ints) -> Vectors:
+    """The frames of a long, still scene are their own look-alikes. What marks them is that other classes are far, and
+    much of their own class too. That is not so for a digit, or for a fixed camera that shows every class.
+    """
+    is_own, unlikeness = labels[rows, None] == labels[sample], -likeness(vectors[rows], vectors[sample])
+    other_classes = np.median(_apart(vectors, rows, sample, np.where(is_own, np.inf, unlikeness), FEW), axis=0)
+    # A third of the way through its own class, from the least alike, so that two scenes in a class are enough.
+    ordered = np.where(is_own, unlikeness, -np.inf).argsort(axis=1)
+    own_class = distances(vectors[rows], vectors[sample[ordered[np.arange(len(rows)), -1 - is_own.sum(axis=1) // 3]]])
+    reach: Vectors = SAME_SCENE * np.minimum(other_classes, own_class).clip(max=1) ** 4
+    return reach
+
+
+def _apart(vectors: Vectors, rows: Ints, sample: Ints, order: Vectors, count: int) -> Vectors:
+    """[FEW, rows]: the distances of the last few among the first `count` of the sample, in that order."""
+    first = np.argpartition(order, min(count, len(sample)) - 1, axis=1)[:, :count]
+    first = np.take_along_axis(first, np.take_along_axis(order, first, axis=1).argsort(axis=1), axis=1)
+    return np.stack([distances(vectors[rows], vectors[sample[each]]) for each in first.T[-FEW:]])
 
 
 def _in_lots(rows: Ints) -> Iterator[Ints]:

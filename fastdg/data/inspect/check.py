@@ -35,7 +35,7 @@ def check(index: Index, config: DataConfig, seed: int = 0) -> dict[str, Any]:
         refuse_doubts(index, config)
         sources = index.rows_of(source_domains(index, config))
         index = replace(index, pixel_range=index.pixel_range or range_for(index, sources))
-        if why := misreading(index):
+        if why := misreading(index, bool(config.pixel_range)):
             raise UserError(why)
         split = split_index(index, config, seed)
     except UserError as error:

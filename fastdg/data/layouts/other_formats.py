@@ -10,7 +10,21 @@ from fastdg.data.layouts.survey import Survey
 from fastdg.data.layouts.walk import Folder, extensions_for
 
 CODE = (".py", ".ipynb", ".sh", ".m", ".r", ".js", ".css", ".html", ".md", ".rst", ".tex", ".toml", ".cfg", ".log")
-NO_IMAGES = (*TABLES, *LISTS, *TREES, *SPREADSHEETS, *CODE, ".pt", ".pth", ".ckpt", ".safetensors", ".onnx", ".xmp")
+DOCUMENTS = (".pdf", ".doc", ".docx", ".ppt", ".pptx", ".odt", ".zip", ".tar", ".tgz", ".7z", ".rar")
+NO_IMAGES = (
+    *TABLES,
+    *LISTS,
+    *TREES,
+    *SPREADSHEETS,
+    *CODE,
+    *DOCUMENTS,
+    ".pt",
+    ".pth",
+    ".ckpt",
+    ".safetensors",
+    ".onnx",
+    ".xmp",
+)
 
 
 def doubt_other_formats(listing: Listing, survey: Survey, config: DataConfig) -> None:

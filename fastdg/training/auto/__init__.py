@@ -50,21 +50,21 @@ def before_the_data(config: Config, begun: Begun | None) -> Config:
         config = where_auto(config, {"model.name": stored_name(init)})
 
     keys = flatten(asdict(config))
-    for key, value in _for_the_weights(config, inherits="data.copies" in asked).items():
+    for key, value in _for_the_weights(config, begun, inherits="data.copies" in asked).items():
         if value != keys[key] and not (begun and begun.keys.get(key, KEYS[key].default) == keys[key]):
             log.info("the weights need %s=%s, in place of %s", key, spelled(key, value), spelled(key, keys[key]))
             config = with_keys(config, {key: value})
     return config
 
 
-def _for_the_weights(config: Config, inherits: bool) -> Settings:
+def _for_the_weights(config: Config, begun: Begun | None, inherits: bool) -> Settings:
     """With `inherits`, a run that goes on from a model sees its images as that one does, unless the user says how."""
     earlier = stored_origin(config.model.init).get("keys", {}) if config.model.init and inherits else {}
     keys: Settings = {key: earlier[key] for key in INHERITED if key in earlier and key not in config.given}
     size = earlier["data.image_size"] if "data.image_size" in keys else config.data.image_size
     if "model.name" in config.unsized:
         return keys | {"data.image_size": suited_size(SMALL, size)}
-    name = suited_name(config.model)
+    name = config.model.name if begun and begun.keys["model.name"] == config.model.name else suited_name(config.model)
     return keys | {"model.name": name, "data.image_size": suited_size(name, size)}
 
 

@@ -42,7 +42,7 @@ def augmentation_keys(config: Config, index: Index, split: Split) -> Settings:
         of_weak = {op: span for ops in weak.values() for op, span in ops.items()}
         in_weak, in_pool = class_changes(sample, [of_weak, pool])
     if found := in_weak | in_pool:
-        classes = [split.classes[number] for number in sorted({number for each in found.values() for number in each})]
+        classes = sorted({name for each in found.values() for name in each})
         log.info("%s would confuse the classes %s, so training does without", ", ".join(found), listed(classes))
     keys: Settings = {f"augment.{name}": 0.0 if weak[name].keys() & in_weak else getattr(usual, name) for name in weak}
     return keys | {"augment.exclude": sorted(in_pool) or None}
@@ -52,8 +52,8 @@ def _sample(index: Index, split: Split) -> Sample | None:
     """Training images, of which each class has as many, from all its domains."""
     rows = in_turns(index, all_rows(split.train))
     classes = index.rarest_class(rows)
-    most = min(PER_CLASS, max(FEWEST_IMAGES, MOST_IMAGES // len(names := np.unique(classes))))
-    rows = np.concatenate([rows[classes == name][:most] for name in names])[:MOST_IMAGES]
+    most = min(PER_CLASS, max(FEWEST_IMAGES, MOST_IMAGES // len(kinds := np.unique(classes))))
+    rows = np.concatenate([rows[classes == kind][:most] for kind in kinds[:MOST_IMAGES]])[:MOST_IMAGES]
 
     def decode(part: slice) -> dict[int, Ints]:
         pictures = {}
@@ -66,7 +66,8 @@ def _sample(index: Index, split: Split) -> Sample | None:
     pictures = {row: each for some in chunks for row, each in some.items()}
     if len(rows := np.array(list(pictures))) < FEWEST_IMAGES:
         return None
-    labels = split.labels_of(rows)
-    members = labels > 0 if index.multilabel else labels[:, None] == np.arange(len(split.classes))
+    labels, classes = split.labels_of(rows), np.flatnonzero(split.class_sizes(rows))
+    members = labels[:, classes] > 0 if index.multilabel else labels[:, None] == classes
+    names = [split.classes[number] for number in classes]
     images = torch.from_numpy(np.stack(list(pictures.values()))).permute(0, 3, 1, 2).contiguous()
-    return Sample(images, torch.from_numpy(members), torch.from_numpy(index.domain[rows]))
+    return Sample(images, torch.from_numpy(members), torch.from_numpy(index.domain[rows]), names)
