@@ -10,7 +10,7 @@ from PIL import Image
 from fastdg.config.schema import DataConfig
 from fastdg.data.copies import copy_sets, distinct_rows, signatures_of
 from fastdg.data.copies.search import near_pairs
-from fastdg.data.copies.signatures import SIDE, Signatures, signature
+from fastdg.data.copies.signatures import SIDE, signatures_for
 from fastdg.data.index.building import build_index
 
 COPIED = 200  # images of each data set
@@ -35,9 +35,9 @@ CHANGES: dict[str, Change] = {
 }
 
 
-def _saved_again(image: Image.Image) -> Signatures:
+def _saved_again(image: Image.Image) -> Image.Image:
     image.save(file := io.BytesIO(), "JPEG", quality=75)
-    return signature(np.asarray(Image.open(file).resize((SIDE, SIDE), Image.Resampling.BILINEAR)))
+    return Image.open(file).resize((SIDE, SIDE), Image.Resampling.BILINEAR)
 
 
 def row(root: str) -> list[str]:
@@ -47,8 +47,8 @@ def row(root: str) -> list[str]:
     cells = [index.root.name, f"{len(rows):,}", f"{sizes[sizes > 1].sum() / len(rows):.1%}", str(sizes.max())]
     known, originals = signatures_of(index, rows), rng.permutation(len(rows))[:COPIED]
     for change in CHANGES.values():
-        copies = np.stack([_saved_again(change(index.picture(rows[each]), rng)) for each in originals])
-        pairs = near_pairs(known, index.label[rows], copies)
+        copies = np.array([_saved_again(change(index.picture(rows[each]), rng)) for each in originals])
+        pairs = near_pairs(known, index.label[rows], signatures_for(copies))
         cells.append(f"{np.count_nonzero(pairs[:, 0] == originals[pairs[:, 1]]) / len(originals):.0%}")
     return cells
 

@@ -52,7 +52,7 @@ class Sides:
 def keep_apart(sides: Sides, index: Index, config: DataConfig, seed: int, memory: Memory) -> None:
     """Gives every open image a side, and moves those that would leak. `memory` is the starting model's."""
     sources, copies = _without_the_target(sides, index, config)
-    unit = units_of(copies, index.group[sources])
+    unit = units_of(copies, index.group[sources]) if index.group.any() else copies
     _reopen_spoilt_domains(sides, index, sources, unit)
 
     side = sides.side[sources]

@@ -85,6 +85,9 @@ def split_index(
 ) -> Split:
     """`memory` is that of the model that the run starts from, and `record` is from a run that has begun."""
     split = _split(index, config, seed, memory or Memory(), record)
+    for name in () if split.wilds else split.official:
+        if name in split.train and (unassigned := np.count_nonzero(index.part[index.rows_of([name])] == 0)):
+            log.warning("%s images of %s are in no part, and are left out", f"{unassigned:,}", name)
     if (config.domains_per_step or 0) > len(split.train):
         raise UserError(
             f"data.domains_per_step={config.domains_per_step} is more than the {len(split.train)} source domains. "
@@ -244,7 +247,7 @@ def _own_split(parts: Ints, is_target: bool) -> tuple[Ints, Ints] | None:
     return (np.flatnonzero(held), np.flatnonzero(train & ~held)) if held.any() and (train & ~held).any() else None
 
 
-def say_which(index: Index, split: Split) -> None:
+def say_which(split: Split) -> None:
     """Logs which domains use their official split."""
     if split.wilds:
         log.info(
@@ -256,6 +259,3 @@ def say_which(index: Index, split: Split) -> None:
     if others := [name for name in (*split.train, *split.target) if name not in split.official]:
         how = "by class" if split.record else "at random, as in DomainBed"
         log.info("no official split in %s, so images are held out %s", listed(others), how)
-    for name in split.official:
-        if name in split.train and (unassigned := np.count_nonzero(index.part[index.rows_of([name])] == 0)):
-            log.warning("%s images of %s are in no part, and are left out", f"{unassigned:,}", name)

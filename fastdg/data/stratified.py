@@ -44,9 +44,10 @@ def hold_out_stratified(index: Index, rows: Ints, fraction: float, seed: int) ->
 
 def hold_out_by_content(index: Index, rows: Ints, unit: Ints, fraction: float, seed: int) -> Mask:
     """The same for any units. Each one's own content gives its turn, so an added image moves hardly any other."""
-    names, unit = np.unique(unit, return_inverse=True)
+    is_used = np.bincount(unit) > 0
+    unit = (is_used.cumsum() - 1)[unit]
     salt, factor = np.random.SeedSequence(seed).generate_state(2, np.uint64)
-    lots = np.full(len(names), np.iinfo(np.uint64).max)
+    lots = np.full(is_used.sum(), np.iinfo(np.uint64).max)
     np.minimum.at(lots, unit, index.headers["content"][rows].astype(np.uint64))
     for _ in range(2):  # so that every bit of the seed reaches every bit of a lot
         lots = (lots ^ (lots >> np.uint64(32)) ^ salt) * (factor | np.uint64(1))
@@ -56,14 +57,19 @@ def hold_out_by_content(index: Index, rows: Ints, unit: Ints, fraction: float, s
 def _hold_out(index: Index, rows: Ints, unit: Ints, shuffled: Ints, fraction: float) -> Mask:
     """A stratum is one class of one domain. A unit is a set of images that must stay together."""
     _, stratum = np.unique(strata_of(index, rows), return_inverse=True)
-    strata_by_unit = stratum[unit.argsort(kind="stable")].tolist()
-    unit_sizes = np.bincount(unit)
-    starts = [0, *unit_sizes.cumsum().tolist()]
-
+    strata_by_unit, unit_sizes = stratum[unit.argsort(kind="stable")], np.bincount(unit)
+    starts = unit_sizes.cumsum() - unit_sizes
     sizes = np.bincount(stratum).tolist()
     wanted = [max(1, round(size * fraction)) for size in sizes]
     held = [0] * len(sizes)
     is_held = np.zeros(len(unit_sizes), bool)
+
+    # Most units are single images, and only the first few of those in a stratum can ever be wanted.
+    singles = np.flatnonzero(unit_sizes[shuffled] == 1)
+    singles = singles[strata_by_unit[starts[shuffled[singles]]].argsort(kind="stable")]
+    strata = strata_by_unit[starts[shuffled[singles]]]
+    is_late = np.arange(len(singles)) - strata.searchsorted(strata) >= np.array(wanted, int)[strata]
+    shuffled = np.delete(shuffled, singles[is_late])
 
     def brings_closer(counts: dict[int, int]) -> bool:
         """Each stratum weighs the same, so that a rare class is served as well as a common one."""
@@ -77,11 +83,14 @@ def _hold_out(index: Index, rows: Ints, unit: Ints, shuffled: Ints, fraction: fl
     for order, is_wanted in ((shuffled, brings_closer), (smallest_first, fills_a_gap)):
         if all(held):
             break
-        for number in order[~is_held[order]].tolist():
-            strata = strata_by_unit[starts[number] : starts[number + 1]]
-            if len(strata) == 1 and held[strata[0]] >= wanted[strata[0]]:
-                continue  # the usual case, which must be quick
-            counts = Counter(strata) if len(strata) > 1 else {strata[0]: 1}
+        order = order[~is_held[order]]
+        columns = order, starts[order], unit_sizes[order], strata_by_unit[starts[order]]
+        for number, start, size, first in zip(*(column.tolist() for column in columns), strict=True):
+            if size == 1 and is_wanted is brings_closer:  # the same as below, several times as fast
+                is_held[number] = is_taken = held[first] < min(wanted[first], sizes[first] - 1)
+                held[first] += is_taken
+                continue
+            counts = Counter(strata_by_unit[start : start + size].tolist())
             if is_wanted(counts) and all(held[s] + n < sizes[s] for s, n in counts.items()):  # some are left to train
                 is_held[number] = True
                 for s, n in counts.items():

@@ -83,7 +83,7 @@ def _run(config: Config, process: Process) -> Result:
         log.info("%s already holds this run, finished. %s another `out`", folder.path, further)
         return finished
     if config.data.split == "official":
-        say_which(inputs.index, inputs.split)
+        say_which(inputs.split)
     if not config.train.retrain:
         return _train(inputs, process, None)
 

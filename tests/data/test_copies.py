@@ -13,7 +13,7 @@ from fastdg.data import copies
 from fastdg.data.copies import copy_sets, has_copy_among
 from fastdg.data.copies.memory import Memory
 from fastdg.data.copies.search import near_pairs
-from fastdg.data.copies.signatures import SIDE, signature
+from fastdg.data.copies.signatures import SIDE, signatures_for
 from fastdg.data.index.building import build_index
 from fastdg.data.split import split_index
 from tests.support.checks import check
@@ -96,9 +96,8 @@ def test_a_long_still_scene_is_one_set_and_a_fixed_camera_is_not(tmp_path):
 
 def test_the_trees_find_the_pairs_among_many():
     rng = np.random.default_rng(0)
-    pictures = [np.asarray(scene(n, SIDE)) for n in range(3000)]
-    known = np.stack(list(map(signature, pictures)))
-    again = np.stack([signature(each + rng.normal(0, 5, each.shape)) for each in pictures[::10]])
+    pictures = np.array([scene(n, SIDE) for n in range(3000)])
+    known, again = signatures_for(pictures), signatures_for(rng.normal(pictures[::10], 5))
     assert near_pairs(known, np.arange(3000) % 2, again).tolist() == [[10 * n, n] for n in range(300)]
     assert near_pairs(np.concatenate([known, again]), np.arange(3300) % 2).tolist() == [
         [10 * n, 3000 + n] for n in range(300)

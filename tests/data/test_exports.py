@@ -285,6 +285,9 @@ def test_paths_whose_ends_name_no_one_image(tmp_path, here, there, message):
 @pytest.mark.parametrize("name", ["no_label", "Unlabeled", "not tagged", "NaN", "-1"])
 def test_images_that_nobody_tagged(tmp_path, read, refused, layout, name):
     export(tmp_path, layout, labelled([*CLASSES, name] * 3))
+    if (layout, name) == ("folders", "-1"):  # among words, somebody chose that name
+        assert read()[name] == 3
+        return
     assert read(*refused(shlex.quote(f"data.rename.{name}=null"))) == dict.fromkeys(CLASSES, 3)
     assert read(*refused("data.odd_classes=keep"))[name] == read(f"data.rename.{name}=other")["other"] == 3
 

@@ -35,7 +35,7 @@ def official(tmp_path, parts, **keys):
     config = DataConfig(split="official", **keys)
     index = build_index(tmp_path, config)
     split = split_index(index, config, 0)
-    say_which(index, split)
+    say_which(split)
     sets = split.train, split.validation, split.target
     return [Counter(index.files[row].rsplit("/", 2)[0] for rows in part.values() for row in rows) for part in sets]
 

@@ -21,7 +21,17 @@ from fastdg.results.model_file import stored_calibration
 from tests.results import format_1
 from tests.support.images import picture
 from tests.support.runs import train
-from tests.support.using import NAMES, by_hand, evaluated, logits_of, predicted, printed, refused, squashed
+from tests.support.using import (
+    NAMES,
+    as_new_files,
+    by_hand,
+    evaluated,
+    logits_of,
+    predicted,
+    printed,
+    refused,
+    squashed,
+)
 
 
 def validation_files(root, out):
@@ -34,7 +44,7 @@ def validation_files(root, out):
 @pytest.mark.filterwarnings("ignore:y_pred contains classes")
 def test_evaluate_agrees_with_scikit_learn(trained, tmp_path, capsys):
     root, out, _ = trained
-    data = shutil.copytree(root, tmp_path / "data")
+    data = as_new_files(root, tmp_path / "data")
     (data / "pen/-1").rename(data / "pen/new")
     files = sorted(data.rglob("*.png"))
     found = json.loads(printed(capsys, "evaluate", out, f"data.root={data}", "--json"))
@@ -170,7 +180,7 @@ def test_calibrating_on_a_new_domain_is_a_caveat(trained, tmp_path, capsys):
 
 def test_calibrating_on_other_classes_than_the_models(trained, tmp_path, capsys):
     root, out, _ = trained
-    data, new = shutil.copytree(root / "pen", tmp_path / "data"), tmp_path / "new"
+    data, new = as_new_files(root / "pen", tmp_path / "data"), tmp_path / "new"
     (data / "-1").rename(data / "unknown")
     assert main(["calibrate", str(out), f"data.root={data}", "--out", str(new)]) == 0
     assert "no image of -1" in capsys.readouterr().err

@@ -17,7 +17,7 @@ from fastdg.inference.decision import Decider
 from fastdg.inference.predict import predict, serve
 from tests.results import format_1
 from tests.support.runs import train
-from tests.support.using import NAMES, by_hand, evaluated
+from tests.support.using import NAMES, as_new_files, by_hand, evaluated
 
 
 @pytest.mark.slow
@@ -40,7 +40,7 @@ def test_the_model_file_alone_gives_the_reported_accuracy_again(trained, tmp_pat
 def test_other_data_is_matched_by_name_and_measured_whole(trained, tmp_path, capsys):
     root, out, _ = trained
     for old, new in (("a,b <é>", "A,B <É>"), ("-1", "minus"), ("=1+1", "unknown")):
-        shutil.copytree(root / "pen" / old, tmp_path / new)
+        as_new_files(root / "pen" / old, tmp_path / new)
     expected = {
         name: fmean(label == name for label in by_hand(out, (root / "pen" / name).iterdir())[0])
         for name in NAMES.values()
@@ -49,7 +49,10 @@ def test_other_data_is_matched_by_name_and_measured_whole(trained, tmp_path, cap
     assert found["all images"]["by_class"] == {
         "all": {"-1": expected["-1"], "A,B <É>": expected["a,b <é>"], "unknown": 0}
     }
-    assert evaluated(capsys, out, "data.target=pen")["all images"]["by_class"] == {"pen": expected}
+    whole = as_new_files(root, tmp_path.parent / f"{tmp_path.name} whole")
+    assert evaluated(capsys, out, f"data.root={whole}", "data.target=pen")["all images"]["by_class"] == {
+        "pen": expected
+    }
     assert main(["evaluate", str(out), f"data.root={tmp_path}/minus/.."]) == 0
     assert main(["evaluate", str(out), "data.image_size=64"]) == 2 and "fixed by the model" in capsys.readouterr().err
 

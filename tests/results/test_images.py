@@ -69,7 +69,7 @@ def test_files_that_end_alike_are_told_apart(bordered, tmp_path, capsys):
     assert measured(runs / "a", capsys)[0] == ["source validation", "target"]
     swap_classes(bordered / "y")
     assert resume(bordered, runs / "a") == 2 and "y/a has other images" in capsys.readouterr().err
-    assert measured(runs / "a", capsys)[0] == ["all images"]
+    assert measured(runs / "a", capsys)[0] == ["all images", "trained"]
     shutil.rmtree(runs / "a/checkpoints")
     assert resume(bordered, runs / "a", "train.steps=2") == 2
 

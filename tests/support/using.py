@@ -3,6 +3,7 @@
 import csv
 import io
 import json
+import shutil
 
 import torch
 from PIL import Image
@@ -12,6 +13,11 @@ from fastdg.cli import main
 from tests.support.images import as_batch
 
 NAMES = {"red": "=1+1", "lime": "a,b <é>", "blue": "-1"}  # the classes of the fixture `trained`, by their tints
+
+
+def as_new_files(source, folder):
+    """The same pictures in other bytes, which a model without data.copies does not know again."""
+    return shutil.copytree(source, folder, copy_function=lambda old, new: Image.open(old).save(new, compress_level=0))
 
 
 def squashed(files, size=(32, 32)):

@@ -83,6 +83,7 @@ def test_what_the_earlier_model_saw_is_a_caveat_for_its_descendants_too(digits, 
 def test_auto_never_validates_on_what_its_ancestors_trained_on(digits, tmp_path, cache):
     root, trained_on, init = tmp_path / "data", set(), []
     keys = f"data.root={root} model.name=digits_cnn data.image_size=16 train.steps=0 train.minutes=null"
+    keys += " data.copies=identical"  # a few of these digits are near-copies, which would blur the count
     for run, pattern in (("first", "p*/[1-9]"), ("second", "neon/[1-9]"), ("third", "[np]*/0"), ("copied", "")):
         for folder in digits.glob(pattern) if pattern else []:
             shutil.copytree(folder, root / folder.relative_to(digits))
@@ -91,7 +92,7 @@ def test_auto_never_validates_on_what_its_ancestors_trained_on(digits, tmp_path,
         assert main(["train", "auto", *keys.split(), *init, f"out={tmp_path / run}"]) == 0
         training, validation = contents_by_side(tmp_path / run)
         trained_on |= training
-        assert not validation & trained_on and len(validation) == pytest.approx(len(training) / 4, abs=2)
+        assert not validation & trained_on and len(validation) == len(training) // 4
         assert not kinds(json.loads((tmp_path / run / "result.json").read_text()))
         init = [f"model.init={tmp_path / run}"]
 

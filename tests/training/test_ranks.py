@@ -12,7 +12,7 @@ from safetensors.torch import load_file, save_file
 from torch import nn
 
 from fastdg.cli import main
-from fastdg.data.loading import loader
+from fastdg.data import index
 from fastdg.methods import sfa
 from fastdg.methods.sfa import ClassCovariance
 from fastdg.models import backbones
@@ -120,7 +120,7 @@ def watch(folder, rank):
 
         setattr(owner, name, noting)
 
-    note(loader, "open_rgb", lambda _, path, *how: path)
+    note(index, "open_rgb", lambda _, path, *how: path)
     note(inputs, "build_index", lambda *_: 0)
     note(backbones, "_read_weights", lambda *_: 0)
     note(sfa, "unit_noise", lambda drawn, *_: drawn.flatten()[:3].tolist())

@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from fastdg.cli import main
+from fastdg.data import index
 from fastdg.data.loading import loader
 from fastdg.runtime import memory
 from fastdg.training.trainer import Trainer
@@ -28,14 +29,14 @@ def batches_of(root, out, keys, monkeypatch):
 
 @pytest.mark.parametrize("frame", ["", "data.image_size=[24,40] data.fit=pad", "data.image_size=[40,24] data.fit=crop"])
 def test_its_batches_are_the_decoding_loaders_even_with_a_bad_file(frame, digits, tmp_path, monkeypatch):
-    root, open_rgb = shutil.copytree(digits, tmp_path / "data"), loader.open_rgb
+    root, open_rgb = shutil.copytree(digits, tmp_path / "data"), index.open_rgb
 
     def failing(path, *more):
         if "/pen/3/" in path:
             raise loader.Unreadable("gone bad")
         return open_rgb(path, *more)
 
-    monkeypatch.setattr(loader, "open_rgb", failing)
+    monkeypatch.setattr(index, "open_rgb", failing)
     keys = f"{frame} data.batch_per_domain=8 data.resident="
     kept, decoded = (batches_of(root, tmp_path / way, keys + way, monkeypatch) for way in ("true", "false"))
     assert "gone bad" in (tmp_path / "true/skipped.jsonl").read_text() and len(kept) == 6

@@ -6,7 +6,7 @@ from contextlib import suppress
 import numpy as np
 
 from fastdg.data.copies.search import near_pairs
-from fastdg.data.copies.signatures import LENGTH, SIDE, Signatures, signature
+from fastdg.data.copies.signatures import LENGTH, SIDE, Signatures, signatures_for
 from fastdg.data.depth import STRETCHED
 from fastdg.data.images import Unreadable, open_rgb
 from fastdg.data.index import NO_GROUP, Index, Ints, Mask
@@ -69,11 +69,11 @@ def signatures_of(index: Index, rows: Ints) -> Signatures:
     unknown = np.sort(rows[~is_among(contents[rows], known)])  # the files of one folder lie together on a disk
 
     def decode(part: slice) -> Signatures:
-        found = np.zeros((len(unknown[part]), LENGTH), np.int8)
+        pictures = np.zeros((len(unknown[part]), SIDE, SIDE, 3), np.uint8)
         for place, row in enumerate(unknown[part].tolist()):
             with suppress(Unreadable):  # the loader will say so
-                found[place] = signature(np.asarray(open_rgb(index.path(row), index.reading, STRETCHED, SIDE)))
-        return found
+                pictures[place] = open_rgb(index.path(row), index.reading, STRETCHED, SIDE)
+        return signatures_for(pictures)
 
     if len(unknown):
         known = np.concatenate([known, contents[unknown]])
@@ -100,6 +100,8 @@ def _pairs(index: Index, rows: Ints, others: Ints | None = None) -> Ints:
 
 
 def _components(count: int, pairs: Ints) -> Ints:
+    if not len(pairs):
+        return np.arange(count)
     from scipy.sparse import coo_array
     from scipy.sparse.csgraph import connected_components
 

@@ -13,7 +13,7 @@ Signatures = NDArray[np.int8]  # [N, LENGTH]. A row of zeros matches nothing
 Vectors = NDArray[np.floating[Any]]  # the same, with frequencies of length 1
 
 SIDE, LENGTH, FREQUENCIES = 32, 96, 93
-GREY = np.array([0.299, 0.587, 0.114])
+GREY = np.array([0.299, 0.587, 0.114], np.float32)
 COMPARED = 72  # the other frequencies only say how these change when the picture is moved
 COLOUR_COSTS = 0.8 / 127  # the distance that one step of a mean colour adds
 FLAT = 1e-3  # of a picture's brightness. With less contrast, its signature would be noise
@@ -28,14 +28,15 @@ _NORMS = np.sqrt(np.where(_RATES > 0, 2, 1) / SIDE)
 _COSINES = _NORMS * np.cos(_RATES * _PLACES)
 
 
-def signature(small: NDArray[Any]) -> Signatures:
-    """Of a picture [SIDE, SIDE, 3] in which 255 is white. Its values may go beyond that."""
-    spectrum = (_COSINES @ (small @ GREY) @ _COSINES.T).ravel()
-    kept = spectrum[_KEPT] * _WEIGHTS
-    if not (largest := np.abs(kept).max()) > FLAT * abs(spectrum[0]):
-        return np.zeros(LENGTH, np.int8)
-    colour = small.reshape(-1, 3).mean(axis=0).clip(0, 254) / 2
-    rounded: Signatures = np.append(kept * (127 / largest), colour).round().astype(np.int8)
+def signatures_for(pictures: NDArray[Any]) -> Signatures:
+    """Of pictures [N, SIDE, SIDE, 3] in which 255 is white."""
+    values = pictures.astype(np.float32).reshape(len(pictures), SIDE**2, 3)
+    spectra = (_COSINES @ (values @ GREY).reshape(-1, SIDE, SIDE) @ _COSINES.T).reshape(len(pictures), SIDE**2)
+    kept = spectra[:, _KEPT] * _WEIGHTS
+    largest = np.abs(kept).max(axis=1, keepdims=True)
+    colours = (np.full(SIDE**2, 1 / SIDE**2, np.float32) @ values).clip(0, 254) / 2
+    found = np.concatenate([kept * (127 / largest.clip(min=1e-9)), colours], axis=1)
+    rounded: Signatures = (found * (largest > FLAT * np.abs(spectra[:, :1]))).round().astype(np.int8)
     return rounded
 
 

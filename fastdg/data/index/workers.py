@@ -12,6 +12,8 @@ from concurrent.futures import Executor, ProcessPoolExecutor, ThreadPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
 from typing import Any, TypeVar
 
+from threadpoolctl import threadpool_limits
+
 from fastdg.common.errors import TrainingError
 from fastdg.common.tracking import tracked
 
@@ -52,6 +54,7 @@ def _start(work: Callable[[slice], Any], parent: int) -> None:
         os._exit(1)
 
     _work.append(work)
+    threadpool_limits(1)  # the workers fill the cores already
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     threading.Thread(target=end_with_parent, daemon=True).start()
 

@@ -90,7 +90,8 @@ def settle(
         config = where_auto(config, {"data.batch_per_domain": batch_per_domain(config, split, ranks)})
         config = where_auto(config, balance_keys(config, split))
     elif "train.steps" in config.unsized:
-        unsized, config = config.unsized, sized_for(config, training_sizes(index, config.data, config.seed))
+        sizes = training_sizes(index, config.data, config.seed) if split.record else [*map(len, split.train.values())]
+        unsized, config = config.unsized, sized_for(config, sizes)
         log.info("sized for this data: %s", _shown(config, [key for key in unsized if key not in config.chosen]))
     config = where_auto(config, ranks.from_first(lambda: augmentation_keys(config, index, split)))
     if is_left:
