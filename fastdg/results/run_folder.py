@@ -64,7 +64,7 @@ class RunFolder:
             return None
         # A checkpoint's keys come first: config.yaml may be the very file that was edited to start this job.
         keys: dict[str, Any] = saved["config"] if saved else flatten(asdict(load_config(self.config)))
-        keys = keys | self._same_files(keys, flatten(asdict(config)))
+        keys |= self._same_files(keys, flatten(asdict(config)))
         if changes := changed_keys(keys, flatten(asdict(config))):
             unsized = {key: value for key, value in flatten(asdict(config)).items() if key not in FROM_STEPS}
             if config.train.steps > keys["train.steps"] and not changed_keys(keys, unsized):

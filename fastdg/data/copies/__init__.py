@@ -72,7 +72,7 @@ def signatures_of(index: Index, rows: Ints) -> Signatures:
         pictures = np.zeros((len(unknown[part]), SIDE, SIDE, 3), np.uint8)
         for place, row in enumerate(unknown[part].tolist()):
             with suppress(Unreadable):  # the loader will say so
-                pictures[place] = open_rgb(index.path(row), index.reading, STRETCHED, SIDE)
+                pictures[place] = np.asarray(open_rgb(index.path(row), index.reading, STRETCHED, SIDE))
         return signatures_for(pictures)
 
     if len(unknown):
