@@ -168,6 +168,12 @@ def test_joined_names(tmp_path, read, refused, layout, joiner, key, keys):
     assert len(read(*refused("data.odd_classes=keep", *keys))) == 5
 
 
+def test_names_of_several_words_are_classes(tmp_path, read):
+    cards = [f"{rank} of {suit}" for rank in ("ace", "two", "ten", "king") for suit in ("hearts", "clubs", "spades")]
+    export(tmp_path, "csv", labelled([*cards, "joker", "card back"] * 3))
+    assert len(read()) == 14
+
+
 def test_tags_that_never_stand_alone(tmp_path, read, refused):
     """As Planet's tiles of the Amazon."""
     tags = [f"{sky} forest{more}" for sky in ("clear", "haze") for more in ("", " road", " water", " road water")]

@@ -80,7 +80,7 @@ def test_evaluate_and_calibrate_set_the_training_images_apart(root, tmp_path, ke
 
 
 def test_a_trained_group_is_known_in_any_part_of_the_data(root, tmp_path, capsys):
-    for file in list(root.glob("b/*/*")):
+    for file in sorted(root.glob("b/*/*"), reverse=True):
         file.rename(file.with_stem(f"{int(file.stem) + 80:03}"))  # twenty of its numbers are in `a` too
     fit("auto", root, run := tmp_path / "run", r"data.target=b data.group_pattern=(\d+)\.png")
     trained = {file[-7:-4] for file in files_by_side(*split_of(run))[0]}

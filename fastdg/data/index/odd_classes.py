@@ -69,7 +69,9 @@ def _joined(names: list[str], every: set[str], config: DataConfig) -> str | None
         # Tags that never stand alone show as few words, which combine in many ways and to several lengths.
         words, lengths = {word for own in pieces.values() for word in own}, set(map(len, pieces.values()))
         are_tags = len(words) < len(names) and len(lengths) > (1 if config.multilabel else 2)
-        are_tags &= config.multilabel or joiner != " "  # 'ace of hearts' is one class
+        if are_tags and joiner == " " and not config.multilabel:  # 'ace of hearts' is one class, and part of no other
+            shorter = {tuple(own[:at] + own[at + 1 :]) for own in pieces.values() for at in range(len(own))}
+            are_tags = 4 * sum(tuple(own) in shorter for own in pieces.values()) >= len(names)
         if are_tags or (len(of_classes) >= least and 2 * len(of_classes) > len(several)):
             key = shlex.quote(f"data.separator={'space' if joiner == ' ' else joiner}")
             example = (of_classes or several)[0]
