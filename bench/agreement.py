@@ -14,10 +14,10 @@ from bench.setting import Setting, open_data
 from bench.table import Figure, Row
 from fastdg.data.loading.batches import training_batches
 from fastdg.data.loading.loader import Loader
+from fastdg.engine.trainer import Trainer
 from fastdg.methods.dcaug import Scores, reward
 from fastdg.models.inference import for_inference
 from fastdg.models.low_bits import in_fewer_bits
-from fastdg.training.trainer import Trainer
 
 LAMBDAS = (0.2, 0.5, 0.8)
 

@@ -26,12 +26,12 @@ from fastdg.data.loading.batches import training_batches
 from fastdg.data.loading.cache import CachedLoader
 from fastdg.data.loading.loader import Loader, choose_backend
 from fastdg.data.loading.resident import ResidentLoader, choose_resident
+from fastdg.engine.start_up import start_up
+from fastdg.engine.trainer import Trainer
 from fastdg.evaluation import Evaluator
 from fastdg.models.inference import for_inference
 from fastdg.runtime.allocator import keep_freed_memory
 from fastdg.runtime.device import choose_runtime
-from fastdg.training.start_up import start_up
-from fastdg.training.trainer import Trainer
 
 BASELINES, PEER = ("plain", "careful"), "authors"
 

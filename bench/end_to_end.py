@@ -18,8 +18,8 @@ from bench.table import Figure, Row
 from fastdg.common.errors import first_line
 from fastdg.config.schema import as_shape
 from fastdg.data.loading.batches import Batch
+from fastdg.engine.trainer import Trainer
 from fastdg.runtime.device import Runtime
-from fastdg.training.trainer import Trainer
 
 # Further arms of fastdg's. They never cost the others their figures by failing.
 OPTIONS = {"fast": "dcaug.scoring=fast", "one choice": "dcaug.per_sample=false"}  # each has ratios of its own

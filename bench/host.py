@@ -14,8 +14,8 @@ from bench.table import Figure, Row
 from fastdg.data.loading.batches import TrainingLoader, training_batches
 from fastdg.data.loading.loader import Loader
 from fastdg.data.loading.resident import ResidentLoader
-from fastdg.training.start_up import start_up
-from fastdg.training.trainer import Trainer
+from fastdg.engine.start_up import start_up
+from fastdg.engine.trainer import Trainer
 
 STEPS = 20  # in a round
 

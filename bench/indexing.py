@@ -27,7 +27,7 @@ from fastdg.data.index.building import build_index
 from fastdg.data.caveats import of_data
 from fastdg.data.copies.memory import Memory
 from fastdg.data.split import all_rows, split_index
-from fastdg.results.images import Images
+from fastdg.run.images import Images
 from fastdg.data.index.vetting import vet
 keys = {"split": "stratified", "copies": "near"} if sys.argv[2] == "near" else {"layout": sys.argv[2]}
 config = DataConfig(**keys)

@@ -11,8 +11,8 @@ from bench.table import Figure, Row
 from fastdg.config.presets import PRESETS
 from fastdg.data.loading.batches import training_batches
 from fastdg.data.loading.loader import Loader
-from fastdg.training.start_up import start_up
-from fastdg.training.trainer import Trainer
+from fastdg.engine.start_up import start_up
+from fastdg.engine.trainer import Trainer
 
 UNTIMED = 3  # turns, for compiling and for the allocator to settle
 FIRST_STEP = 1001  # past every method's warm-up

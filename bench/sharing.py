@@ -12,9 +12,9 @@ from bench.setting import Case, Setting, open_data
 from bench.table import Figure, Row
 from fastdg.data.loading.batches import Batch, training_batches
 from fastdg.data.loading.loader import Loader
-from fastdg.training.auto.for_device import SMALL
-from fastdg.training.start_up import start_up
-from fastdg.training.trainer import Trainer
+from fastdg.engine.start_up import start_up
+from fastdg.engine.trainer import Trainer
+from fastdg.recipe.auto.for_device import SMALL
 
 TUNES = ("last:4", "last:2")
 PATCH = 14

@@ -19,10 +19,10 @@ from torch.utils.flop_counter import conv_flop_count, flop_registry
 from bench.setting import Case, Setting, open_data
 from bench.table import Figure, Row
 from fastdg.common.tracking import Work, tracked_by
+from fastdg.engine.start_up import start_up
+from fastdg.engine.trainer import Trainer
+from fastdg.engine.trials import trial_batch
 from fastdg.runtime.device import choose_runtime
-from fastdg.training.start_up import start_up
-from fastdg.training.trainer import Trainer
-from fastdg.training.trials import trial_batch
 
 # What a large kernel is taken to reach: 60% of an H100 SXM's 989 TFLOP/s in bf16, and 80% of its 3.35 TB/s.
 FLOP_RATE, BYTE_RATE = 0.6 * 989e12, 0.8 * 3.35e12

@@ -12,14 +12,14 @@ if TYPE_CHECKING:
     from fastdg.methods.dcaug import select_views
     from fastdg.methods.objective import Objective
     from fastdg.methods.sfa import SFA
-    from fastdg.results.model_file import load
+    from fastdg.run.model_file import load
 
 _HOMES = {
     "SFA": "methods.sfa",
     "Algorithm": "methods.algorithm",
     "Objective": "methods.objective",
     "select_views": "methods.dcaug",
-    "load": "results.model_file",
+    "load": "run.model_file",
 }
 
 

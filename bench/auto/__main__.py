@@ -24,11 +24,11 @@ from fastdg.common.atomic import write_atomically
 from fastdg.common.errors import UserError, suggest
 from fastdg.config.loading import load_quietly
 from fastdg.config.sizing import AUTO
+from fastdg.recipe.auto.for_device import BASE, SMALL
 from fastdg.runtime.device import choose_runtime
 from fastdg.sweep.jobs import PlannedRun
 from fastdg.sweep.plan import plan_runs
 from fastdg.sweep.recipes import load_recipe, parse_grid
-from fastdg.training.auto.for_device import BASE, SMALL
 
 SWEEP = "auto_confirm"
 IN_OTHER_FIELDS = ("data.root", "data.target", "seed", "train.minutes", "method")

@@ -47,8 +47,8 @@ def run_adapt(arguments: argparse.Namespace) -> None:
     check_range("--lr", arguments.lr, 1e-12)
     check_range("--supports", arguments.supports, 1)
     train = build(parse_arguments([f"train.device={arguments.device}", f"train.precision={arguments.precision}"])).train
-    from fastdg.inference.adapt import Recipe, adapt
-    from fastdg.results.derived import derived_folder
+    from fastdg.model.adapt import Recipe, adapt
+    from fastdg.run.derived import derived_folder
 
     recipe = Recipe(*(getattr(arguments, name) for name in Recipe._fields))._replace(pixel_range=pixel_range(arguments))
     with derived_folder(arguments.out, "adapt", [arguments.model], arguments.force) as out:
@@ -65,8 +65,8 @@ def run_adapt(arguments: argparse.Namespace) -> None:
 
 def run_calibrate(arguments: argparse.Namespace) -> None:
     settings = parse_arguments(arguments.settings)
-    from fastdg.inference.calibrate import calibrate_run
-    from fastdg.results.derived import derived_folder
+    from fastdg.model.calibrate import calibrate_run
+    from fastdg.run.derived import derived_folder
 
     with derived_folder(arguments.out, "calibrate", [arguments.model], arguments.force) as out:
         found = calibrate_run(arguments.model, out, settings)
@@ -77,8 +77,8 @@ def run_average(arguments: argparse.Namespace) -> None:
     words = [*arguments.runs, *arguments.settings]
     keys = [word for word in words if word.partition("=")[0] in KEYS]
     settings = parse_arguments(keys)
-    from fastdg.inference.average import average
-    from fastdg.results.derived import derived_folder
+    from fastdg.model.average import average
+    from fastdg.run.derived import derived_folder
 
     runs = [user_path(word) for word in words if word not in keys]
     with derived_folder(arguments.out, "average", runs, arguments.force) as out:

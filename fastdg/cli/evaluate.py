@@ -28,7 +28,7 @@ def register(add_parser: AddParser) -> None:
 def run(arguments: argparse.Namespace) -> None:
     settings = parse_arguments(arguments.settings)
     out = arguments.html and output_file("--html", arguments.html, (".html", ".htm"), arguments.force)
-    from fastdg.inference.evaluate import evaluate
+    from fastdg.model.evaluate import evaluate
 
     found = evaluate(arguments.model, settings)
     print(json.dumps(found, indent=1) if arguments.json else "\n".join(_lines(found)))

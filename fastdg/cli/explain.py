@@ -29,10 +29,10 @@ def run(arguments: argparse.Namespace) -> None:
     train = TrainConfig(device=checked("train.device", arguments.device), precision="fp32", compile=False)
     from fastdg.data.inspect.sheet import evenly_spaced
     from fastdg.data.layouts.walk import image_paths
-    from fastdg.inference.explain import explain
+    from fastdg.model.explain import explain
     from fastdg.report.heat_maps import Pictured, render, side_by_side
     from fastdg.report.machine_paths import shortener
-    from fastdg.results.model_file import load
+    from fastdg.run.model_file import load
     from fastdg.runtime.device import choose_runtime
 
     paths = out.without_itself(islice(image_paths(arguments.paths), MOST_LISTED))

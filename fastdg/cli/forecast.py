@@ -84,7 +84,7 @@ def run(arguments: argparse.Namespace) -> None:
 
 
 def _lines(found: dict[str, Any], chosen: dict[str, Any]) -> Iterator[str]:
-    from fastdg.results.formats import POOLED_FIGURES
+    from fastdg.run.formats import POOLED_FIGURES
 
     figure, domains = POOLED_FIGURES.get(found["by"], found["by"]), list(chosen["by_domain"])
     rows = [["recipe", *domains, "mean", "source validation"]]

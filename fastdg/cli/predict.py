@@ -17,8 +17,8 @@ from fastdg.config.loading import parse_arguments
 from fastdg.config.schema import as_shape
 
 if TYPE_CHECKING:
-    from fastdg.inference.decision import Decider
-    from fastdg.inference.predict import Prediction
+    from fastdg.model.decision import Decider
+    from fastdg.model.predict import Prediction
 
 log = logging.getLogger(__name__)
 
@@ -61,8 +61,8 @@ def run_predict(arguments: argparse.Namespace) -> None:
     options = _options(arguments)
     out = arguments.out and OutputFile(arguments.out, "csv", arguments.force)
     from fastdg.data.layouts.walk import image_paths
-    from fastdg.inference.decision import Options, build_decider
-    from fastdg.inference.predict import predict, serve
+    from fastdg.model.decision import Options, build_decider
+    from fastdg.model.predict import predict, serve
 
     paths = image_paths(arguments.paths)
     model, runtime = serve(arguments.model, train)
@@ -108,9 +108,9 @@ def _lines(rows: Iterable[dict[str, str]], advance: Callable[[int], None]) -> It
 def run_export(arguments: argparse.Namespace) -> None:
     options = _options(arguments)
     out = OutputFile(arguments.onnx, "onnx", arguments.force)
-    from fastdg.inference.decision import Options, build_decider
-    from fastdg.inference.export import export_onnx
-    from fastdg.results.model_file import load
+    from fastdg.model.decision import Options, build_decider
+    from fastdg.model.export import export_onnx
+    from fastdg.run.model_file import load
 
     model = load(arguments.model)
     decider = build_decider(arguments.model, model, Options(**options))

@@ -10,7 +10,7 @@ from typing import Any
 
 from fastdg.cli.torchrun import is_first_rank
 from fastdg.common.tracking import Advance, Work
-from fastdg.results.formats import POOLED_FIGURES
+from fastdg.run.formats import POOLED_FIGURES
 
 SECONDS_BETWEEN_LINES = 10
 

@@ -42,8 +42,8 @@ def register(add_parser: Callable[..., argparse.ArgumentParser]) -> None:
 def run(arguments: argparse.Namespace) -> None:
     config = load_config(arguments.config, arguments.settings)
     # Imported late, so that --help and a misspelt key are answered without waiting for torch.
+    from fastdg.recipe.run import train
     from fastdg.runtime.processes import joined
-    from fastdg.training.run import train
 
     with joined(end_rank) as ranks:
         result = train(config, show_progress, ranks)
@@ -53,7 +53,7 @@ def run(arguments: argparse.Namespace) -> None:
 
 def summary(result: dict[str, Any], folder: str, is_forecast: bool = False) -> str:
     from fastdg.data.sides import LEFT_OUT
-    from fastdg.results.caveats import of_result
+    from fastdg.run.caveats import of_result
 
     targets = _by_domain(result["target_by_domain"]) if isinstance(result["target"], list) else result["target"]
     target = "none held out" if result["target"] is None else f"{result['target_accuracy']:.1%} ({targets})"

@@ -21,13 +21,13 @@ from fastdg.data.loading.loader import Loader, choose_backend
 from fastdg.data.photos import photo
 from fastdg.data.split import Split, split_index
 from fastdg.doctor.findings import Finding
+from fastdg.engine.capture import CAPTURE
+from fastdg.engine.passes import PASSES
+from fastdg.engine.start_up import start_up
+from fastdg.engine.trainer import Trainer
 from fastdg.runtime.allocator import keep_freed_memory
 from fastdg.runtime.device import Runtime, choose_runtime
 from fastdg.runtime.ways import Problem
-from fastdg.training.capture import CAPTURE
-from fastdg.training.passes import PASSES
-from fastdg.training.start_up import start_up
-from fastdg.training.trainer import Trainer
 
 SECONDS = 3.0  # for each rate
 UNTIMED = 4  # steps, which use up the batches that a loader has made ahead

@@ -9,8 +9,8 @@ from fastdg.common.errors import UserError
 from fastdg.common.text import parse_json
 from fastdg.config.spelling import named, respelled
 from fastdg.report.tables import SeedScores, Table, TableRow
-from fastdg.results.differences import ROW_KEYS
-from fastdg.results.formats import ADAPTATION, ADAPTATION_FORMAT, POOLED_FIGURES, check_format
+from fastdg.run.differences import ROW_KEYS
+from fastdg.run.formats import ADAPTATION, ADAPTATION_FORMAT, POOLED_FIGURES, check_format
 
 log = logging.getLogger(__name__)
 

@@ -8,8 +8,8 @@ from fastdg.data.caveats import Caveat
 from fastdg.report.runs import NO_TARGET
 from fastdg.report.selection import LEAVE_ONE_OUT, SOURCE, choose
 from fastdg.report.study import Study
-from fastdg.results.caveats import of_result
-from fastdg.results.images import saw_the_same
+from fastdg.run.caveats import of_result
+from fastdg.run.images import saw_the_same
 
 
 class RunCaveat(NamedTuple):

@@ -4,7 +4,7 @@ from typing import Any, NamedTuple
 
 from fastdg.data.wilds import OTHER_REGION, SET_TITLES, WILDS
 from fastdg.report import rounding
-from fastdg.results.formats import POOLED_FIGURES
+from fastdg.run.formats import POOLED_FIGURES
 
 FIGURES = {"accuracy": "accuracy", **POOLED_FIGURES, "ece": "calibration error"}
 FIGURES["calibrated_ece"] = "calibration error with the temperature"

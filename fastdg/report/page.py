@@ -18,7 +18,7 @@ from fastdg.report.selection import SOURCE, choose
 from fastdg.report.study import Study
 from fastdg.report.tables import Table
 from fastdg.report.text import cells
-from fastdg.results.differences import NO_SETTING
+from fastdg.run.differences import NO_SETTING
 
 Charts = dict[str, list[Chart]]  # by study
 Planned = tuple[str, Callable[[], Chart]]  # a title, and what draws its chart

@@ -20,11 +20,11 @@ from fastdg.models.classifier import Classifier, domain_model_config
 from fastdg.models.transforms.tuning import tune
 from fastdg.report.drawing import Unavailable
 from fastdg.report.runs import Run
-from fastdg.results.checkpoints import tensors_under
-from fastdg.results.images import as_the_run_had_it
-from fastdg.results.initial import with_initial_backbone
-from fastdg.results.model_file import load, pretrained_digest, training_settings
-from fastdg.results.run_folder import RunFolder
+from fastdg.run.checkpoints import tensors_under
+from fastdg.run.images import as_the_run_had_it
+from fastdg.run.initial import with_initial_backbone
+from fastdg.run.model_file import load, pretrained_digest, training_settings
+from fastdg.run.run_folder import RunFolder
 from fastdg.runtime.device import Runtime
 from fastdg.runtime.precision import use_true_fp32
 from fastdg.runtime.randomness import torch_seed

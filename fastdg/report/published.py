@@ -10,7 +10,7 @@ from fastdg.config.loading import load_quietly
 from fastdg.data.benchmarks import BENCHMARKS
 from fastdg.report.runs import Run
 from fastdg.report.study import RunGroup, Study
-from fastdg.results.differences import NO_SETTING
+from fastdg.run.differences import NO_SETTING
 from fastdg.sweep.recipes import Arm, Grid, load_recipe, sweep_names
 
 MAY_DIFFER = NO_SETTING | {"train.precision", "data.columns", "data.rename"}

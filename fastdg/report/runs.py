@@ -14,9 +14,9 @@ from fastdg.common.text import parse_json
 from fastdg.config import Config
 from fastdg.config.checks import KEYS, build, flatten
 from fastdg.config.sizing import AUTO
-from fastdg.results.caveats import of_result
-from fastdg.results.differences import NO_SETTING, as_asked, stands_for_auto
-from fastdg.results.formats import BEFORE_RETRAINING, RESULT_FORMAT, check_format, chosen_keys, stored_keys
+from fastdg.run.caveats import of_result
+from fastdg.run.differences import NO_SETTING, as_asked, stands_for_auto
+from fastdg.run.formats import BEFORE_RETRAINING, RESULT_FORMAT, check_format, chosen_keys, stored_keys
 from fastdg.sweep.jobs import Draw
 from fastdg.sweep.manifest import Entries, draws_of, read_manifest
 

@@ -13,8 +13,8 @@ from fastdg.config.plugin_files import split_name
 from fastdg.config.presets import PRESETS, full_name
 from fastdg.config.spelling import named, spelled
 from fastdg.report.runs import Run
-from fastdg.results.differences import ROW_KEYS
-from fastdg.results.images import saw_the_same
+from fastdg.run.differences import ROW_KEYS
+from fastdg.run.images import saw_the_same
 from fastdg.sweep.jobs import Draw
 
 

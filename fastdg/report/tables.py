@@ -11,7 +11,7 @@ from fastdg.report.published import published
 from fastdg.report.runs import NO_TARGET
 from fastdg.report.selection import CHOSEN_BY, LEAVE_ONE_OUT, ORACLE, SOURCE, choose
 from fastdg.report.study import RunGroup, Study
-from fastdg.results.formats import POOLED_FIGURES
+from fastdg.run.formats import POOLED_FIGURES
 
 OUT_OF_DOMAIN, IN_DOMAIN = "out of domain", "in domain"
 POOLED_MEASURES = {f"{OUT_OF_DOMAIN}, {words}": name for name, words in POOLED_FIGURES.items()}

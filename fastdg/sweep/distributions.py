@@ -10,7 +10,7 @@ from fastdg.common.errors import UserError, suggest
 from fastdg.config.checks import MAPPING_KEYS, types_of, whole_key
 from fastdg.config.loading import parse_arguments
 from fastdg.config.presets import METHOD_PARTS
-from fastdg.results.differences import NO_SETTING, ROW_KEYS
+from fastdg.run.differences import NO_SETTING, ROW_KEYS
 from fastdg.sweep.recipes import CALL, split_values
 
 KINDS = ("loguniform", "uniform", "choice")

@@ -19,8 +19,8 @@ from fastdg.data.split import source_domains
 from fastdg.data.synthetic import data_root
 from fastdg.data.wilds import TEST, WILDS
 from fastdg.data.wilds_split import wants_wilds_split
-from fastdg.results.differences import changed_keys, stands_for_auto
-from fastdg.results.formats import POOLED_FIGURES, chosen_keys, stored_keys
+from fastdg.run.differences import changed_keys, stands_for_auto
+from fastdg.run.formats import POOLED_FIGURES, chosen_keys, stored_keys
 from fastdg.sweep.jobs import Job, PlannedRun
 from fastdg.sweep.outlook import LEVEL, prediction_interval, without_hindsight
 from fastdg.sweep.plan import as_list, plan_runs

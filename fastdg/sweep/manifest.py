@@ -18,7 +18,7 @@ from fastdg.common.text import parse_json
 from fastdg.config.checks import build
 from fastdg.config.sizing import AUTO
 from fastdg.config.spelling import named, respelled
-from fastdg.results.differences import changed_keys
+from fastdg.run.differences import changed_keys
 from fastdg.sweep.jobs import Draw, PlannedRun, step_reached
 
 FORMAT = 1

@@ -20,9 +20,9 @@ from fastdg.data.split import training_sizes
 from fastdg.data.synthetic import data_root
 from fastdg.data.wilds import TEST
 from fastdg.data.wilds_split import check_wilds_keys, wants_wilds_split
-from fastdg.results.differences import as_asked, changed_keys, edited_plugins
-from fastdg.results.formats import chosen_keys, stored_keys
-from fastdg.results.images import as_the_run_had_it
+from fastdg.run.differences import as_asked, changed_keys, edited_plugins
+from fastdg.run.formats import chosen_keys, stored_keys
+from fastdg.run.images import as_the_run_had_it
 from fastdg.sweep.folds import folds_of
 from fastdg.sweep.jobs import Draw, Job, PlannedRun
 from fastdg.sweep.manifest import RECORDS

@@ -13,8 +13,8 @@ from fastdg.config.schema import AugmentConfig
 from fastdg.data.copies import copy_sets
 from fastdg.data.index.building import build_index
 from fastdg.data.split import split_index
-from fastdg.results.formats import stored_keys
-from fastdg.training.auto.augmentation import augmentation_keys
+from fastdg.recipe.auto.augmentation import augmentation_keys
+from fastdg.run.formats import stored_keys
 from tests.support.sides import SMALL, command, save, scene
 from tests.support.using import printed
 

@@ -11,7 +11,7 @@ from fastdg.config.sizing import steps_for
 from fastdg.data.index.building import build_index
 from fastdg.data.loading.sampling import Sampler
 from fastdg.data.split import split_index
-from fastdg.training.probing import chances
+from fastdg.recipe.probing import chances
 from tests.support.wilds import write_wilds
 
 

@@ -22,7 +22,7 @@ from fastdg.data.split import split_index
 from fastdg.evaluation import Evaluator
 from fastdg.evaluation.criterion import Criterion
 from fastdg.evaluation.metrics import Answers
-from fastdg.results.images import Images
+from fastdg.run.images import Images
 from tests.support.wilds import VERSIONS, guess, write_wilds
 
 THEIRS = json.loads((Path(__file__).parent / "wilds_values.json").read_text())

@@ -11,7 +11,7 @@ from safetensors.torch import load_file, save_file
 import fastdg
 from fastdg.cli import main
 from fastdg.data.synthetic import draw_digits
-from fastdg.inference import adapt
+from fastdg.model import adapt
 from tests.support.runs import train
 from tests.support.using import evaluated, predicted, printed, refused
 

@@ -4,7 +4,7 @@ from PIL import Image
 from timm.layers import LayerNorm2d
 
 from fastdg.config.schema import ModelConfig
-from fastdg.inference.explain import _with_constant_divisor, explain
+from fastdg.model.explain import _with_constant_divisor, explain
 from fastdg.models.classifier import Classifier
 from tests.support.images import picture
 from tests.support.using import printed, refused, squashed

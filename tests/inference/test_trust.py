@@ -17,7 +17,7 @@ from fastdg.cli import main
 from fastdg.config import load_config
 from fastdg.data.index.building import build_index
 from fastdg.data.split import split_index
-from fastdg.results.model_file import stored_calibration
+from fastdg.run.model_file import stored_calibration
 from tests.results import format_1
 from tests.support.images import picture
 from tests.support.runs import train

@@ -13,8 +13,8 @@ import torch
 import fastdg
 from fastdg.cli import main
 from fastdg.config.schema import TrainConfig
-from fastdg.inference.decision import Decider
-from fastdg.inference.predict import predict, serve
+from fastdg.model.decision import Decider
+from fastdg.model.predict import predict, serve
 from tests.results import format_1
 from tests.support.runs import train
 from tests.support.using import NAMES, as_new_files, by_hand, evaluated
@@ -112,7 +112,7 @@ def test_onnx(digits, tmp_path):
 
 @pytest.mark.slow
 def test_an_export_that_disagrees_is_not_written(trained, tmp_path, monkeypatch, capsys):
-    from fastdg.inference import export
+    from fastdg.model import export
 
     compare = export._compare
     monkeypatch.setattr(

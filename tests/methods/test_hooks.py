@@ -11,7 +11,7 @@ import torch.nn.functional as F
 
 from fastdg.cli import main
 from fastdg.config import load_config
-from fastdg.training import capture
+from fastdg.engine import capture
 from tests.support.jobs import Job, last_state
 from tests.support.runs import make_batch, make_trainer, metrics, python, short_run, train
 from tests.support.weights import relative_error

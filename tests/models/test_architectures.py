@@ -9,7 +9,7 @@ from torchvision.transforms import Normalize
 
 import fastdg
 from fastdg.models.transforms.folding import FoldedConv
-from fastdg.results.model_file import serialize_model
+from fastdg.run.model_file import serialize_model
 from tests.support.runs import make_batch, make_trainer
 from tests.support.weights import relative_error, roughen
 

@@ -13,7 +13,7 @@ from fastdg.config.schema import LoRAConfig, ModelConfig
 from fastdg.models.classifier import Classifier
 from fastdg.models.transforms.lora import IN_THIRDS, LoRALinear, adaptable_layers
 from fastdg.models.transforms.tuning import tune
-from fastdg.results.model_file import restore_weights, serialize_model
+from fastdg.run.model_file import restore_weights, serialize_model
 
 slow = pytest.mark.slow
 

@@ -19,13 +19,13 @@ import torchvision
 
 from fastdg.cli import main
 from fastdg.data.loading.resident import ResidentLoader
+from fastdg.engine.trainer import Trainer
 from fastdg.kernels import noise_triton, select_triton
-from fastdg.training import inputs
-from fastdg.training.trainer import Trainer
+from fastdg.recipe import inputs
 from tests.null_gpu.counts import counts, since
 
 FALLBACKS = (
-    "fastdg.training.capture",
+    "fastdg.engine.capture",
     "fastdg.runtime.ways",
     "fastdg.models",
     "fastdg.kernels",

@@ -278,7 +278,7 @@ from fastdg.data.index.building import build_index
 from fastdg.data.loading.loader import Loader
 from fastdg.data.split import split_index
 from fastdg.runtime.ranks import ALONE
-from fastdg.training.auto import timing
+from fastdg.recipe.auto import timing
 from tests.null_gpu.counts import counts
 open_whole, opened = Loader.open_whole, []
 Loader.open_whole = lambda *given: opened.append(time.sleep(0.2)) or open_whole(*given)
@@ -349,7 +349,7 @@ def test_a_trained_model_is_used_on_the_gpu(digits, tmp_path, keys):
     script = """
 import sys, torch
 from fastdg.cli import main
-from fastdg.inference import adapt
+from fastdg.model import adapt
 adapt._refuse_collapse = lambda *counts: None  # here every image has the same logits
 for command in sys.argv[1:]:
     before = torch.cuda.memory_stats().get("allocation.all.allocated", 0)

@@ -13,9 +13,9 @@ import fastdg
 from fastdg.augment import views
 from fastdg.cli import main
 from fastdg.data.split import hold_out
+from fastdg.engine import step
 from fastdg.report.affinity import measure
 from fastdg.report.runs import find_runs
-from fastdg.training import step
 from tests.support.images import as_batch, picture
 from tests.support.reports import DOMAINS
 from tests.support.runs import metrics, train

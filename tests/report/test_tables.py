@@ -13,7 +13,7 @@ import pytest
 from fastdg.cli import main
 from fastdg.config import load_config, to_yaml
 from fastdg.data.benchmarks import BENCHMARKS
-from fastdg.results.formats import CHOSEN_HEADER, CONFIG_HEADER, stored_keys
+from fastdg.run.formats import CHOSEN_HEADER, CONFIG_HEADER, stored_keys
 from fastdg.sweep.manifest import editing_manifest
 from tests.support.reports import lines
 

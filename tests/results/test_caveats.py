@@ -8,7 +8,7 @@ import shutil
 import pytest
 
 from fastdg.cli import main
-from fastdg.results.caveats import of_model
+from fastdg.run.caveats import of_model
 from tests.support.checks import check, kinds, text_of
 from tests.support.images import write_tree
 from tests.support.runs import short_run, train

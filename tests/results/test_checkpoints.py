@@ -4,8 +4,8 @@ import pytest
 import torch
 
 from fastdg.common.errors import UserError
-from fastdg.results import checkpoints
-from fastdg.results.checkpoints import Checkpoint, Checkpoints
+from fastdg.run import checkpoints
+from fastdg.run.checkpoints import Checkpoint, Checkpoints
 
 
 def saved(folder, *steps):

@@ -11,7 +11,7 @@ import torch
 from safetensors.torch import load_file
 
 from fastdg.cli import main
-from fastdg.results.derived import derived_folder
+from fastdg.run.derived import derived_folder
 from tests.support.jobs import PATIENCE, context
 from tests.support.runs import train
 from tests.support.using import printed, refused

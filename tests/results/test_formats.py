@@ -9,8 +9,8 @@ from safetensors.torch import load_file
 
 import fastdg
 from fastdg.cli import main
-from fastdg.results.formats import stored_keys
-from fastdg.training.trainer import Trainer
+from fastdg.engine.trainer import Trainer
+from fastdg.run.formats import stored_keys
 from tests.results import format_1, models_2_and_3
 from tests.results.beside_format_1 import ADAPTATION, FORECAST
 from tests.support.reports import lines

@@ -11,7 +11,7 @@ from safetensors.torch import load_file, save_file
 
 import fastdg
 from fastdg.cli import main
-from fastdg.results.run_folder import RunFolder
+from fastdg.run.run_folder import RunFolder
 from tests.support.checks import kinds
 from tests.support.images import picture, tiff, write_tree
 from tests.support.runs import short_run, train

@@ -9,7 +9,7 @@ from fastdg.common.errors import TrainingError, UserError
 from fastdg.config.schema import ModelConfig
 from fastdg.models.classifier import Classifier
 from fastdg.models.transforms.folding import fold_frozen_bn
-from fastdg.results.model_file import serialize_model
+from fastdg.run.model_file import serialize_model
 from tests.support.weights import roughen
 
 CLASSES = ["007", "été", "a,b"]

@@ -93,7 +93,7 @@ def test_a_model_that_no_checkpoint_holds_is_set_aside_until_it_is_replaced(agai
     (tmp_path / "run/result.json").unlink()
     model = (tmp_path / "run/model.safetensors").read_bytes()
     with monkeypatch.context() as patch:
-        patch.setattr("fastdg.training.trainer.Trainer.fit", lambda *_: signal.default_int_handler(signal.SIGINT, None))
+        patch.setattr("fastdg.engine.trainer.Trainer.fit", lambda *_: signal.default_int_handler(signal.SIGINT, None))
         assert again()[0] == again()[0] == 130
     assert (tmp_path / "run/previous/model.safetensors").read_bytes() == model
     assert again()[0] == 0 and not (tmp_path / "run/previous").exists()

@@ -6,12 +6,12 @@ from statistics import fmean
 
 import yaml
 
+from fastdg.engine.selection import Selection
 from fastdg.evaluation import Evaluation
-from fastdg.results.formats import CONFIG_HEADER
+from fastdg.run.formats import CONFIG_HEADER
 from fastdg.sweep.manifest import editing_manifest, place
 from fastdg.sweep.plan import plan_runs
 from fastdg.sweep.recipes import Recipe, parse_grid
-from fastdg.training.selection import Selection
 
 DOMAINS = ["collage", "neon", "pen", "poster"]
 STEPS = [2, 4, 6]

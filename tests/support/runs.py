@@ -9,9 +9,9 @@ import torch
 from fastdg.cli import main
 from fastdg.config import load_config
 from fastdg.data.loading.batches import Batch
+from fastdg.engine.trainer import Trainer
 from fastdg.runtime.device import Runtime
 from fastdg.runtime.ranks import ALONE
-from fastdg.training.trainer import Trainer
 from tests.support.images import as_batch, picture
 
 CHECKOUT = Path(__file__).resolve().parents[2]

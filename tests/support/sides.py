@@ -9,7 +9,7 @@ from fastdg.cli import main
 from fastdg.config import load_config
 from fastdg.data.index.building import build_index
 from fastdg.data.split import all_rows, split_index
-from fastdg.results.model_file import stored_origin
+from fastdg.run.model_file import stored_origin
 
 SMALL = "model.name=digits_cnn model.pretrained=false data.image_size=32 data.backend=torch train.device=cpu"
 MEMORISES = f"{SMALL} model.tune=head probe.enabled=true probe.l2=1e-6 train.minutes=null train.steps=0"

@@ -11,14 +11,14 @@ from fastdg.config import load_config
 from fastdg.config.checks import flatten
 from fastdg.config.schema import ModelConfig
 from fastdg.data.index.building import build_index
+from fastdg.engine.trainer import Trainer
 from fastdg.models.rates import suited_rate
-from fastdg.results.formats import stored_keys
+from fastdg.recipe import auto
+from fastdg.recipe.advice import advise
+from fastdg.recipe.auto import for_device
+from fastdg.recipe.auto.budget import Costs, Work, fit_into
+from fastdg.run.formats import stored_keys
 from fastdg.runtime.ranks import ALONE
-from fastdg.training import auto
-from fastdg.training.advice import advise
-from fastdg.training.auto import for_device
-from fastdg.training.auto.budget import Costs, Work, fit_into
-from fastdg.training.trainer import Trainer
 from tests.support.jobs import Job
 
 pytestmark = pytest.mark.usefixtures("cache")

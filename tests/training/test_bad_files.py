@@ -17,8 +17,8 @@ from fastdg.data.loading.batches import training_batches
 from fastdg.data.loading.loader import Loader
 from fastdg.data.split import split_index
 from fastdg.evaluation import Evaluator
+from fastdg.recipe import inputs
 from fastdg.runtime.device import Runtime
-from fastdg.training import inputs
 from tests.support.jobs import Job, before_step, last_state, untimed_metrics
 from tests.support.runs import short_run, train
 

@@ -11,9 +11,9 @@ from fastdg.config import load_config
 from fastdg.data.index.building import build_index
 from fastdg.data.loading.sampling import Sampler
 from fastdg.data.split import split_index
-from fastdg.results.formats import stored_keys
-from fastdg.training.auto.for_data import balance_keys
-from fastdg.training.probing import chances
+from fastdg.recipe.auto.for_data import balance_keys
+from fastdg.recipe.probing import chances
+from fastdg.run.formats import stored_keys
 from tests.support.images import write_tree
 from tests.support.runs import metrics, short_run, train
 from tests.support.using import printed

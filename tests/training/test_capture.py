@@ -6,9 +6,9 @@ from dataclasses import replace
 import pytest
 import torch
 
+from fastdg.engine import backward, capture
+from fastdg.engine import trainer as trainer_module
 from fastdg.runtime import graphs
-from fastdg.training import backward, capture
-from fastdg.training import trainer as trainer_module
 from tests.support.graphs import Taping
 from tests.support.runs import make_batch, make_trainer
 

@@ -10,9 +10,9 @@ import torch
 from functorch.compile import make_boxed_func
 from torch._dynamo.backends.common import aot_autograd
 
+from fastdg.engine import compiled_passes, passes
+from fastdg.engine.start_up import start_up
 from fastdg.kernels import convolution
-from fastdg.training import compiled_passes, passes
-from fastdg.training.start_up import start_up
 from tests.support.jobs import last_state
 from tests.support.runs import SMALL_METHODS, make_batch, make_trainer, train
 from tests.support.weights import relative_error

@@ -9,10 +9,10 @@ import torch.nn.functional as F
 from torch import nn
 
 from fastdg.config.schema import OptimConfig
+from fastdg.engine import capture
 from fastdg.kernels import noise
 from fastdg.methods import dcaug, sfa
 from fastdg.models.backbones import create_backbone
-from fastdg.training import capture
 from tests.support import papers
 from tests.support.graphs import RunningAgain
 from tests.support.runs import CLASSES, make_batch, make_trainer

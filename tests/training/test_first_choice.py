@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch.utils.flop_counter import FlopCounterMode
 
-from fastdg.training import scoring
+from fastdg.engine import scoring
 from tests.support.runs import make_batch, make_trainer
 
 CPU = torch.device("cpu")

@@ -7,7 +7,7 @@ import pytest
 import torch
 from timm.models.vision_transformer import Block
 
-from fastdg.training.frozen import Cuts
+from fastdg.engine.frozen import Cuts
 from tests.support.runs import make_batch, make_trainer, metrics, train
 from tests.support.weights import relative_error
 

@@ -6,9 +6,9 @@ import timm
 import torch
 import torch.distributed as dist
 
+from fastdg.engine.gradients import GradientSum
 from fastdg.runtime.device import Runtime
 from fastdg.runtime.ranks import Ranks
-from fastdg.training.gradients import GradientSum
 from tests.support.runs import make_batch, make_trainer
 
 

@@ -40,7 +40,7 @@ def test_a_run_begins_where_the_earlier_one_ended_and_never_ends_below(digits, e
 
 
 def test_classes_match_by_name(tmp_path, caplog):
-    from fastdg.results.model_file import serialize_model
+    from fastdg.run.model_file import serialize_model
 
     _, trainer = make_trainer(torch.device("cpu"), "method=erm seed=5")
     old = trainer.final_model

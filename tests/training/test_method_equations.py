@@ -10,11 +10,11 @@ import torch.nn.functional as F
 from scipy.optimize import linear_sum_assignment
 from torch import nn
 
+from fastdg.engine.backward import samples
 from fastdg.methods.baselines import l2a_ot
 from fastdg.methods.baselines.generators import Perturbation, Translator
 from fastdg.methods.baselines.jigen import distant_orders, jigsaw
 from fastdg.runtime.randomness import Purpose, generator
-from fastdg.training.backward import samples
 from tests.support.runs import make_batch, make_trainer
 from tests.support.weights import relative_error
 

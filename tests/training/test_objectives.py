@@ -13,8 +13,8 @@ from safetensors.torch import load_file, save_file
 
 from fastdg.cli import main
 from fastdg.config.presets import BASELINES
+from fastdg.engine import backward
 from fastdg.runtime.ranks import Ranks
-from fastdg.training import backward
 from tests.support.jobs import Job, last_state, untimed_metrics
 from tests.support.runs import OWN_UPDATE, SMALL_METHODS, make_batch, make_trainer, metrics, short_run, train
 from tests.support.weights import relative_error
@@ -99,7 +99,7 @@ def test_micro_batches_replay_their_noise_and_hold_one_part_at_a_time(monkeypatc
     trainer.train_step(make_batch(1, 16, CPU))
     assert events == ["forward"] * 3 + ["forward", "backward"] * 3
 
-    monkeypatch.setattr("fastdg.training.backward.checkpoint", lambda run, *part, **_: run(*part))
+    monkeypatch.setattr("fastdg.engine.backward.checkpoint", lambda run, *part, **_: run(*part))
     _, stored = make_trainer(CPU, keys)
     stored.train_step(make_batch(1, 16, CPU))
     assert relative_error(*([p.grad for p in s.learners["label"].model.parameters()] for s in (trainer, stored))) < 1e-6

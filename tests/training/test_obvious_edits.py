@@ -4,8 +4,8 @@ import pytest
 import torch
 
 import fastdg
+from fastdg.engine import step
 from fastdg.methods import dcaug, sfa
-from fastdg.training import step
 from tests.support.runs import make_batch, make_trainer
 
 CPU = torch.device("cpu")

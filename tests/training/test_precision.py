@@ -8,8 +8,8 @@ import torch
 
 from fastdg.cli import main
 from fastdg.evaluation import Evaluator
-from fastdg.results import model_file
-from fastdg.results.checkpoints import Checkpoints
+from fastdg.run import model_file
+from fastdg.run.checkpoints import Checkpoints
 from fastdg.runtime import precision
 from tests.support.jobs import last_state
 from tests.support.runs import train
@@ -75,7 +75,7 @@ def test_a_run_that_did_not_store_its_precision_began_in_fp32(digits, tmp_path, 
     on_a_cpu(with_bf16=False)
     with monkeypatch.context() as patch:
         patch.setattr(Checkpoints, "save", lambda self, saved: without_precision(saved.values) and save(self, saved))
-        patch.setattr("fastdg.training.trainer.origin", lambda *given: without_precision(origin(*given)))
+        patch.setattr("fastdg.engine.trainer.origin", lambda *given: without_precision(origin(*given)))
         train(digits, tmp_path, f"{KEYS} train.steps=2 train.cuda_graphs=false data.cache_gb=1")
     if not finished:
         (tmp_path / "result.json").unlink()

@@ -15,7 +15,7 @@ from filelock import FileLock
 
 from fastdg.cli import main
 from fastdg.common.errors import UserError
-from fastdg.training.trainer import Trainer
+from fastdg.engine.trainer import Trainer
 from tests.support.jobs import PATIENCE, Job, before_step, checkpoints, free_port, until
 from tests.support.runs import CHECKOUT, metrics, short_run
 

@@ -13,11 +13,11 @@ from torch import nn
 
 from fastdg.cli import main
 from fastdg.data import index
+from fastdg.engine.trainer import Trainer
 from fastdg.methods import sfa
 from fastdg.methods.sfa import ClassCovariance
 from fastdg.models import backbones
-from fastdg.training import inputs
-from fastdg.training.trainer import Trainer
+from fastdg.recipe import inputs
 from tests.support.jobs import Job, last_state, untimed_metrics
 from tests.support.runs import short_run
 from tests.support.weights import relative_error

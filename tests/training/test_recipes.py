@@ -11,8 +11,8 @@ from safetensors.torch import load_file
 
 from fastdg.cli import main
 from fastdg.data.loading.sampling import Sampler
-from fastdg.results.run_folder import RunFolder
-from fastdg.training.trainer import Trainer
+from fastdg.engine.trainer import Trainer
+from fastdg.run.run_folder import RunFolder
 from tests.support.jobs import last_state
 from tests.support.runs import make_batch, make_trainer, metrics, short_run, train
 

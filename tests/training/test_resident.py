@@ -8,8 +8,8 @@ import torch
 from fastdg.cli import main
 from fastdg.data import index
 from fastdg.data.loading import loader
+from fastdg.engine.trainer import Trainer
 from fastdg.runtime import memory
-from fastdg.training.trainer import Trainer
 from tests.support.images import mean_errors
 from tests.support.jobs import last_state
 from tests.support.runs import short_run, train

@@ -16,9 +16,9 @@ from safetensors import safe_open
 from safetensors.torch import load_file
 
 from fastdg import evaluation
-from fastdg.results.run_folder import RunFolder
-from fastdg.training import output
-from fastdg.training.trainer import Trainer
+from fastdg.engine import output
+from fastdg.engine.trainer import Trainer
+from fastdg.run.run_folder import RunFolder
 from tests.support.jobs import Job, before_step, checkpoints, last_state, untimed_metrics
 from tests.support.runs import short_run
 

@@ -11,11 +11,11 @@ from fastdg.augment import OPERATIONS
 from fastdg.augment.stages import Stage, run_dense, run_grouped
 from fastdg.config.presets import BASELINES
 from fastdg.data.loading.batches import Batch
+from fastdg.engine.start_up import start_up
 from fastdg.methods.ema import EMA
 from fastdg.runtime.device import Runtime
 from fastdg.runtime.ranks import ALONE
 from fastdg.runtime.transfer import upload_together
-from fastdg.training.start_up import start_up
 from tests.support.runs import SMALL_METHODS, make_batch, make_trainer
 from tests.support.weights import relative_error
 

@@ -12,8 +12,8 @@ from fastdg.augment.stages import run_dense, run_grouped
 from fastdg.common.errors import UserError
 from fastdg.config import load_config
 from fastdg.config.presets import PRESETS
+from fastdg.engine.optimizers import rate_factor
 from fastdg.models.classifier import Normalize
-from fastdg.training.optimizers import rate_factor
 from tests.support.images import as_batch, picture
 
 # network, pretrained, side, optimiser, rate, weight decay, batch, epochs, groups in a batch, CORAL's weight

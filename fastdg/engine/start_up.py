@@ -1,0 +1,36 @@
+"""Readies a trainer for its first step: checks the compiled step, captures it, and finds the memory that it needs."""
+
+import logging
+
+from fastdg.engine.capture import capture
+from fastdg.engine.compiled_passes import choose_passes
+from fastdg.engine.trainer import Trainer
+from fastdg.engine.trials import State, Trial, outcome, restored, trial_batch
+from fastdg.runtime.memory import working_memory
+
+log = logging.getLogger(__name__)
+
+
+def start_up(trainer: Trainer, steps: range) -> int:
+    """Gives the bytes of a GPU that each of these steps will ask for. The trainer's state stays as it is.
+
+    No loader may exist yet: its threads must not use the device during a capture.
+    """
+    if not steps:
+        return 0
+    if trainer.runtime.compiled:
+        log.info("compiling the step")
+        with restored(trainer) as start:
+            choose_passes(trainer, _fullest_trial(trainer, steps, start))
+    capture(trainer, steps)
+    if trainer.graphs or trainer.runtime.device.type != "cuda":  # a graph holds on to its memory
+        return 0
+    with restored(trainer) as start:
+        trial = _fullest_trial(trainer, steps, start)
+        return working_memory(lambda: outcome(trainer, trial), trainer.runtime.device)
+
+
+def _fullest_trial(trainer: Trainer, steps: range, start: State) -> Trial:
+    """Of the last phase, in which the warm-ups are over."""
+    *_, (phase, step) = trainer.planner.phases(steps).items()
+    return Trial(phase, start, trial_batch(trainer, max(step, trainer.config.method_warmup + 1)), is_first=True)

@@ -1,0 +1,264 @@
+"""The trainer owns all that training changes, and takes it through the steps. It never sees the target domain."""
+
+import json
+import math
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fastdg.augment.views import Views
+from fastdg.common.errors import Stopped, UserError
+from fastdg.common.tracking import tracked
+from fastdg.config import Config
+from fastdg.data.loading.batches import Batch
+from fastdg.data.split import Split
+from fastdg.engine.batch_size import check_batch_size, check_memory, images_at_once
+from fastdg.engine.choices import Choices
+from fastdg.engine.frozen import FrozenPart
+from fastdg.engine.learner import build_learners
+from fastdg.engine.metrics import Metrics, Totals
+from fastdg.engine.optimizers import restart, set_rates
+from fastdg.engine.output import Output, encode_lines
+from fastdg.engine.plan import Phase, Plan, Planner
+from fastdg.engine.scoring import build_dcaug, build_scorers
+from fastdg.engine.selection import Selection
+from fastdg.engine.step import step
+from fastdg.evaluation import Evaluation
+from fastdg.methods import dcaug, sfa
+from fastdg.methods.hooks import load_hooks
+from fastdg.methods.swad import SWAD
+from fastdg.run.checkpoints import Checkpoint, tensors_under
+from fastdg.run.model_file import origin, pretrained_digest
+from fastdg.runtime.device import Runtime
+from fastdg.runtime.randomness import torch_seed
+from fastdg.runtime.transfer import upload_together
+
+BEFORE_START = -1  # as the last step evaluated
+
+Validate = Callable[[], Evaluation]
+Replay = Callable[[Tensor, Plan], Totals]
+
+
+class Trainer:
+    """Every rank has one, and they all hold the same state."""
+
+    def __init__(self, config: Config, split: Split, runtime: Runtime, seen: Mapping[str, Any] | None = None) -> None:
+        """`seen` is what the model's file will say of its data."""
+        self.config, self.runtime = config, runtime
+        self.shard = runtime.ranks.shard(config.data.batch_per_domain * config.data.domains_in_step(len(split.train)))
+        check_memory(config, self.shard, runtime.device)
+        at_once = images_at_once(config, self.shard)
+        micro_batches = math.ceil(len(self.shard) / at_once)
+        self.inference_batch = 2 * at_once
+
+        hooks = load_hooks(config)
+        torch.manual_seed(torch_seed(config.seed, step=0))
+        self.learners = build_learners(config, split, runtime, hooks.loss)
+        check_batch_size(config, self.learners, self.shard)
+        classifier = self.learners["label"]
+        self.final_model = classifier.for_inference(averaged=config.teacher.final)
+        self.frozen: FrozenPart | None = None
+        if classifier.cuts:
+            student = classifier.for_inference(averaged=False)
+            self.frozen = FrozenPart(student, classifier.cuts, runtime, self.inference_batch)
+        self.swad = SWAD(classifier.model, config.swad) if config.swad.enabled else None
+        self.scaler = torch.amp.GradScaler(runtime.device.type, enabled=runtime.precision == "fp16")
+
+        self.views = Views(config, runtime, self.shard, hooks.operations)
+        self.planner = Planner(config, classifier, self.views, micro_batches)
+        views_at_once = math.ceil(2 * len(self.shard) / micro_batches)
+        self.scorers = build_scorers(config, self.learners, self.frozen, runtime, views_at_once)
+        self.dcaug = build_dcaug(config, self.scorers, micro_batches, hooks.reward)
+        self.kernels = self._check_kernels()
+        self.graphs: dict[Phase, Replay] = {}  # `capture` fills it
+
+        self.step = 0  # the last step trained
+        has_trained_head = config.probe.enabled or config.model.init  # which is evaluated as step 0
+        self.evaluated = BEFORE_START if has_trained_head else 0  # the last step evaluated
+        self.last_step = config.train.steps
+        self.metrics = Metrics(Choices(config, list(split.train), list(hooks.operations)), runtime)
+        began_as = origin(classifier.model, config, seen or {}, runtime.precision)
+        self.selection = Selection(self.final_model, config.data.pixels, began_as)
+        self.start: dict[str, Tensor] = {}  # the model before its backbone trained, if the run needs that at its end
+        if config.model.init and (config.wise.enabled or self.swad):
+            self._keep_start()
+        # A checkpoint holds neither frozen weights nor MIRO's copy of the backbone, so a resume needs the same again.
+        self._needs_pretrained = bool(classifier.model.frozen_tensors) or config.miro.enabled
+        self.pretrained = pretrained_digest(classifier.model) if self._needs_pretrained or config.probe.enabled else ""
+        self._saved = self.step, self.evaluated  # as they are in the newest checkpoint
+
+    @property
+    def needs_probe(self) -> bool:
+        return self.config.probe.enabled and (self.step, self.evaluated) == (0, BEFORE_START)
+
+    @torch.no_grad()
+    def start_from(self, weight: Tensor, bias: Tensor) -> None:
+        """Gives the classifier a probe's head."""
+        classifier = self.learners["label"]
+        classifier.linear.weight.copy_(weight)
+        classifier.linear.bias.copy_(bias)
+        self.runtime.ranks.copy_from_first(classifier.linear.parameters())
+        if classifier.teacher:
+            classifier.teacher.copy_student()
+        if self.config.wise.enabled or self.swad:
+            self._keep_start()
+
+    def _keep_start(self) -> None:
+        state = self.learners["label"].model.moving_state()
+        self.start = {name: value.to("cpu", copy=True) for name, value in state.items()}
+
+    @property
+    def steps_left(self) -> range:
+        ended_early = self.swad is not None and self.swad.ended
+        return range(self.step + 1, 1 + (self.step if ended_early else self.last_step))
+
+    def fit(self, batches: Iterable[Batch], validate: Validate | None, output: Output) -> None:
+        """Trains on `batches`, which are those of `steps_left`. If a signal stops it, it saves a checkpoint first."""
+        throughput, first = self.metrics.throughput, self.step + 1
+        throughput.restart()
+        try:
+            self._review(validate, output)  # the run may have stopped in the middle of an evaluation
+            for batch in batches:
+                if not self.steps_left:
+                    break
+                self.train_step(batch)
+                output.progress.advance(self.step)
+                self._review(validate, output)
+                if self.step == first and (self.steps_left or throughput.earlier_images):
+                    throughput.restart()
+                if self.steps_left and output.checkpoint_is_due(self.step):
+                    self.save(output)
+        except Stopped:
+            self.save(output)
+            raise
+        # Saved before an evaluation that only the last step gets: a run that is given more steps must not have had it.
+        with throughput.paused():
+            self.save(output)
+        self._review(validate, output, closing=True)
+
+    def train_step(self, batch: Batch) -> Totals:
+        """The host's part of a step: plans it, launches it, and does what only some steps do."""
+        with tracked("planning"):
+            plan, policy = self.planner.plan(batch)
+        for learner in self.learners.values():
+            if learner.objective.restarts_optimizer(batch.step):
+                restart(learner.optimizer)
+
+        totals = self.launch(batch.images, plan, self.graphs[plan.phase] if self.graphs else None)
+
+        for learner in self.learners.values():
+            if learner.teacher and batch.step == 1:
+                learner.teacher.copy_student()
+        if self.swad:
+            with tracked("SWAD"):
+                self.swad.update(batch.step)
+        if self.config.wise.enabled and not self.start and batch.step == self.config.train.head_warmup:
+            self._keep_start()
+        self.step = batch.step
+        self.metrics.add_step(batch.step, totals, policy, batch.shard.total)
+        return totals
+
+    def launch(self, images: Tensor, plan: Plan, replay: Replay | None) -> Totals:
+        self.runtime.seed(torch_seed(self.config.training_seed, plan.step, self.runtime.ranks.number))
+        return replay(images, plan) if replay else self.compute(images, upload_together(plan, images.device))
+
+    def compute(self, images: Tensor, plan: Plan) -> Totals:
+        """The device's part of a step, which is what a graph records."""
+        set_rates(self.learners["label"].optimizer, plan.rates)
+        return step(images, plan, self.views, self.frozen, self.dcaug, self.learners.values(), self.scaler)
+
+    def _review(self, validate: Validate | None, output: Output, closing: bool = False) -> None:
+        """Logs, evaluates and selects, if this step is due for it."""
+        train = self.config.train
+        evaluates = self.evaluated < self.step and (closing or self.step % train.eval_every == 0)
+        logs = evaluates or self.step % train.log_every == 0
+        if logs and (line := self.metrics.add_log_line(self.step)):
+            output.add_line(line)
+        if not (evaluates and validate):
+            return
+        with self.metrics.throughput.paused(), tracked("evaluation"):
+            scores = validate()
+            line = self.metrics.add_evaluation(self.step, scores, output.for_the_record())
+            self.evaluated = self.step
+            output.add_line(line)
+            if self.step == 0:
+                self.selection.start_score = scores.score
+                self.selection.probe_accuracy = scores.accuracy if self.config.probe.enabled else None
+            elif self.swad:
+                self.swad.observe(scores.loss)
+            if self.selection.is_beaten_by(scores):
+                output.save_model(self.selection.take(self.step, scores))
+
+    def save(self, output: Output) -> None:
+        if not self.runtime.ranks.first or self._saved == (self.step, self.evaluated):
+            return
+        values = self.metrics.state_dict() | {"step": self.step, "evaluated": self.evaluated}
+        values |= {"selected": self.selection.state_dict(), "precision": self.runtime.precision}
+        values["ways"] = dict(self.runtime.ways.taken)
+        if self._needs_pretrained:
+            values["pretrained"] = self.pretrained
+        model = b"" if self.selection.weights else self.selection.file
+        files = {"files/metrics": encode_lines(self.metrics.lines), "files/model": model}
+        tensors = {name: torch.frombuffer(bytearray(file), dtype=torch.uint8) for name, file in files.items() if file}
+        tensors |= {f"selected/{name}": value for name, value in self.selection.weights.items()}
+        tensors |= {f"start/{name}": value for name, value in self.start.items()}
+        output.save_checkpoint(Checkpoint(values, self.state_dict() | tensors))
+        self._saved = self.step, self.evaluated
+
+    def resume(self, checkpoint: Checkpoint) -> None:
+        values = checkpoint.values
+        if values.get("pretrained", self.pretrained) != self.pretrained:
+            model = self.config.model
+            source = f"model.init={model.init}" if model.init else f"model.pretrained={model.pretrained}"
+            raise UserError(
+                f"the weights of {source} are not those that this run began "
+                "with, and its checkpoint holds only what trains. Put those weights back, or choose another `out`."
+            )
+        files = {name: file.numpy().tobytes() for name, file in tensors_under("files/", checkpoint.tensors).items()}
+        self.step, self.evaluated = self._saved = values["step"], values["evaluated"]
+        self.load_state_dict(checkpoint.tensors)
+        selected = tensors_under("selected/", checkpoint.tensors)
+        self.selection.load_state_dict(values["selected"], files.get("model", b""), selected)
+        self.start = tensors_under("start/", checkpoint.tensors)
+        self.metrics.load_state_dict(values, finished=not self.steps_left)
+        self.metrics.lines = [json.loads(line) for line in files.get("metrics", b"").splitlines()]
+
+    def state_dict(self) -> dict[str, Tensor]:
+        """Everything that a step changes. No name depends on the number of processes or on the device."""
+        state: dict[str, Tensor] = {}
+        for task, learner in self.learners.items():
+            state |= learner.state_dict(f"{task}/")
+        for scorer, model in self.scorers.items():
+            state |= model.state_dict(prefix=f"{scorer.task}/scoring/{scorer.part}/")
+        if self.swad:
+            state |= self.swad.state_dict("label/swad/")
+        if scaler := self.scaler.state_dict():
+            state["loss_scale/scale"] = torch.tensor(scaler["scale"])
+            state["loss_scale/good_steps"] = torch.tensor(scaler["_growth_tracker"])
+        return state
+
+    def load_state_dict(self, state: Mapping[str, Tensor]) -> None:
+        for task, learner in self.learners.items():
+            learner.load_state_dict(tensors_under(f"{task}/", state))
+        for scorer, model in self.scorers.items():
+            # Another device may have scored in another way, which keeps no state.
+            model.load_state_dict(tensors_under(f"{scorer.task}/scoring/{scorer.part}/", state), strict=False)
+        if self.swad:
+            self.swad.load_state_dict(tensors_under("label/swad/", state))
+        if saved := tensors_under("loss_scale/", state):
+            values = {"scale": saved["scale"].item(), "_growth_tracker": saved["good_steps"].item()}
+            self.scaler.load_state_dict(self.scaler.state_dict() | values)  # ignored unless this process uses fp16 too
+
+    def _check_kernels(self) -> dict[str, str]:
+        """Before the first step, because a check reads from the device."""
+        used = {}
+        if self.dcaug:
+            has_papers_reward = self.dcaug.own_reward is None and not (
+                self.config.data.multilabel and self.dcaug.scores_labels
+            )
+            used["select"] = has_papers_reward and dcaug.uses_kernel(self.runtime.device)
+        if self.config.sfa.enabled:
+            used["noise"] = sfa.uses_kernel(self.runtime.device)
+        return {name: "triton" if triton else "torch" for name, triton in used.items()}

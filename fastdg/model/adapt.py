@@ -1,0 +1,237 @@
+"""Fits a trained model to unlabelled images of a new domain. It is the only code that lets a model see its target."""
+
+import json
+import logging
+import math
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import replace
+from itertools import islice
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fastdg.common.errors import TrainingError, UserError
+from fastdg.common.text import parse_json
+from fastdg.common.tracking import tracked
+from fastdg.config.presets import Settings
+from fastdg.config.schema import TrainConfig
+from fastdg.config.sizing import AUTO
+from fastdg.data.index.files import BLOCK, Files
+from fastdg.data.layouts.walk import image_paths
+from fastdg.data.wilds import TEST
+from fastdg.methods.adaptation import cautious
+from fastdg.methods.adaptation.adabn import adabn
+from fastdg.methods.adaptation.t3a import t3a
+from fastdg.methods.adaptation.tent import tent
+from fastdg.model.calibrate import fit_anew
+from fastdg.model.labelled import evaluator, labelled_data
+from fastdg.model.reading import image_batches
+from fastdg.models.classifier import Classifier
+from fastdg.models.inference import for_inference
+from fastdg.run.derived import DerivedFolder, carried_origin, save_derived
+from fastdg.run.formats import ADAPTATION_FORMAT, chosen_keys, stored_keys
+from fastdg.run.model_file import load, model_path, stored_calibration, stored_live_bn, stored_precision
+from fastdg.run.run_folder import RunFolder
+from fastdg.runtime.device import Runtime, choose_runtime
+
+log = logging.getLogger(__name__)
+
+FEWEST_IMAGES = 16
+CHECKED_IMAGES = 2000  # for a collapse, and for confidence
+HEAD_IMAGES = 5000  # whose features the default keeps in memory
+MOSTLY, NEARLY_ALL = 0.8, 0.9  # of the predictions, in one class
+TENT_RATE, SUPPORTS = 1e-4, 20
+
+
+class Recipe(NamedTuple):
+    """The command's flags. None means the method's default."""
+
+    method: str
+    batch: int
+    seed: int
+    lr: float | None
+    supports: int | None
+    pixel_range: list[float] | None = None
+
+
+def adapt(run: Path, paths: list[Path], out: DerivedFolder, recipe: Recipe, train: TrainConfig) -> dict[str, Any]:
+    """Gives what adaptation.json holds."""
+    found = image_paths(paths)
+    runtime = choose_runtime(replace(train, compile=False, cuda_graphs=False), began_in=stored_precision(run))
+    model = load(run, runtime.device)
+    model.read_with(recipe.pixel_range)
+    live_bn = bool(model.batch_norms()) and stored_live_bn(run)
+    method, settings = _method(model, recipe, live_bn)
+    images = _Images(model, found, recipe, runtime)
+    original = images.logits()
+    if (readable := images.readable) < FEWEST_IMAGES:
+        raise UserError(f"adapting needs at least {FEWEST_IMAGES} images, and {readable} can be read in those paths.")
+
+    most = HEAD_IMAGES if method == "auto" and not live_bn else readable
+    log.info("adapting to %s images. The new model will have seen their domain", f"{min(readable, most):,}")
+    if method == "auto":
+        _cautiously(model, run, images, live_bn, int(settings["supports"]))
+    elif method == "tent":
+        tent(model, images.batches, settings["lr"], runtime, live_bn)
+    else:
+        with runtime.autocast():
+            if method == "bn":
+                adabn(model, images.batches)
+            else:
+                t3a(model, images.batches, int(settings["supports"]))
+    logits = images.logits()
+    before, after = _counts(model, original), _counts(model, logits)
+    _refuse_collapse(model, before, after)
+    if method == "auto":
+        cautious.limit_confidence(
+            model.head, logits, cautious.mean_confidence(original, model.multilabel), model.multilabel
+        )
+
+    adapted = {"from": str(run.absolute()), "method": method, "images": min(images.readable, most)}
+    adapted |= {"settings": settings | {"batch": recipe.batch, "seed": recipe.seed, "precision": runtime.precision}}
+    save_derived(model, run, out, carried_origin(run) | {"adapted": adapted, "saw_unlabelled": True})
+    record = {"format": ADAPTATION_FORMAT, **adapted, "paths": [str(path.absolute()) for path in paths]}
+    for name, counts in (("predicted_before", before), ("predicted_after", after)):
+        record[name] = dict(zip(model.classes, counts.tolist(), strict=True))
+    record["on_target"] = _on_target(run, out.path, runtime)
+    out.files().record.write(json.dumps(record, indent=2).encode())
+    return record
+
+
+@torch.no_grad()
+def _cautiously(model: Classifier, run: Path, images: "_Images", live_bn: bool, supports: int) -> None:
+    if live_bn:
+        with images.runtime.autocast():
+            adabn(model, images.batches, cautious.FIRST_LAYERS)
+    if model.multilabel:
+        return
+    with images.runtime.autocast():
+        z = torch.cat([model.head.prepare(model.features(batch)) for batch in images.batches(most=HEAD_IMAGES)])
+    head = model.head.linear()
+    if (counts := _counts(model, head(z))).max() >= MOSTLY * len(z):
+        raise UserError(
+            f"the model takes {counts.max() / len(z):.0%} of these images for '{model.classes[int(counts.argmax())]}', "
+            "so it cannot tell their domain from their class. Give images of more classes. If they are evenly mixed "
+            f"already, add --method {'bn' if live_bn else 't3a'}."
+        )
+    temperature, mean_logits = _on_the_sources(run, images.runtime)
+    if mean_logits is not None:
+        cautious.remove_shift(head, z, mean_logits.to(z.device), temperature)
+    if cautious.shows_every_class(head, z, temperature):
+        cautious.blend_in_prototypes(head, z, supports)
+    elif live_bn or mean_logits is not None:
+        log.info("some classes seem rare in these images, so the head gets no prototypes from them")
+    else:
+        raise UserError(
+            f"some classes seem rare in these images, and {run} has no record of how it sees each class. "
+            f"Give images of every class, or first run `fastdg calibrate {run} data.root=LABELLED --out DIR`."
+        )
+
+
+def _on_the_sources(run: Path, runtime: Runtime) -> tuple[float, Tensor | None]:
+    """The temperature and each class's mean logits. If the model's file lacks them, its data may still be at hand."""
+    calibration = stored_calibration(run)
+    if not (calibration and calibration.mean_logits):
+        with suppress(UserError):
+            calibration = fit_anew(run, _how_to_run(runtime))
+    return (calibration.temperature, calibration.logits_by_class()) if calibration else (1.0, None)
+
+
+def _how_to_run(runtime: Runtime) -> Settings:
+    return {"train.device": runtime.device.type, "train.precision": runtime.precision}
+
+
+def _method(model: Classifier, recipe: Recipe, live_bn: bool) -> tuple[str, dict[str, float]]:
+    has_bn, method = bool(model.batch_norms()), recipe.method
+    if model.multilabel and method != "bn" and not (method == "auto" and live_bn):
+        cure = "Use --method bn" if has_bn else f"{model.config.name} has no batch norm, so it cannot be adapted"
+        raise UserError(f"--method {method} needs one class for each image, and this model allows any number. {cure}.")
+    if method == "bn" and not has_bn:
+        raise UserError(f"{model.config.name} has no batch norm. Use --method t3a or tent.")
+    if method == "bn" and not live_bn:
+        log.warning("this model was trained with frozen batch norm, so new statistics are likely to harm it")
+    for flag, value, owner in (("--lr", recipe.lr, "tent"), ("--supports", recipe.supports, "t3a")):
+        if value is not None and method != owner and (method, owner) != ("auto", "t3a"):
+            raise UserError(f"{flag} belongs to --method {owner}, and the method here is {method}.")
+    if method == "tent":
+        return method, {"lr": recipe.lr or TENT_RATE}
+    return method, {} if method == "bn" else {"supports": recipe.supports or SUPPORTS}
+
+
+class _Images:
+    """The files in a random order. A folder's own order would give batches of one class, with the wrong statistics."""
+
+    def __init__(self, model: Classifier, paths: Iterator[str], recipe: Recipe, runtime: Runtime) -> None:
+        self.model, self.size, self.runtime = model, recipe.batch, runtime
+        self.files = Files(iter(lambda: Files.block(islice(paths, BLOCK // 16)), b""))
+        self.order = np.random.default_rng(recipe.seed).permutation(len(self.files))
+        self.skipped: set[str] = set()
+
+    @property
+    def readable(self) -> int:
+        return len(self.files) - len(self.skipped)
+
+    def batches(self, name: str = "adapting", most: int | None = None) -> Iterator[Tensor]:
+        """Of about equal size. A single image has no statistics, so a last one that is alone is left out."""
+        rows = self.order[:most]
+        size = math.ceil(len(rows) / math.ceil(len(rows) / self.size)) if len(rows) else 1
+        with tracked(name, len(rows), "images") as advance:
+            for _, images in image_batches(self.model, map(self.files.__getitem__, rows), size, self.skipped):
+                if len(images) > 1:
+                    yield images
+                advance(len(images))
+
+    @torch.no_grad()
+    def logits(self) -> Tensor:
+        """Of the first images."""
+        with self.runtime.autocast():
+            parts = [self.model(images).cpu() for images in self.batches("checking", CHECKED_IMAGES)]
+        logits = torch.cat([torch.empty(0, len(self.model.classes)), *parts])
+        if not logits.isfinite().all():
+            raise TrainingError("the model's logits are not finite, so nothing is written. With Tent, lower --lr.")
+        return logits
+
+
+def _counts(model: Classifier, logits: Tensor) -> Tensor:
+    """How often each class is given."""
+    return (logits >= 0).sum(dim=0) if model.multilabel else logits.argmax(dim=1).bincount(minlength=logits.shape[1])
+
+
+def _refuse_collapse(model: Classifier, before: Tensor, after: Tensor) -> None:
+    shares_before, shares = (counts / counts.sum().clamp(min=1) for counts in (before, after))
+    in_use_before, in_use = (float(torch.special.entr(own).sum().exp()) for own in (shares_before, shares))
+    if model.multilabel and before.any() and not after.any():
+        sign = "it finds no class in any image"
+    elif not model.multilabel and (shares.max() == 1 or (shares.max() >= NEARLY_ALL and shares_before.max() < MOSTLY)):
+        sign = f"it calls {shares.max():.0%} of the images '{model.classes[int(shares.argmax())]}'"
+    elif in_use < in_use_before / 2:
+        sign = f"it spreads the images over about {in_use:.1f} classes, where the original uses {in_use_before:.1f}"
+    else:
+        return
+    cure = "Give images of more classes, or try another --method or a lower --lr"
+    raise TrainingError(f"the adapted model has collapsed: {sign}. Nothing is written. {cure}.")
+
+
+def _on_target(run: Path, out: Path, runtime: Runtime) -> dict[str, Any] | None:
+    """The accuracy on the original run's labelled target, if it had one. The new model is already written."""
+    with suppress(OSError, ValueError, KeyError, TypeError):  # a bare model has no result, and data may have moved
+        result = parse_json(RunFolder(model_path(run).parent).result.read_bytes())
+        if result["target"] is None:
+            return None
+        model, runtime, config, index, split, sets = labelled_data(out, _how_to_run(runtime), "evaluate")
+        target = sets[TEST if split.wilds else "target"]
+        with evaluator(config, index, split, runtime, model) as (measure, _):
+            found = measure(for_inference(model, runtime, measure.batch_size), target)
+        # With several labels, accuracy depends on thresholds, which only the original has.
+        figure = "mean_average_precision" if model.multilabel else "accuracy"
+        before, after = result[f"target_{figure}"], found.figures.get(figure, found.accuracy)
+        folder = model_path(run).parent
+        trained_with = (stored_keys(folder) or {}) | dict.fromkeys(chosen_keys(folder), AUTO)
+        about = {"data": index.root.name, "method": result["method"], "seed": result["seed"], "keys": trained_with}
+        return about | {"target": " + ".join(target), "figure": figure, "before": before, "after": after}
+    log.info("the run's result or its data is not at hand, so the new model is not measured")
+    return None

@@ -1,0 +1,1 @@
+"""A run from top to bottom. `run.py` is the place to start."""

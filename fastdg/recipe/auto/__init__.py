@@ -1,0 +1,121 @@
+"""Gives a value to each key that is `auto`. Only the sources have a say, and a run that is resumed keeps its values."""
+
+import logging
+import math
+import time
+from dataclasses import asdict
+
+from fastdg.config import Config
+from fastdg.config.checks import KEYS, flatten
+from fastdg.config.presets import Settings
+from fastdg.config.sizing import (
+    FROM_SOURCES,
+    INHERITED,
+    RANGE_KEY,
+    is_left_to_the_run,
+    sized_for,
+    where_auto,
+    with_keys,
+    with_steps,
+)
+from fastdg.config.spelling import spelled
+from fastdg.data.copies.memory import Memory
+from fastdg.data.depth import PixelRange
+from fastdg.data.index import Index
+from fastdg.data.pixels import range_for
+from fastdg.data.split import Split, source_domains, split_index, training_sizes
+from fastdg.models.backbones import published_as
+from fastdg.models.needs import suited_name, suited_size
+from fastdg.recipe.auto.augmentation import augmentation_keys
+from fastdg.recipe.auto.for_data import balance_keys, batch_per_domain, split_keys
+from fastdg.recipe.auto.for_device import SMALL, model_and_length, with_backbone_rate
+from fastdg.run.model_file import stored_name, stored_origin
+from fastdg.run.run_folder import Begun
+from fastdg.runtime.ranks import Ranks
+
+log = logging.getLogger(__name__)
+
+PLANNED_SHARE = 0.88  # of train.minutes. The rest is for starting Python, and for a device that slows down
+
+
+def before_the_data(config: Config, begun: Begun | None) -> Config:
+    """Takes over what a begun run chose, and fits the architecture and the size to the weights."""
+    asked, earlier, is_left = config.unsized, begun.choices if begun else {}, is_left_to_the_run(config)
+    chosen = tuple(key for key in asked if is_left or key in FROM_SOURCES)
+    config = with_keys(config, {key: earlier[key] for key in chosen if key in earlier})
+    if RANGE_KEY in earlier and not config.data.pixel_range:
+        config, chosen = with_keys(config, {RANGE_KEY: earlier[RANGE_KEY]}), (*chosen, RANGE_KEY)
+    config.chosen = chosen or config.chosen
+    if init := config.model.init:
+        config = where_auto(config, {"model.name": stored_name(init)})
+
+    keys = flatten(asdict(config))
+    for key, value in _for_the_weights(config, begun, inherits="data.copies" in asked).items():
+        if value != keys[key] and not (begun and begun.keys.get(key, KEYS[key].default) == keys[key]):
+            log.info("the weights need %s=%s, in place of %s", key, spelled(key, value), spelled(key, keys[key]))
+            config = with_keys(config, {key: value})
+    return config
+
+
+def _for_the_weights(config: Config, begun: Begun | None, inherits: bool) -> Settings:
+    """With `inherits`, a run that goes on from a model sees its images as that one does, unless the user says how."""
+    earlier = stored_origin(config.model.init).get("keys", {}) if config.model.init and inherits else {}
+    keys: Settings = {key: earlier[key] for key in INHERITED if key in earlier and key not in config.given}
+    size = earlier["data.image_size"] if "data.image_size" in keys else config.data.image_size
+    if "model.name" in config.unsized:
+        return keys | {"data.image_size": suited_size(SMALL, size)}
+    name = config.model.name if begun and begun.keys["model.name"] == config.model.name else suited_name(config.model)
+    return keys | {"model.name": name, "data.image_size": suited_size(name, size)}
+
+
+def pixel_range_for(config: Config, index: Index) -> PixelRange:
+    """A run that goes on from a model reads deep images as that one does."""
+    if config.data.pixel_range or index.plain:
+        return config.data.pixel_range
+    inherited = stored_origin(config.model.init).get("keys", {}).get(RANGE_KEY) if config.model.init else None
+    return inherited or range_for(index, index.rows_of(source_domains(index, config.data)))
+
+
+def settle(
+    config: Config, index: Index, memory: Memory | None, begun: Begun | None, ranks: Ranks
+) -> tuple[Config, Split]:
+    """`memory` is that of the model that the run starts from."""
+    deadline = time.monotonic() + 60 * PLANNED_SHARE * (config.train.minutes or math.inf)
+    is_left, expected = is_left_to_the_run(config), None
+    if config.train.minutes and not config.chosen:
+        log.info("train.minutes has no effect, since no key is auto")
+    config = where_auto(config, split_keys(index, config))
+    split = ranks.from_first(lambda: split_index(index, config.data, config.seed, memory, begun and begun.split))
+    if is_left:
+        config = where_auto(config, {"data.batch_per_domain": batch_per_domain(config, split, ranks)})
+        config = where_auto(config, balance_keys(config, split))
+    elif "train.steps" in config.unsized:
+        sizes = training_sizes(index, config.data, config.seed) if split.record else [*map(len, split.train.values())]
+        unsized, config = config.unsized, sized_for(config, sizes)
+        log.info("sized for this data: %s", _shown(config, [key for key in unsized if key not in config.chosen]))
+    config = where_auto(config, ranks.from_first(lambda: augmentation_keys(config, index, split)))
+    if is_left:
+        config, expected = model_and_length(config, index, split, ranks, deadline)
+    config = with_steps(with_backbone_rate(config), config.train.steps)
+    if config.chosen:
+        log.info("auto %s: %s", "chose earlier" if begun else "chose", _shown(config, list(config.chosen)))
+        _say_more(config, expected)
+    return config, split
+
+
+def _shown(config: Config, names: list[str]) -> str:
+    keys = flatten(asdict(config))
+    values = {key: ",".join(map(str, each)) if isinstance(each, list) else each for key, each in keys.items()}
+    return " ".join(f"{key}={spelled(key, values[key])}" for key in names if not config.ignores(key))
+
+
+def _say_more(config: Config, seconds: float | None) -> None:
+    published = published_as(config.model)
+    if published and published.license:
+        log.info("the licence of the weights of %s is %s", config.model.name, published.license)
+    if seconds is None or config.train.minutes is None:
+        return
+    besides = "downloading, compiling and measuring on a target"
+    log.info("this should take about %.1f more minutes, apart from any %s", seconds / 60, besides)
+    if seconds > 60 * config.train.minutes:
+        log.warning("that is more than train.minutes=%g, and no key that is auto can shorten it", config.train.minutes)

@@ -1,0 +1,73 @@
+"""The augmentation that keeps the sources' classes."""
+
+import logging
+from contextlib import suppress
+
+import numpy as np
+import torch
+
+from fastdg.augment.class_changes import Sample, class_changes
+from fastdg.augment.descriptions import SIDE
+from fastdg.augment.policies import JITTER, pool_of
+from fastdg.augment.spaces import Range
+from fastdg.common.errors import listed
+from fastdg.config import Config
+from fastdg.config.presets import Settings
+from fastdg.config.sizing import AUGMENTATION
+from fastdg.data.images import Unreadable
+from fastdg.data.index import Index, Ints
+from fastdg.data.index.workers import in_chunks
+from fastdg.data.split import Split, all_rows
+from fastdg.recipe.auto.for_device import is_probe_alone
+from fastdg.recipe.probing import in_turns
+
+log = logging.getLogger(__name__)
+
+PER_CLASS, MOST_IMAGES = 60, 3000
+FEWEST_IMAGES = 16
+
+
+def augmentation_keys(config: Config, index: Index, split: Split) -> Settings:
+    """For those of its keys that are `auto`. Each keeps its usual value unless that changes a class."""
+    usual, is_auto = config.augment, {key.partition(".")[2]: key in config.unsized for key in AUGMENTATION}
+    pool = pool_of(usual, SIDE) if is_auto["exclude"] and usual.policy != "none" else {}
+    weak = {
+        "flip": {"Flip": Range()},
+        "jitter": dict.fromkeys(JITTER, Range(0, usual.jitter, signed=True)),
+        "gray": {"Gray": Range()},
+    }
+    weak = {name: ops for name, ops in weak.items() if is_auto[name]}
+    in_weak, in_pool = {}, {}
+    if (weak or pool) and not is_probe_alone(config) and (sample := _sample(index, split)):
+        of_weak = {op: span for ops in weak.values() for op, span in ops.items()}
+        in_weak, in_pool = class_changes(sample, [of_weak, pool])
+    if found := in_weak | in_pool:
+        classes = sorted({name for each in found.values() for name in each})
+        log.info("%s would confuse the classes %s, so training does without", ", ".join(found), listed(classes))
+    keys: Settings = {f"augment.{name}": 0.0 if weak[name].keys() & in_weak else getattr(usual, name) for name in weak}
+    return keys | {"augment.exclude": sorted(in_pool) or None}
+
+
+def _sample(index: Index, split: Split) -> Sample | None:
+    """Training images, of which each class has as many, from all its domains."""
+    rows = in_turns(index, all_rows(split.train))
+    classes = index.rarest_class(rows)
+    most = min(PER_CLASS, max(FEWEST_IMAGES, MOST_IMAGES // len(kinds := np.unique(classes))))
+    rows = np.concatenate([rows[classes == kind][:most] for kind in kinds[:MOST_IMAGES]])[:MOST_IMAGES]
+
+    def decode(part: slice) -> dict[int, Ints]:
+        pictures = {}
+        for row in rows[part].tolist():
+            with suppress(Unreadable):  # the loader will say so
+                pictures[row] = np.asarray(index.picture(row, SIDE))
+        return pictures
+
+    chunks = in_chunks("sampling the classes", len(rows), 50, decode)
+    pictures = {row: each for some in chunks for row, each in some.items()}
+    if len(rows := np.array(list(pictures))) < FEWEST_IMAGES:
+        return None
+    labels, classes = split.labels_of(rows), np.flatnonzero(split.class_sizes(rows))
+    members = labels[:, classes] > 0 if index.multilabel else labels[:, None] == classes
+    names = [split.classes[number] for number in classes]
+    images = torch.from_numpy(np.stack(list(pictures.values()))).permute(0, 3, 1, 2).contiguous()
+    return Sample(images, torch.from_numpy(members), torch.from_numpy(index.domain[rows]), names)

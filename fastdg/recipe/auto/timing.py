@@ -1,0 +1,133 @@
+"""Times a trainer that has random weights and is then thrown away."""
+
+import gc
+import logging
+import time
+from collections import deque
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, closing, contextmanager
+
+import numpy as np
+import torch
+
+from fastdg.config import Config
+from fastdg.config.presets import Settings
+from fastdg.config.sizing import with_keys
+from fastdg.data.index import Index, Ints
+from fastdg.data.loading import cache
+from fastdg.data.loading.loader import Loader, choose_backend
+from fastdg.data.loading.requests import evaluation_requests
+from fastdg.data.loading.resident import choose_resident
+from fastdg.data.split import Split
+from fastdg.engine.rehearsal import rehearse
+from fastdg.engine.start_up import start_up
+from fastdg.engine.trainer import Trainer
+from fastdg.engine.trials import trial_batch
+from fastdg.models.inference import for_inference
+from fastdg.recipe.auto.budget import Costs
+from fastdg.runtime.allocator import keep_freed_memory
+from fastdg.runtime.device import Runtime, choose_runtime
+from fastdg.runtime.memory import spare_memory
+from fastdg.runtime.ranks import Ranks
+
+LEAST_SECONDS = 1.0  # for which each thing is timed
+QUEUED = {"cpu": 1, "cuda": 4}  # batches that are timed together. On a GPU, the host works ahead
+
+THROWAWAY: Settings = {"model.pretrained": False, "dcaug.domain_pretrained": False}
+THROWAWAY |= {"sfa.warmup": 0, "train.head_warmup": 0, "model.init": None}
+
+
+def measure_costs(config: Config, index: Index, split: Split, ranks: Ranks) -> Costs:
+    """Every rank takes part, and all get the slowest one's figures."""
+    with _silence(), ExitStack() as stack:  # the real trainer gives the same warnings
+        own = _costs(with_keys(config, THROWAWAY), index, split, ranks, stack)
+    gc.collect()
+    torch.cuda.empty_cache()
+    return Costs(*map(max, zip(*ranks.from_each(own), strict=True)))
+
+
+def _costs(config: Config, index: Index, split: Split, ranks: Ranks, stack: ExitStack) -> Costs:
+    """It is compiled, captured and fed as the real one will be, which then finds the compiled code in the cache."""
+    began = time.perf_counter()
+    runtime = choose_runtime(config.train, ranks)
+    on_cpu = runtime.device.type == "cpu"
+    if on_cpu:
+        keep_freed_memory()
+    trainer = Trainer(config, split, runtime)
+    stack.callback(trainer.graphs.clear)
+    frozen, batch = trainer.frozen, trial_batch(trainer, step=config.method_warmup + 1)
+    upper = frozen.above(trainer.final_model) if frozen else trainer.final_model
+    above = for_inference(upper, runtime, trainer.inference_batch)
+    rehearse(trainer)
+    for_step = start_up(trainer, trainer.steps_left)
+    starting = time.perf_counter() - began
+
+    def with_decoding(computing: float, decoding: float) -> float:
+        return computing + decoding if on_cpu else max(computing, decoding)  # a CPU's cores do both
+
+    sources = np.concatenate(list(split.train.values()))
+    decoding = _decoding(config, index, sources, trainer, choose_backend(config.data.backend), runtime.device)
+    step = keeping = 0.0
+    if config.train.steps:
+        trainer.train_step(batch)  # the first one allocates and tunes
+        step = _seconds(lambda: trainer.train_step(batch), runtime)
+        if choose_resident(config.data, index, sources, runtime, for_step):
+            keeping = len(sources) * _decoding(config, index, sources, trainer, "torch", torch.device("cpu"))
+        else:
+            step = with_decoding(step, decoding * len(batch.images))
+
+    # The seconds that one more image adds, up to the end of the frozen part and above it. The ranks share the images.
+    count = trainer.inference_batch if runtime.compiled else min(trainer.inference_batch, len(batch.images))
+    images = batch.images[torch.arange(count) % len(batch.images)]  # a compiled network is used at one size
+    at_once = count * ranks.count
+    features = frozen(images) if frozen else images
+    lower = _seconds(lambda: frozen(images), runtime) / at_once if frozen else 0
+    rest = _seconds(lambda: above(features), runtime) / at_once
+    from_file = with_decoding(lower + rest, decoding / ranks.count)
+
+    held_out, cache_gb = sum(map(len, split.validation.values())), config.data.cache_gb
+    room = spare_memory(runtime.device, cache.SHARE, for_step) if cache_gb is None else cache_gb * 1e9
+    cached = min(held_out, ranks.count * room / features[0].nbytes)
+    evaluation = cached * rest + (held_out - cached) * from_file
+    once = (0 if runtime.compiled else starting) + keeping + cached * (from_file - rest) + evaluation
+    costs = Costs(once=once, probed_image=from_file, step=step, evaluation=evaluation)
+    if config.train.retrain:
+        costs = Costs(*(2 * cost for cost in costs))
+    return costs._replace(compiling=starting if runtime.compiled else 0)
+
+
+def _decoding(config: Config, index: Index, rows: Ints, trainer: Trainer, backend: str, device: torch.device) -> float:
+    """Seconds for one image in that loader. Large photos can cost more than the network does."""
+    size = len(trainer.shard)
+    rows = np.random.default_rng(0).choice(rows, QUEUED[device.type] * size)
+    with closing(Loader(backend, index, config.data, size, device)) as loader:
+        deque(loader.load(evaluation_requests(index, rows[: len(rows) // 4 + 1], size)), 0)  # the decoder starts
+        began = time.perf_counter()
+        deque(loader.load(evaluation_requests(index, rows, size)), 0)
+        trainer.runtime.synchronize()
+        return (time.perf_counter() - began) / len(rows)
+
+
+def _seconds(work: Callable[[], object], runtime: Runtime) -> float:
+    """The mean of as many calls as take LEAST_SECONDS, which is the same number on every rank."""
+    runtime.synchronize()
+    began = time.perf_counter()
+    calls, seconds = 0, 0.0
+    queued = QUEUED[runtime.device.type]
+    while seconds < LEAST_SECONDS:
+        for _ in range(queued):
+            work()
+        runtime.synchronize()
+        calls, seconds = calls + queued, runtime.ranks.from_first(lambda: time.perf_counter() - began)
+    return seconds / calls
+
+
+@contextmanager
+def _silence() -> Iterator[None]:
+    logger = logging.getLogger("fastdg")
+    level = logger.level
+    logger.setLevel(logging.ERROR)
+    try:
+        yield
+    finally:
+        logger.setLevel(level)

@@ -1,0 +1,96 @@
+"""Which images a run saw, and whether a folder still holds those.
+
+Each file has two digests. The first release stored only that of the length and the last bytes, which uncompressed
+images can share. Later runs store that of the whole content too, and two runs are compared by what both have.
+"""
+
+import hashlib
+import json
+import logging
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from fastdg.common.errors import listed
+from fastdg.config.schema import DataConfig
+from fastdg.data.index import Index
+from fastdg.data.index.headers import Encoding
+from fastdg.run.skipped import lost_on_the_way
+
+log = logging.getLogger(__name__)
+
+Digests = Mapping[str, Any]  # "domain/class": [the number of images, a digest of them]
+Stored = Mapping[str, Any]  # a result, a model's origin, or a checkpoint's values
+
+FINGERPRINTS = {"data_fingerprint": "images", "content_fingerprint": "contents"}  # and the checkpoint's field for each
+
+
+class Images:
+    def __init__(self, index: Index, config: DataConfig) -> None:
+        self.index, with_groups = index, config.split == "stratified" or bool(config.copies)
+        self.digests: dict[str, Digests] = {
+            "images": index.digests("digest", with_parts=config.split == "official"),
+            "contents": index.digests("content", config.split == "official", with_groups),
+        }
+        self.fingerprints = {name: fingerprint(self.digests[field]) for name, field in FINGERPRINTS.items()}
+
+    def match(self, stored: Stored) -> bool:
+        return bool(stored.get("data_fingerprint")) and saw_the_same([stored, self.fingerprints])
+
+    def changes_since(self, checkpoint: Stored) -> str:
+        field = "contents" if "contents" in checkpoint else "images"
+        return changed_images(checkpoint[field], self.digests[field])
+
+    def changed_pixels(self, stored: Stored) -> str:
+        """How these very files look different now to a run of the first release, if they do."""
+        rows = np.flatnonzero(self.index.headers["encoding"] == Encoding.UNUSUAL_TIFF)
+        if not (is_of_first_release(stored) and len(rows)) or self.index.plain:
+            return ""
+        files = f"{len(rows):,} white-is-zero or 12-bit TIFF files, such as {self.index.files[rows[0]]}"
+        return f"the reading has changed: the fastdg that began it read {files}, as negatives or as nearly black"
+
+    def warn_if_unsure(self, stored: Stored) -> None:
+        headers = self.index.headers
+        if is_of_first_release(stored) and len(np.unique(headers["digest"])) < len(np.unique(headers["content"])):
+            log.warning(
+                "an earlier fastdg began this run, and recorded only each file's length and last bytes. Some files in "
+                "%s have those in common, so it cannot be told whether they have been swapped or changed since",
+                self.index.root,
+            )
+
+
+def is_of_first_release(stored: Stored) -> bool:
+    return "contents" not in stored and "content_fingerprint" not in stored
+
+
+def saw_the_same(runs: Iterable[Stored]) -> bool:
+    runs = list(runs)
+    return all(len({run[name] for run in runs if name in run}) < 2 for name in FINGERPRINTS)
+
+
+def as_the_run_had_it(index: Index, config: DataConfig, folder: Path, stored: Stored) -> Index | None:
+    """The index with the files that went bad during the run put back, or None if these are other images."""
+    images = Images(index.with_places(lost_on_the_way(folder / "skipped.jsonl")), config)
+    if not images.match(stored):
+        return None
+    images.warn_if_unsure(stored)
+    if change := images.changed_pixels(stored):
+        log.warning("%s: %s. Its figures may differ now", folder, change)
+    return images.index
+
+
+def fingerprint(images: Digests) -> str:
+    return hashlib.sha256(json.dumps(images, sort_keys=True).encode()).hexdigest()[:16]
+
+
+def changed_images(old: Digests, new: Digests) -> str:
+    changes = []
+    for name in sorted({*old, *new}):
+        (before, digest_before), (now, digest_now) = (side.get(name, (0, "")) for side in (old, new))
+        if before != now:
+            changes.append(f"{name} had {before:,} images and has {now:,}")
+        elif digest_before != digest_now:
+            changes.append(f"{name} has {'come or gone' if name.endswith('/') else 'other images'}")
+    return listed(changes, "; ")

@@ -1,0 +1,266 @@
+"""A run's folder. result.json is written last, and a folder that has one changes only to train for more steps."""
+
+import json
+import logging
+import os
+import re
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from filelock import FileLock, Timeout
+from safetensors import SafetensorError, safe_open
+
+from fastdg.common.atomic import write_atomically, writing
+from fastdg.common.errors import UserError, listed
+from fastdg.common.text import parse_json
+from fastdg.config import Config, load_config, to_yaml
+from fastdg.config.checks import KEYS, flatten
+from fastdg.config.loading import BEGAN_IN, PATH_KEYS, began_in
+from fastdg.config.plugin_files import COPIES, Files
+from fastdg.config.presets import Settings
+from fastdg.config.sizing import AUTO_KEYS, FROM_STEPS
+from fastdg.run.checkpoints import Checkpoint, Checkpoints
+from fastdg.run.differences import changed_keys, edited_plugins, stands_for_auto
+from fastdg.run.formats import (
+    BEFORE_RETRAINING,
+    CHOSEN_HEADER,
+    CONFIG_HEADER,
+    FOLDER_FORMAT,
+    RESULT_FORMAT,
+    check_format,
+    chosen_keys,
+    stored_keys,
+)
+from fastdg.run.images import Images, is_of_first_release
+
+log = logging.getLogger(__name__)
+
+MODEL_FILE = "model.safetensors"
+
+
+class Begun(NamedTuple):
+    keys: Settings
+    choices: Settings  # those of them that the run chose itself
+    split: dict[str, Any] | None  # as `Split.record`
+
+
+class RunFolder:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.config, self.metrics = path / "config.yaml", path / "metrics.jsonl"
+        self.model, self.result = path / MODEL_FILE, path / "result.json"
+        self.trace, self.skipped, self.previous = path / "trace.json", path / "skipped.jsonl", path / "previous"
+        self.checkpoints = Checkpoints(path / "checkpoints")
+
+    def finished_result(self, config: Config, images: Images | None = None) -> dict[str, Any] | None:
+        """The result, if this very run has finished here. Refuses a folder that holds anything but this run."""
+        self._check_ours()
+        saved = self.checkpoints.newest_values()
+        if not (saved or self.model.exists() or self.result.exists()):
+            return None
+        # A checkpoint's keys come first: config.yaml may be the very file that was edited to start this job.
+        keys: dict[str, Any] = saved["config"] if saved else flatten(asdict(load_config(self.config)))
+        keys |= self._same_files(keys, flatten(asdict(config)))
+        if changes := changed_keys(keys, flatten(asdict(config))):
+            unsized = {key: value for key, value in flatten(asdict(config)).items() if key not in FROM_STEPS}
+            if config.train.steps > keys["train.steps"] and not changed_keys(keys, unsized):
+                more = f"fastdg train {self.config} train.steps={config.train.steps}"
+                raise UserError(f"{self.path} holds a shorter run ({changes}). To train it on as it began: {more}")
+            raise self._taken(changes)
+        if keys["train.steps"] != config.train.steps and (key := config.tied_to_length):
+            raise self._taken(f"with {key}, all its steps depend on train.steps={keys['train.steps']}")
+        result = self._read_result()
+        if edited := edited_plugins(saved or result or {}, config):
+            again = f"`fastdg train {self.config}` uses the run's own copy"
+            raise self._taken(f"{listed(edited)} has changed since it began. {again}")
+        if images:
+            self._check_images(images, saved, result)
+        done = saved["step"] if saved else 0
+        if result:
+            done = result.get("steps", keys["train.steps"])
+        if config.train.steps < done:
+            raise self._taken(f"it has trained {done} steps, more than train.steps={config.train.steps}")
+        return result if config.train.steps == done else None
+
+    def begun(self, config: Config) -> "Begun | None":
+        """What the run in this folder has settled, unless it is to start afresh."""
+        self._check_ours()
+        saved = self.checkpoints.newest_values()
+        if not (saved or self.model.exists()):
+            first_run = RunFolder(self.path / BEFORE_RETRAINING)
+            return first_run.begun(config) if config.train.retrain and first_run.path.is_dir() else None
+        if not (keys := saved["config"] if saved else stored_keys(self.path)):
+            return None
+        split = saved.get("split") if saved else _split_in(self.model)
+        chosen = {*chosen_keys(self.path), *(key for key in AUTO_KEYS if stands_for_auto(keys, key))}
+        return Begun(keys, {key: keys.get(key, KEYS[key].default) for key in chosen}, split)
+
+    def earlier_reading(self) -> str:
+        """What the first release took this run's data to be, if it began the run. It misread some layouts."""
+        saved, result = self.checkpoints.newest_values(), {}
+        with suppress(OSError, ValueError, TypeError):
+            result = dict(parse_json(self.result.read_bytes()))
+        if not (stored := saved or result) or not is_of_first_release(stored):
+            return ""
+        if saved:
+            names = [name.partition("/") for name in saved["images"]]
+            domains, classes = sorted({name[0] for name in names}), sorted({name[2] for name in names} - {""})
+        else:
+            domains, classes = result.get("sources", []), result.get("classes", [])
+        return f"An earlier fastdg began {self.path}, and read {_reading(domains, classes, result.get('layout'))}"
+
+    def precision(self) -> str | None:
+        """The precision that the run in this folder began in."""
+        saved = self.checkpoints.newest_values() or {}
+        if "precision" in saved:
+            return str(saved["precision"])
+        # Older checkpoints lack the field. They are from a time when `auto` was fp32 on every CPU.
+        with suppress(OSError, ValueError, KeyError, TypeError):
+            return str(parse_json(self.result.read_bytes())["precision"])
+        if not saved:
+            return None
+        if saved["config"]["train.precision"] != "auto":
+            return str(saved["config"]["train.precision"])
+        return "fp32" if saved["throughput"]["on"].endswith(" CPU") else None
+
+    def ways(self) -> dict[str, str]:
+        """The ways that the run in this folder has taken. One from before they were stored decoded at every step."""
+        saved = self.checkpoints.newest_values()
+        return dict(saved.get("ways", {"sources": "decoded"})) if saved else {}
+
+    @contextmanager
+    def locked(self) -> Iterator[None]:
+        """Keeps other jobs out. The system lets go of the lock when a process dies."""
+        lock = FileLock(self.path / ".lock", timeout=0)
+        try:
+            self.path.mkdir(parents=True, exist_ok=True)
+            lock.acquire()
+        except Timeout:
+            raise UserError(f"another job is training in {self.path}. Choose another `out`.") from None
+        except OSError as error:
+            raise UserError(f"cannot write to out={self.path}: {error.strerror}. Choose another `out`.") from None
+        try:
+            yield
+        finally:
+            lock.release()
+
+    def resume_point(self, config: Config, images: Images) -> Checkpoint | None:
+        """Call it with the lock held: another job may have run here since the first look."""
+        if self.finished_result(config, images):
+            raise self._taken("it finished while this job was starting")
+        if checkpoint := self.checkpoints.newest():
+            log.info("resuming %s after step %d", self.path, checkpoint.values["step"])
+        elif self.result.exists():
+            raise self._taken("it has no checkpoint left to train on from")
+        elif self.config.exists():
+            log.warning("%s holds no checkpoint to resume from. Starting again from step 1", self.path)
+        return checkpoint
+
+    def begin(self, config: Config, plugins: Files, metrics: bytes, model: bytes | None) -> None:
+        """Puts the files as they were at the checkpoint. What came after is done again, perhaps not bit for bit."""
+        with writing(self.path):
+            for leftover in (*self.path.glob(".*.partial"), *self.checkpoints.folder.glob(".*.partial")):
+                leftover.unlink()
+            if self.result.exists() or (model is None and self.model.exists() and not self.previous.exists()):
+                self._set_aside()
+            self.result.unlink(missing_ok=True)
+            if model is None:
+                self.model.unlink(missing_ok=True)
+        # A resume from config.yaml itself has no `auto` left, and is still the run that chose.
+        chosen = config.chosen or (chosen_keys(self.path) if metrics or model else ())
+        comments = f"# format: {FOLDER_FORMAT}\n" + (f"{CHOSEN_HEADER} {' '.join(chosen)}\n" if chosen else "")
+        comments += f"{BEGAN_IN}{json.dumps(os.path.relpath(Path.cwd(), self.path.resolve()))}\n"
+        write_atomically(self.config, CONFIG_HEADER + (comments + to_yaml(config)).encode())
+        for name, content in plugins.items():
+            write_atomically(self.path / COPIES / name, content)
+        write_atomically(self.metrics, metrics)
+        if model is not None:
+            write_atomically(self.model, model)
+
+    def add_metrics(self, line: bytes) -> None:
+        with writing(self.metrics), self.metrics.open("ab") as file:
+            file.write(line)
+
+    def finish(self, result: dict[str, Any]) -> dict[str, Any]:
+        result = {"format": RESULT_FORMAT, **result}
+        write_atomically(self.result, json.dumps(result, indent=2).encode() + b"\n")
+        if not (self.previous / self.result.name).exists():
+            shutil.rmtree(self.previous, ignore_errors=True)  # this run has gone past what was set aside
+        return result
+
+    def _same_files(self, stored: Settings, now: Settings) -> Settings:
+        """The keys that name the same weights as before, from another working folder."""
+        then = (self.config.is_file() and began_in(self.config)) or Path()
+        paths = {key: (stored.get(key), now[key]) for key in PATH_KEYS}
+        return {
+            key: new
+            for key, (old, new) in paths.items()
+            if isinstance(old, str) and isinstance(new, str) and os.path.realpath(then / old) == os.path.realpath(new)
+        }
+
+    def _check_images(self, images: Images, saved: dict[str, Any] | None, result: dict[str, Any] | None) -> None:
+        changes = images.changes_since(saved) if saved else ""
+        if changes or (result and not images.match(result)):
+            why = "the images in data.root have changed" + (f": {changes}" if changes else "")
+            if earlier := self.earlier_reading():
+                now = _reading(images.index.domains, images.index.classes, images.index.layout)
+                why += (
+                    f". {earlier}. If the files are as they were, it is the reading that has changed: it is now {now}"
+                )
+            raise self._taken(why)
+        if (stored := saved or result) and (change := images.changed_pixels(stored)):
+            raise self._taken(change)
+
+    def _set_aside(self) -> None:
+        """Copies the run to `previous`, to keep a result or a model that no checkpoint could bring back."""
+        (self.previous / self.result.name).unlink(missing_ok=True)
+        for file in (self.config, self.metrics, self.model, self.result):
+            if file.exists():
+                write_atomically(self.previous / file.name, file.read_bytes())
+        log.info("what the folder held is kept in %s", self.previous)
+
+    def _check_ours(self) -> None:
+        try:
+            files = self.config, self.metrics, self.model, self.trace, self.skipped, self.previous, self.result
+            present = [file for file in files if file.exists()]
+            config = self.config.read_bytes() if self.config.is_file() else b""
+        except OSError as error:
+            raise UserError(f"cannot use out={self.path}: {error.strerror}. Choose another `out`.") from None
+        is_ours = config.startswith(CONFIG_HEADER.rstrip()) or self.checkpoints.newest_values()
+        if not is_ours and (foreign := [*present, *self.checkpoints.paths()]):
+            raise UserError(f"{foreign[0]} was not written by fastdg and would be overwritten. Choose another `out`.")
+        if version := re.search(rb"^# format: (\d+)", config, re.MULTILINE):
+            check_format(self.config, int(version[1]), FOLDER_FORMAT)
+
+    def _read_result(self) -> dict[str, Any] | None:
+        if not self.result.exists():
+            return None
+        try:
+            result = dict(parse_json(self.result.read_bytes()))
+        except (ValueError, TypeError):
+            result = {}
+        if isinstance(result.get("format"), int):
+            check_format(self.result, result["format"], RESULT_FORMAT)
+        if "data_fingerprint" not in result:
+            how = "writes it again" if self.checkpoints.paths() else "trains again from step 1"
+            raise UserError(f"{self.result} is damaged. Delete it, and the same command {how}.")
+        return result
+
+    def _taken(self, why: str) -> UserError:
+        what = "a finished run" if self.result.exists() else "an unfinished run"
+        return UserError(f"{self.path} holds {what} ({why}). Choose another `out`, or delete that folder.")
+
+
+def _split_in(model: Path) -> dict[str, Any] | None:
+    with suppress(OSError, SafetensorError, KeyError, TypeError, ValueError), safe_open(model, "np") as file:
+        return dict(json.loads(file.metadata()["training"])["split"])
+    return None
+
+
+def _reading(domains: list[str], classes: list[str], layout: str | None) -> str:
+    how = f", with data.layout={layout}" if layout else ""
+    return f"the classes {listed(classes)} in the domains {listed(domains)}{how}"
