@@ -13,7 +13,10 @@ from fastdg.config.limits import LOADER, check_yaml
 from fastdg.config.loading import RUN_HEADER
 from fastdg.config.sizing import AUTO_KEYS, RANGE_KEY
 
+CONFIG_FILE, METRICS_FILE = "config.yaml", "metrics.jsonl"
+MODEL_FILE, RESULT_FILE = "model.safetensors", "result.json"
 RESULT_FORMAT = 1
+MODEL_FORMAT = 4
 ADAPTATION_FORMAT = 1
 FOLDER_FORMAT = 1  # of config.yaml, metrics.jsonl and skipped.jsonl
 CONFIG_HEADER = f"{RUN_HEADER}\n".encode()  # it marks the folder as ours
