@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from statistics import fmean
 from typing import Any
 
@@ -12,18 +12,18 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fastdg.common.errors import TrainingError
-from fastdg.data.index import Index, Ints
+from fastdg.common.tracking import Advance, tracked
+from fastdg.data.index import Index, Ints, Mask
 from fastdg.data.loading.loader import Source
 from fastdg.data.loading.requests import evaluation_requests
-from fastdg.data.split import UNSEEN, Split
+from fastdg.data.split import UNSEEN, Split, all_rows
 from fastdg.data.wilds import WILDS
 from fastdg.evaluation.criterion import Criterion
+from fastdg.evaluation.features import FeatureLoader, Network
 from fastdg.evaluation.metrics import Answers, pooled_figures
 from fastdg.evaluation.wilds import breakdown, domains_of, wilds_figures
 from fastdg.runtime.device import Runtime
 from fastdg.runtime.transfer import upload
-
-Network = Callable[[Tensor], Tensor]
 
 
 @dataclass(frozen=True)
@@ -61,35 +61,45 @@ class Evaluator:
         """The model's, and then those that only the data has."""
         return [*self.split.classes, *(self.index.classes[number] for number in self._unseen())]
 
+    def through(self, network: Network) -> "Evaluator":
+        """An evaluator whose loader gives what `network` makes of each batch."""
+        size = self.batch_size if self.runtime.compiled else None
+        return replace(self, loader=FeatureLoader(self.loader, network, size))
+
+    def features(self, rows: Ints, width: int) -> tuple[Ints, Tensor]:
+        """The rows that can be read, and the `width` features that the loader gives for each, on the device."""
+        with tracked("features", len(self.runtime.ranks.shard(len(rows))), "images") as advance:
+            is_read, found = self._for_each(rows, lambda features, _: features, width, advance)
+        return rows[is_read], found.contiguous()
+
     def answers(self, model: Network, parts: Mapping[str, Ints], extras: int = 0) -> Answers:
         """`model` may give `extras` further numbers for each image, after its logits."""
         split, classes = self.split, len(self.split.classes)
         multilabel = split.members is not None
 
-        def kept(inputs: Tensor, rows: Ints) -> Tensor:
-            logits, more = at_one_size(model, self.batch_size, self.runtime)(inputs).split([classes, extras], dim=1)
-            labels = upload(split.labels_of(rows), inputs.device)
+        def kept(outputs: Tensor, rows: Ints) -> Tensor:
+            logits, more = outputs.split([classes, extras], dim=1)
+            labels = upload(split.labels_of(rows), outputs.device)
             if multilabel:  # average precision needs every logit
                 losses = F.binary_cross_entropy_with_logits(logits, labels, reduction="none").sum(dim=1)
                 return torch.cat([losses[:, None], more, logits], dim=1)
             losses = F.cross_entropy(logits, labels, ignore_index=UNSEEN, reduction="none")
             return torch.cat([losses[:, None], more, logits.argmax(dim=1, keepdim=True)], dim=1)
 
-        rows = np.concatenate(list(parts.values()))
-        found = self.for_each(rows, kept, width=1 + extras + (classes if multilabel else 1)).cpu().numpy()
-        domain = np.repeat(list(range(len(parts))), [len(part) for part in parts.values()])
-        if not (is_read := found[:, 0] > 0).all():
-            rows, domain, found = rows[is_read], domain[is_read], found[is_read]
+        rows = all_rows(parts)
+        is_read, on_device = self.through(model)._for_each(rows, kept, 1 + extras + (classes if multilabel else 1))
+        rows, found = rows[is_read], on_device.cpu().numpy()
+        domain = np.repeat(range(len(parts)), [len(part) for part in parts.values()])[is_read]
         if lost := [name for number, name in enumerate(parts) if number not in domain]:
             raise TrainingError(f"none of the images to evaluate in '{lost[0]}' can be read any more.")
 
-        said, logits = found[:, 2 + extras :], None
+        said, logits = found[:, 1 + extras :], None
         if split.members is not None:
             truth, predicted, logits = split.members[split.label[rows]], said >= np.array(self.thresholds or 0), said
         else:
             unseen = classes + np.searchsorted(self._unseen(), self.index.label[rows])
             truth, predicted = np.where(split.label[rows] == UNSEEN, unseen, split.label[rows]), said[:, 0].astype(int)
-        loss, more = found[:, 1].astype(np.float64), found[:, 2 : 2 + extras]
+        loss, more = found[:, 0].astype(np.float64), found[:, 1 : 1 + extras]
         return Answers(list(parts), len(self.classes), rows, domain, truth, predicted, loss, logits, more)
 
     def summary(self, answers: Answers) -> Evaluation:
@@ -112,8 +122,10 @@ class Evaluator:
         return pooled_figures(answers) | (wilds_figures(answers, self.index) if has_wilds_figures else {})
 
     @torch.no_grad()
-    def for_each(self, rows: Ints, measure: Callable[[Tensor, Ints], Tensor], width: int) -> Tensor:
-        """For each of `rows`, 1 if its image could be read, and then the `width` numbers that `measure` gives.
+    def _for_each(
+        self, rows: Ints, measure: Callable[[Tensor, Ints], Tensor], width: int, advance: Advance = lambda _: None
+    ) -> tuple[Mask, Tensor]:
+        """Which rows can be read, and the `width` numbers that `measure` gives for each of those.
 
         Each rank takes its shard, and all get the whole.
         """
@@ -125,9 +137,12 @@ class Evaluator:
             own = results[number * self.batch_size :][: len(inputs)]
             own[:, 0] = upload(~np.isin(np.arange(len(inputs)), failed), inputs.device)
             own[:, 1:] = measure(inputs, request.rows)
+            advance(len(inputs))
         if math.ceil(len(shard) / self.batch_size) < math.ceil(len(rows) / (shard.ranks.count * self.batch_size)):
             self.check_signals()  # another rank has had one batch more, and all must check equally often
-        return shard.gather(results)
+        results = shard.gather(results)
+        is_read = results[:, 0].cpu().numpy() > 0
+        return is_read, results[:, 1:] if is_read.all() else results[upload(is_read, results.device), 1:]
 
     def _unseen(self) -> Ints:
         return np.unique(self.index.label[self.split.label == UNSEEN])
@@ -141,14 +156,3 @@ class Evaluator:
             names, labels = self.index.classes, self.index.label[answers.rows]
             images, right = np.bincount(labels), np.bincount(labels, weights=answers.right).astype(int)
         return {names[number]: float(right[number] / images[number]) for number in np.flatnonzero(images)}
-
-
-def at_one_size(network: Network, size: int, runtime: Runtime) -> Network:
-    """Pads a short last batch, whose new shape would be compiled and tuned all over again."""
-
-    def call(inputs: Tensor) -> Tensor:
-        if not runtime.compiled or len(inputs) == size:
-            return network(inputs)
-        return network(F.pad(inputs, (0, 0) * (inputs.ndim - 1) + (0, size - len(inputs))))[: len(inputs)]
-
-    return call

@@ -2,7 +2,6 @@
 
 import base64
 import math
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,7 +13,8 @@ from torch import Tensor
 from fastdg.common.errors import TrainingError
 from fastdg.data.index import Ints
 from fastdg.data.split import UNSEEN
-from fastdg.evaluation import Evaluator, at_one_size
+from fastdg.evaluation import Evaluator
+from fastdg.evaluation.features import Network
 from fastdg.evaluation.metrics import coverage_curve
 from fastdg.evaluation.novelty import fit_novelty
 from fastdg.evaluation.rejection import MOST_IMAGES, Cut
@@ -52,20 +52,15 @@ class Calibration:
         return torch.from_numpy(values).view(math.isqrt(len(values)), -1)
 
 
-def calibrate(
-    evaluator: Evaluator, features_of: Callable[[Tensor], Tensor], head: torch.nn.Linear, rows: Ints, fitted_on: str
-) -> Calibration:
-    """Of very many `rows` it takes some, evenly. The rows are in the order of their domains."""
+@torch.no_grad()
+def calibrate(evaluator: Evaluator, network: Network, head: torch.nn.Linear, rows: Ints, fitted_on: str) -> Calibration:
+    """`network` gives the features. Of very many `rows`, in the order of their domains, it takes some evenly."""
     rows = rows[:: math.ceil(len(rows) / min(MOST_IMAGES, MOST_LOGITS // head.out_features))]
-    network = at_one_size(features_of, evaluator.batch_size, evaluator.runtime)
-    found = evaluator.for_each(rows, lambda inputs, _: network(inputs), head.in_features)
-    is_read = found[:, 0].cpu() > 0
-    if not is_read.any():
+    rows, features = evaluator.through(network).features(rows, head.in_features)
+    if not len(rows):
         raise TrainingError("none of the images to calibrate on can be read any more.")
-    with torch.no_grad():
-        features, logits = found[:, 1:].cpu(), head(found[:, 1:]).cpu()
     labels = torch.from_numpy(evaluator.split.labels_of(rows))
-    return fit_calibration(features[is_read], logits[is_read], labels[is_read], fitted_on)
+    return fit_calibration(features.cpu(), head(features).cpu(), labels, fitted_on)
 
 
 def fit_calibration(features: Tensor, logits: Tensor, labels: Tensor, fitted_on: str) -> Calibration:

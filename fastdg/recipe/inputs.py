@@ -4,14 +4,12 @@ import logging
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, replace
-from importlib.metadata import version
 from typing import Any
 
 import numpy as np
 from torch import Tensor
 
 from fastdg.common.errors import UserError
-from fastdg.common.tracking import tracked
 from fastdg.config import Config
 from fastdg.config.sizing import RANGE_KEY, with_keys
 from fastdg.data.caveats import Caveat, of_data, warn_of
@@ -22,20 +20,20 @@ from fastdg.data.index.vetting import refuse_doubts, vet
 from fastdg.data.loading.bad_files import BadFiles
 from fastdg.data.loading.batches import Batch, TrainingLoader, training_batches
 from fastdg.data.loading.cache import CachedLoader
-from fastdg.data.loading.loader import Loader, Source
+from fastdg.data.loading.loader import Loader
 from fastdg.data.loading.resident import RESIDENT, SOURCES, ResidentLoader, choose_resident
 from fastdg.data.pixels import dimmest_of, misreading
 from fastdg.data.split import Split, all_rows
 from fastdg.data.synthetic import data_root
 from fastdg.data.wilds import ID_TEST, ID_VAL
 from fastdg.engine.trainer import Trainer
-from fastdg.evaluation import Evaluation, Evaluator, at_one_size
+from fastdg.evaluation import Evaluation, Evaluator
 from fastdg.evaluation.calibration import SOURCE_VALIDATION, Calibration, calibrate
 from fastdg.evaluation.criterion import Criterion
+from fastdg.evaluation.features import Network, StoredFeatures
 from fastdg.models.inference import for_inference
 from fastdg.models.transforms.cutting import POOLED
 from fastdg.recipe.auto import pixel_range_for, settle
-from fastdg.recipe.features import FeatureLoader, StoredFeatures
 from fastdg.run.images import Images
 from fastdg.run.lineage import domains_seen, memory_of, of_start, starting_model
 from fastdg.run.model_file import stored_origin
@@ -150,13 +148,13 @@ class Loaders:
             self._training = open_loader(self._images.name, len(trainer.shard))
         self.is_resident = runtime.ways.taken.get(SOURCES) == RESIDENT
         self._trainer, frozen = trainer, trainer.frozen
-        source: Source = self._images
+        self._evaluator = Evaluator(index, inputs.split, self._images, trainer.inference_batch, runtime, check_signals)
+        self._of_images = self._evaluator
         if frozen:
-            source = self._stored(frozen) if frozen.cuts.end == POOLED else self._features(frozen)
-        self._evaluator = Evaluator(index, inputs.split, source, trainer.inference_batch, runtime, check_signals)
+            self._evaluator = self._stored(frozen) if frozen.cuts.end == POOLED else self._of_images.through(frozen)
         cache_bytes = None if config.cache_gb is None else config.cache_gb * 1e9
         criterion = Criterion(inputs.config.train.select_by, inputs.config.train.full_weight_at)
-        cache = CachedLoader(source, cache_bytes, for_step)
+        cache = CachedLoader(self._evaluator.loader, cache_bytes, for_step)
         self._cached = replace(self._evaluator, loader=cache, criterion=criterion)
         model = frozen.above(trainer.final_model) if frozen else trainer.final_model
         self._model = for_inference(model, runtime, trainer.inference_batch)
@@ -206,33 +204,21 @@ class Loaders:
         sets = {name: rows for name, rows in self._inputs.split.wilds.items() if name in (ID_VAL, ID_TEST)}
         return {name: self._evaluator(self._model, {name: rows}) for name, rows in sets.items()}
 
-    def pooled_features(self, rows: Ints) -> tuple[Tensor, Tensor]:
-        """Whether each image could be read, and its features. Call it only before the backbone has trained."""
+    def pooled_features(self, rows: Ints) -> tuple[Ints, Tensor]:
+        """The rows that can be read, and their features. Call it only before the backbone has trained."""
         trainer, evaluator = self._trainer, self._evaluator
         if not isinstance(evaluator.loader, StoredFeatures):
             whole = for_inference(trainer.final_model, trainer.runtime, trainer.inference_batch)
-            evaluator = replace(evaluator, loader=self._stored(whole.features))
-        with tracked("features", len(rows[self._ranks.shard(len(rows)).rows]), "images") as advance:
+            evaluator = self._stored(whole.features)
+        return evaluator.features(rows, trainer.final_model.head.in_features)
 
-            def features(pooled: Tensor, _rows: Ints) -> Tensor:
-                advance(len(pooled))
-                return pooled
-
-            found = evaluator.for_each(rows, features, trainer.final_model.head.in_features)
-        return found[:, 0] > 0, found[:, 1:]
-
-    def _features(self, network: Callable[[Tensor], Tensor]) -> FeatureLoader:
-        return FeatureLoader(self._images, at_one_size(network, self._trainer.inference_batch, self._trainer.runtime))
-
-    def _stored(self, network: Callable[[Tensor], Tensor]) -> StoredFeatures:
-        trainer, config = self._trainer, self._inputs.config
-        made_by = [config.model.name, trainer.pretrained, trainer.runtime.precision, trainer.runtime.device_name()]
-        made_by += [repr([config.data.image_size, config.data.pixels, config.data.pixel_range]), self._images.name]
-        made_by += [] if config.data.fit == "squash" else [config.data.fit]
-        made_by += ["standardized"] if config.model.standardize else []
-        made_by += [version(library) for library in ("torch", "timm")]
-        width = trainer.final_model.head.in_features
-        return StoredFeatures(self._features(network), self._inputs.index, width, made_by)
+    def _stored(self, network: Network) -> Evaluator:
+        trainer, model, data = self._trainer, self._inputs.config.model, self._inputs.config.data
+        made_by: list[object] = [model.name, model.standardize, trainer.pretrained, self._images.name]
+        made_by += [trainer.runtime.precision, trainer.runtime.device_name()]
+        made_by += [data.image_size, data.fit, data.pixels, data.pixel_range]
+        computing, width = self._of_images.through(network), trainer.final_model.head.in_features
+        return replace(computing, loader=StoredFeatures(computing.loader, self._inputs.index, width, made_by))
 
 
 class SkippedFiles:

@@ -16,8 +16,8 @@ from fastdg.methods.probe import fit_probe
 
 log = logging.getLogger(__name__)
 
-# For rows of the index: whether each could be read, and its pooled features.
-PooledFeatures = Callable[[Ints], tuple[Tensor, Tensor]]
+# For rows of the index: those that can be read, and their pooled features.
+PooledFeatures = Callable[[Ints], tuple[Ints, Tensor]]
 
 
 def probe(trainer: Trainer, index: Index, split: Split, pooled_features: PooledFeatures) -> None:
@@ -25,9 +25,7 @@ def probe(trainer: Trainer, index: Index, split: Split, pooled_features: PooledF
     config, head = trainer.config.probe, trainer.learners["label"].for_inference(averaged=False).head
     rows = probed_rows(index, split, config.images)
     log.info("fitting a linear probe on %s images", f"{len(rows):,}")
-    is_read, pooled = pooled_features(rows)
-    read = np.flatnonzero(is_read.cpu().numpy())
-    rows, pooled = rows[read], pooled[torch.from_numpy(read)]
+    rows, pooled = pooled_features(rows)
     data = trainer.config.data
     weights = torch.from_numpy(chances(index, rows, data.balance == "classes", data.sampling == "domains")).to(pooled)
     labels = torch.from_numpy(split.labels_of(rows)).to(pooled.device)

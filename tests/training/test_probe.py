@@ -14,8 +14,8 @@ from fastdg.cli import main
 from fastdg.config.schema import DataConfig
 from fastdg.data.index.building import build_index
 from fastdg.data.split import split_index
+from fastdg.evaluation import features
 from fastdg.methods.probe import fit_probe
-from fastdg.recipe import features
 from fastdg.recipe.probing import probed_rows
 from tests.support.jobs import last_state
 from tests.support.runs import metrics, short_run, train

@@ -1,14 +1,13 @@
-"""Loaders that give a frozen backbone's features in place of images."""
+"""Loaders that give what a network makes of the images: features, or logits."""
 
 import hashlib
 import logging
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
-from dataclasses import dataclass
-from typing import Any
+from importlib.metadata import version
 
 import numpy as np
-import torch
+import torch.nn.functional as F
 from numpy.typing import NDArray
 from safetensors.numpy import load, save
 from torch import Tensor
@@ -23,31 +22,31 @@ from fastdg.runtime.transfer import upload
 
 log = logging.getLogger(__name__)
 
+Network = Callable[[Tensor], Tensor]
+
 IMAGES_IN_A_FILE = 4096  # so a job that is killed loses no more than that
 
 
-@dataclass(frozen=True)
 class FeatureLoader:
-    loader: Source
-    network: Callable[[Tensor], Tensor]
-
-    @property
-    def device(self) -> torch.device:
-        return self.loader.device
+    def __init__(self, loader: Source, network: Network, size: int | None) -> None:
+        """With a `size`, a shorter batch is padded. Its new shape would be compiled and tuned all over again."""
+        self.loader, self.device, self.network, self.size = loader, loader.device, network, size
 
     def load(self, requests: Iterable[Request]) -> Iterator[Loaded]:
-        for loaded in self.loader.load(requests):
-            yield loaded._replace(images=self.network(loaded.images))
+        for request, inputs, failed in self.loader.load(requests):
+            if self.size and len(inputs) < self.size:
+                inputs = F.pad(inputs, (0, 0) * (inputs.ndim - 1) + (0, self.size - len(inputs)))
+            yield Loaded(request, self.network(inputs)[: len(request.rows)], failed)
 
 
 class StoredFeatures:
     """Keeps whole images' pooled features on disk, by each file's content, so that a sweep computes each one once."""
 
-    def __init__(self, loader: FeatureLoader, index: Index, width: int, made_by: object) -> None:
-        """`made_by` holds all that the features depend on, other than the files."""
+    def __init__(self, loader: Source, index: Index, width: int, made_by: object) -> None:
+        """`made_by` holds all that the features depend on, other than the files and the libraries."""
         self.loader, self.device, self._contents = loader, loader.device, index.headers["content"]
-        name = hashlib.sha256(ascii([str(index.root), made_by]).encode()).hexdigest()[:24]
-        self._folder = cache_folder() / "features" / name
+        key = ascii([str(index.root), made_by, version("torch"), version("timm")])
+        self._folder = cache_folder() / "features" / hashlib.sha256(key.encode()).hexdigest()[:24]
         self._blank = np.zeros(width, np.float32)
         self._known: dict[int, NDArray[np.float32]] = {}
         self._unsaved: list[int] = []
@@ -94,8 +93,7 @@ class StoredFeatures:
         if not (contents and self._is_writable):
             return
         features = np.stack([self._known[content] for content in contents])
-        arrays: dict[str, NDArray[Any]] = {"contents": np.array(contents, np.int64), "features": features}
-        content = save(arrays)
+        content = save({"contents": np.array(contents, np.int64), "features": features})
         try:
             write_atomically(self._folder / _name_for(content), content)
         except TrainingError:
