@@ -1,6 +1,5 @@
 """More processes, each with the same batch: what they exchange, and how much faster the job gets."""
 
-import json
 import os
 import subprocess
 import sys
@@ -16,6 +15,7 @@ from bench.machine import CORES
 from bench.setting import Setting
 from bench.table import Figure, Row
 from fastdg.config import to_yaml
+from fastdg.run import Run
 
 COUNTS = (1, 2, 4, 8)
 TURNS = 10  # a job's length. Its rate leaves out start-up and evaluation
@@ -56,4 +56,4 @@ def _rate(setting: Setting, count: int) -> float:
     done = subprocess.run(command, env=os.environ | {"OMP_NUM_THREADS": "1"}, capture_output=True, text=True)
     if done.returncode:
         raise RuntimeError(f"the job of {count} processes failed\n{done.stderr}")
-    return float(json.loads((folder / "run/result.json").read_text())["images_per_second"])
+    return float(Run(folder / "run").result.images_per_second)

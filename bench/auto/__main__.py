@@ -5,13 +5,11 @@ empty cache, as a user's first run does. Each is added to the file when it ends,
 """
 
 import argparse
-import json
 import subprocess
 import sys
 from dataclasses import asdict, replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Any
 
 import timm
 from huggingface_hub.constants import HF_HUB_CACHE
@@ -25,6 +23,7 @@ from fastdg.common.errors import UserError, suggest
 from fastdg.config.loading import load_quietly
 from fastdg.config.sizing import AUTO
 from fastdg.recipe.auto.for_device import BASE, SMALL
+from fastdg.run import Run
 from fastdg.runtime.device import choose_runtime
 from fastdg.sweep.jobs import PlannedRun
 from fastdg.sweep.plan import plan_runs
@@ -40,7 +39,7 @@ def measure(case: Case, run: PlannedRun) -> Record:
         out = Path(folder, "run")
         command = ["train", run.config, *run.arguments, f"out={out}"]
         cost = cost_of(*command, XDG_CACHE_HOME=folder, HF_HUB_CACHE=HF_HUB_CACHE)
-        result: dict[str, Any] = json.loads((out / "result.json").read_bytes())
+        result = dict(Run(out).result)
     return Record(
         **asdict(case),
         accuracy=round(100 * result["target_accuracy"], 3),

@@ -13,6 +13,7 @@ from fastdg.cli.train import summary
 from fastdg.common.errors import UserError
 from fastdg.common.outputs import OutputFile
 from fastdg.common.text import aligned
+from fastdg.run import upgrade
 from fastdg.sweep.manifest import editing_manifest, place, read_manifest
 from fastdg.sweep.outlook import FEWEST_DOMAINS
 from fastdg.sweep.recipes import load_recipe, parse_grid
@@ -74,8 +75,8 @@ def run(arguments: argparse.Namespace) -> None:
     final = forecast.final_job(candidates[best], domain_keys, out, forecast.backbone_of(of_best))
     found = {"format": forecast.FORMAT, "by": by, "recipes": figures, "chosen": figures[best]["name"]}
     found |= forecast.what_to_expect(figures, of_best) | {"final": final.name}
-    found["caveats"] = [{"left_out": own["target"], **caveat} for own in of_best for caveat in own.get("caveats", ())]
-    force = arguments.force or forecast.is_in_format_1(out / forecast.NAME, found)
+    found["caveats"] = [{"left_out": own["target"], **caveat} for own in of_best for caveat in own["caveats"]]
+    force = arguments.force or upgrade.is_same_forecast(out / forecast.NAME, found)
     OutputFile(out / forecast.NAME, "json", force).write(json.dumps(found, indent=2).encode())
     print(*_lines(found, figures[best]), sep="\n", flush=True)
 

@@ -53,7 +53,6 @@ def run(arguments: argparse.Namespace) -> None:
 
 def summary(result: dict[str, Any], folder: str, is_forecast: bool = False) -> str:
     from fastdg.data.sides import LEFT_OUT
-    from fastdg.run.caveats import of_result
 
     targets = _by_domain(result["target_by_domain"]) if isinstance(result["target"], list) else result["target"]
     target = "none held out" if result["target"] is None else f"{result['target_accuracy']:.1%} ({targets})"
@@ -61,21 +60,21 @@ def summary(result: dict[str, Any], folder: str, is_forecast: bool = False) -> s
     if result["world_size"] > 1:
         how += f", {result['world_size']} processes"
     method = result["method"]
-    if result.get("tune", "all") != "all":
+    if result["tune"] != "all":
         method += f" on {result['model']} ({result['tune']})"
-    if result.get("objective", "erm") not in ("erm", method):
+    if result["objective"] not in ("erm", method):
         method += f" with {result['objective']}"
-    span = result.get("averaged_steps")
-    probe = result.get("probe_val_accuracy")
-    skipped = result.get("skipped_files")
-    left_out = [LEFT_OUT[why].format(counted(count, "image")) for why, count in result.get("left_out", {}).items()]
+    span = result["averaged_steps"]
+    probe = result["probe_val_accuracy"]
+    skipped = result["skipped_files"]
+    left_out = [LEFT_OUT[why].format(counted(count, "image")) for why, count in result["left_out"].items()]
     validation = f"{result['val_accuracy']:.1%} ({_by_domain(result['val_by_domain'])})"
     start = "0, the probe" if probe is not None else "0, the model that it began from"
     step = f"the mean of {span[0]} to {span[1]}" if span else str(result["selected_step"] or start)
-    selected_by = result.get("selected_by", "accuracy")
-    shown = "mean_average_precision" if result.get("multilabel") and selected_by not in SHORT_NAMES else selected_by
+    selected_by = result["selected_by"]
+    shown = "mean_average_precision" if result["multilabel"] and selected_by not in SHORT_NAMES else selected_by
     figures = {
-        "source validation": f"{validation}, before retraining" if result.get("retrained") else validation,
+        "source validation": f"{validation}, before retraining" if result["retrained"] else validation,
         **_what_selected(result),
         "target accuracy": target,
         SHORT_NAMES.get(shown, ""): _pooled(result, shown),
@@ -90,17 +89,15 @@ def summary(result: dict[str, Any], folder: str, is_forecast: bool = False) -> s
         "saved in": folder,
         "note": None if is_forecast or "wilds" in result else NO_FORECAST,
     }
-    caveats = [("caveat", caveat.text) for caveat in of_result(result)]
+    caveats = [("caveat", caveat["text"]) for caveat in result["caveats"]]
     return "\n".join(f"{name:<19}{value}" for name, value in (*rows.items(), *caveats) if value)
 
 
 def _what_selected(result: dict[str, Any]) -> dict[str, str | None]:
-    """The figure that selected the step, for that step and for step 0. An older result may lack either."""
-    by, score = result.get("selected_by", "accuracy"), result.get("val_score", result["val_accuracy"])
-    probe, start = result.get("probe_val_accuracy"), result.get("start_score")
+    """The figure that selected the step, for that step and for step 0."""
+    by, score = result["selected_by"], result["val_score"]
+    probe, start = result["probe_val_accuracy"], result["start_score"]
     is_accuracy = by == "accuracy" and math.isclose(score, result["val_accuracy"])
-    if start is None and is_accuracy:
-        start = probe
     name = "the probe's" if probe is not None else "model.init's"
 
     def shown(value: float) -> str:

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterable, Sequence
 from difflib import get_close_matches
+from pathlib import Path
 from signal import Signals
 
 MOST_LISTED = 16  # choices
@@ -13,6 +14,10 @@ OUT_OF_MEMORY = re.compile(r"out of memory|can't allocate|ALLOC_FAILED|bad_alloc
 
 class UserError(ValueError):
     """A mistake in what was asked for. The message names the cause and the cure."""
+
+
+class Damaged(UserError):
+    """A stored file is there, and does not hold what fastdg wrote."""
 
 
 class TrainingError(RuntimeError):
@@ -31,6 +36,11 @@ def exit_status(error: Exception) -> int:
     if isinstance(error, Stopped):
         return 128 + error.signal
     return 2 if isinstance(error, UserError) else 1
+
+
+def check_format(path: Path, found: int, newest_known: int) -> None:
+    if found > newest_known:
+        raise UserError(f"{path} has format {found}, which needs a newer fastdg.")
 
 
 def suggest(name: str, choices: Iterable[str]) -> str:

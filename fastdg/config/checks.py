@@ -37,6 +37,7 @@ NAME_KEYS = {key for key, item in KEYS.items() if {list[str], dict[str, str]} & 
 TEXT_KEYS = NAME_KEYS | {key for key, item in KEYS.items() if item.type in (str, str | None)}
 MAPPING_KEYS = {key for key, item in KEYS.items() if dict[str, str] in get_args(item.type)}
 SIZE_KEY = "data.image_size"
+RETIRED = {"train.reuse_scoring"}  # keys that only stored runs still have
 COLUMN_ROLES = ("path", "label", "domain", "split", "group", "present")
 PART_NAMES = ("train", "val", "test", NULL)
 NEED_ONE_CLASS = {
@@ -71,6 +72,8 @@ def value_of(keys: Mapping[str, Any], key: str) -> Any:
 
 
 def types_of(key: str) -> tuple[Any, ...]:
+    if key in RETIRED:
+        raise UserError(f"{key} had no effect, and no longer exists. Remove it.")
     if key not in KEYS:
         # `lr=…` or `train.lr=…` means the key that ends so, and `optim=…` one of that section's.
         related = [known for known in KEYS if known.split(".")[-1] == key.split(".")[-1]]

@@ -4,15 +4,13 @@ Each file's rows apply right after its own keys.
 """
 
 import io
-import json
 import logging
 import math
 import os
 from collections.abc import Sequence
-from contextlib import suppress
 from dataclasses import asdict, dataclass, replace
 from functools import cache
-from itertools import product, takewhile
+from itertools import product
 from pathlib import Path
 from typing import Any
 
@@ -39,6 +37,7 @@ from fastdg.config.limits import MOST_COMBINATIONS, MOST_LEVELS, check_reference
 from fastdg.config.names import parse_names, quote_names
 from fastdg.config.plugin_files import COPIES
 from fastdg.config.presets import METHOD_KEYS, PRESETS, Settings
+from fastdg.config.run_file import HEADER, as_config, read_run_file
 from fastdg.config.schema import Config
 from fastdg.config.sizing import RANGE_KEY
 from fastdg.config.spelling import named
@@ -46,8 +45,6 @@ from fastdg.config.spelling import named
 log = logging.getLogger(__name__)
 
 SHIPPED = Path(__file__).parents[1] / "configs"
-RUN_HEADER = "# Every key of a fastdg run. Training from this file repeats it."  # the first line of a run's config.yaml
-BEGAN_IN = "# began in: "  # a later line of it
 PATH_KEYS = {"data.root", "model.init", "model.pretrained", "dcaug.domain_pretrained"}
 LIST_KEYS = {*NAME_KEYS, RANGE_KEY}
 
@@ -71,9 +68,11 @@ def load_config(source: str | Path, arguments: Sequence[str] = ()) -> Config:
     given = parse_arguments(arguments)
     overrides = [*_read_overrides(path), Override(given, when={})]
     settings = _resolve(overrides)
-    config = build(settings | _from_where_it_began(path, {key: settings.get(key) for key in PATH_KEYS - given.keys()}))
+    began_in = stored.began_in if (stored := read_run_file(path)) else None
+    paths = {key: settings.get(key) for key in PATH_KEYS - given.keys()}
+    config = build(settings | _from_where_it_began(began_in, paths))
     config.given = frozenset(key for each in overrides if not each.is_shipped for key in each.settings)
-    if (path.parent / COPIES).is_dir() and began_in(path):
+    if (path.parent / COPIES).is_dir() and began_in:
         config.stored_in = path.parent.absolute()
     check_combination(config)
     if config.out is None:
@@ -101,18 +100,9 @@ def to_yaml(config: Config) -> str:
     return yaml.safe_dump(asdict(config), sort_keys=False, allow_unicode=True)
 
 
-def began_in(path: Path) -> Path | None:
-    """The working folder of the run whose config.yaml this is. It is stored as seen from the run, so both may move."""
-    with suppress(ValueError, TypeError), path.open("rb") as file:
-        for line in takewhile(lambda line: line.startswith(b"#"), file):
-            if line.startswith(BEGAN_IN.encode()):
-                return (path.parent.resolve() / str(json.loads(line[len(BEGAN_IN) :]))).resolve()
-    return None
-
-
-def _from_where_it_began(path: Path, paths: Settings) -> Settings:
+def _from_where_it_began(folder: Path | None, paths: Settings) -> Settings:
     """So that a run's config.yaml repeats it from any folder."""
-    if not (folder := began_in(path)) or folder == Path.cwd():
+    if not folder or folder == Path.cwd():
         return {}
     there = {key: folder / value for key, value in paths.items() if isinstance(value, str)}
     return {key: str(each) for key, each in there.items() if os.path.exists(each)}  # noqa: PTH110 (it never raises)
@@ -212,7 +202,8 @@ def _parse_file(text: str) -> tuple[object, list[Override]]:
         raise UserError("`rows` must be a list of {when: {key: value}, set: {key: value}}.")
     if sum(math.prod(map(len, _choices(row).values())) for row in rows) > MOST_COMBINATIONS:
         raise UserError(f"the lists in its rows combine in more than the limit of {MOST_COMBINATIONS:,} ways.")
-    return base, [Override(_settings(tree), when={}), *(override for row in rows for override in _row_overrides(row))]
+    own = Override(_settings(as_config(tree, text)), when={})
+    return base, [own, *(override for row in rows for override in _row_overrides(row))]
 
 
 def _row_overrides(row: dict[str, Any]) -> list[Override]:
@@ -270,7 +261,7 @@ def _read_yaml(text: str) -> dict[Any, Any]:
 
 
 def _tree(text: str) -> object:
-    if text.startswith(RUN_HEADER) and "${" in text:  # a run writes its values out, so these are its data's names
+    if text.startswith(HEADER) and "${" in text:  # a run writes its values out, so these are its data's names
         tree = yaml.safe_load(text)
         if isinstance(tree, dict):
             return {key: _from_environment(key, value) for key, value in flatten(tree).items()}

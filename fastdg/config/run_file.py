@@ -13,15 +13,14 @@ from typing import Any, NamedTuple
 
 import yaml
 
-from fastdg.common.errors import UserError
-from fastdg.config.checks import flatten
+from fastdg.common.errors import Damaged, UserError, check_format
+from fastdg.config.checks import RETIRED, flatten
 from fastdg.config.limits import LOADER, check_yaml
 from fastdg.config.schema import Config
 
 HEADER = "# Every key of a fastdg run. Training from this file repeats it."  # it marks the folder as ours
-FORMAT = 2
+FORMAT = 2  # it also covers metrics.jsonl and skipped.jsonl
 FIELDS = ("auto_chose", "began_in")
-RETIRED = {"train.reuse_scoring"}  # keys that only stored runs have
 
 
 class RunFile(NamedTuple):
@@ -33,16 +32,23 @@ class RunFile(NamedTuple):
 def run_file_text(config: Config, auto_chose: list[str], folder: Path) -> str:
     """The working folder is stored as seen from the run's own, so that both may move."""
     fields = {"auto_chose": auto_chose, "began_in": os.path.relpath(Path.cwd(), folder.resolve())}
-    return f"{HEADER}\n# format: {FORMAT}\n" + yaml.safe_dump(
-        asdict(config) | fields, sort_keys=False, allow_unicode=True
-    )
+    keys = yaml.safe_dump(fields | asdict(config), sort_keys=False, allow_unicode=True)
+    return f"{HEADER}\n# format: {FORMAT}\n{keys}"
+
+
+def is_run_file(path: Path, content: bytes) -> bool:
+    """Refuses one that a later fastdg wrote."""
+    is_ours = content.startswith(HEADER.encode())
+    if is_ours and (version := re.search(rb"^# format: (\d+)", content, re.MULTILINE)):
+        check_format(path, int(version[1]), FORMAT)
+    return is_ours
 
 
 def read_run_file(path: Path) -> RunFile | None:
     """None if there is no such file, or if it is not a run's."""
     try:
         content = path.read_bytes()
-        if not content.startswith(HEADER.encode()):
+        if not is_run_file(path, content):
             return None
         text = content.decode()
         check_yaml(text, str(path), most_values=10**6)  # a command may have had many
@@ -55,7 +61,13 @@ def read_run_file(path: Path) -> RunFile | None:
     except UserError:
         raise
     except (OSError, ValueError, yaml.YAMLError, TypeError):
-        raise UserError(f"{path} cannot be read. Mend it, or move that run away.") from None
+        raise Damaged(f"{path} cannot be read. Mend it, or move that run away.") from None
+
+
+def as_config(tree: dict[Any, Any], text: str) -> dict[Any, Any]:
+    """A config's tree, without what only a stored run has. Any other file is told that a key is gone."""
+    dropped = {*FIELDS, *RETIRED} if text.startswith(HEADER) else FIELDS
+    return {key: value for key, value in flatten(tree).items() if key not in dropped}
 
 
 def _fields_of_format_1(text: str) -> dict[str, Any]:

@@ -133,7 +133,6 @@ class TrainConfig:
     precision: str = one_of("auto", "fp32", "bf16", "fp16")
     compile: bool | str = auto_or_bool()
     cuda_graphs: bool | str = auto_or_bool()
-    reuse_scoring: bool | str = auto_or_bool()  # accepted, and without effect
     profile: bool = False
     tensorboard: bool = False
     wandb: bool = False

@@ -1,7 +1,6 @@
 """A key's value as a user writes it: in a command, and in the name of a row or a folder."""
 
 import json
-import re
 
 
 def as_argument(key: str, value: object) -> str:
@@ -24,8 +23,3 @@ def named(key: str, value: object) -> list[str]:
     if isinstance(value, dict):
         return [f"{key}.{name}={each}" for name, each in sorted(value.items())]
     return [f"{key}={spelled(key, value)}"]
-
-
-def respelled(name: str) -> str:
-    """A stored row's name. Earlier releases wrote a key's true and false with capitals."""
-    return re.sub(r"(, \w+\.\w+=)(True|False)(?=,|$)", lambda found: found[1] + found[2].lower(), name)

@@ -92,8 +92,7 @@ class Metrics:
 
     def load_state_dict(self, state: dict[str, Any], finished: bool) -> None:
         self._unlogged = state["unlogged"]
-        if choices := state.get("choices"):
-            self.choices.load_state_dict(choices)
+        self.choices.load_state_dict(state["choices"])
         # A rate belongs to one kind of machine. With no step left, the earlier one is all there is.
         if state["throughput"]["on"] == self._hardware or finished:
             self.throughput.earlier_images, self.throughput.earlier_seconds = state["throughput"]["images_and_seconds"]

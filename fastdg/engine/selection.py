@@ -1,8 +1,7 @@
 """The model that a run keeps. Only source validation has a say in it."""
 
 from collections.abc import Mapping
-from dataclasses import asdict
-from statistics import fmean
+from dataclasses import asdict, fields
 from typing import Any
 
 from torch import Tensor
@@ -56,10 +55,7 @@ class Selection:
     def load_state_dict(self, state: dict[str, Any] | None, file: bytes, weights: Mapping[str, Tensor]) -> None:
         if not state:
             return
-        self.step, self.probe_accuracy, self.weights = state["step"], state.get("probe_accuracy"), dict(weights)
-        self.start_score = state.get("start_score", self.probe_accuracy)  # an older run selected by accuracy
-        score = state.get("score", fmean(state["by_domain"].values()))
-        by_class, figures = state.get("by_class", {}), state.get("figures", {})
-        breakdown = state.get("breakdown", {})
-        self.validation = Evaluation(state["by_domain"], state["loss"], by_class, figures, score, breakdown)
+        self.step, self.weights = state["step"], dict(weights)
+        self.probe_accuracy, self.start_score = state["probe_accuracy"], state["start_score"]
+        self.validation = Evaluation(**{each.name: state[each.name] for each in fields(Evaluation)})
         self.file = file or serialize_model(self._model.with_state(weights), self.step, self._pixels, self._origin)

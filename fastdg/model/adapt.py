@@ -15,7 +15,6 @@ import torch
 from torch import Tensor
 
 from fastdg.common.errors import TrainingError, UserError
-from fastdg.common.text import parse_json
 from fastdg.common.tracking import tracked
 from fastdg.config.presets import Settings
 from fastdg.config.schema import TrainConfig
@@ -32,10 +31,11 @@ from fastdg.model.labelled import evaluator, labelled_data
 from fastdg.model.reading import image_batches
 from fastdg.models.classifier import Classifier
 from fastdg.models.inference import for_inference
-from fastdg.run.derived import DerivedFolder, carried_origin, save_derived
-from fastdg.run.formats import ADAPTATION_FORMAT, chosen_keys, stored_keys
-from fastdg.run.model_file import load, model_path, stored_calibration, stored_live_bn, stored_precision
-from fastdg.run.run_folder import RunFolder
+from fastdg.run import ModelCard, Run
+from fastdg.run.card import model_path
+from fastdg.run.derived import DerivedFolder, save_derived
+from fastdg.run.formats import ADAPTATION_FORMAT
+from fastdg.run.model_file import load
 from fastdg.runtime.device import Runtime, choose_runtime
 
 log = logging.getLogger(__name__)
@@ -60,11 +60,11 @@ class Recipe(NamedTuple):
 
 def adapt(run: Path, paths: list[Path], out: DerivedFolder, recipe: Recipe, train: TrainConfig) -> dict[str, Any]:
     """Gives what adaptation.json holds."""
-    found = image_paths(paths)
-    runtime = choose_runtime(replace(train, compile=False, cuda_graphs=False), began_in=stored_precision(run))
+    found, card = image_paths(paths), ModelCard.read(run)
+    runtime = choose_runtime(replace(train, compile=False, cuda_graphs=False), began_in=card.precision)
     model = load(run, runtime.device)
     model.read_with(recipe.pixel_range)
-    live_bn = bool(model.batch_norms()) and stored_live_bn(run)
+    live_bn = bool(model.batch_norms()) and card.live_bn
     method, settings = _method(model, recipe, live_bn)
     images = _Images(model, found, recipe, runtime)
     original = images.logits()
@@ -93,7 +93,7 @@ def adapt(run: Path, paths: list[Path], out: DerivedFolder, recipe: Recipe, trai
 
     adapted = {"from": str(run.absolute()), "method": method, "images": min(images.readable, most)}
     adapted |= {"settings": settings | {"batch": recipe.batch, "seed": recipe.seed, "precision": runtime.precision}}
-    save_derived(model, run, out, carried_origin(run) | {"adapted": adapted, "saw_unlabelled": True})
+    save_derived(model, run, out, card.training | {"adapted": adapted, "saw_unlabelled": True})
     record = {"format": ADAPTATION_FORMAT, **adapted, "paths": [str(path.absolute()) for path in paths]}
     for name, counts in (("predicted_before", before), ("predicted_after", after)):
         record[name] = dict(zip(model.classes, counts.tolist(), strict=True))
@@ -134,7 +134,7 @@ def _cautiously(model: Classifier, run: Path, images: "_Images", live_bn: bool, 
 
 def _on_the_sources(run: Path, runtime: Runtime) -> tuple[float, Tensor | None]:
     """The temperature and each class's mean logits. If the model's file lacks them, its data may still be at hand."""
-    calibration = stored_calibration(run)
+    calibration = ModelCard.read(run).calibration
     if not (calibration and calibration.mean_logits):
         with suppress(UserError):
             calibration = fit_anew(run, _how_to_run(runtime))
@@ -219,7 +219,8 @@ def _refuse_collapse(model: Classifier, before: Tensor, after: Tensor) -> None:
 def _on_target(run: Path, out: Path, runtime: Runtime) -> dict[str, Any] | None:
     """The accuracy on the original run's labelled target, if it had one. The new model is already written."""
     with suppress(OSError, ValueError, KeyError, TypeError):  # a bare model has no result, and data may have moved
-        result = parse_json(RunFolder(model_path(run).parent).result.read_bytes())
+        original = Run(model_path(run).parent)
+        result = original.result
         if result["target"] is None:
             return None
         model, runtime, config, index, split, sets = labelled_data(out, _how_to_run(runtime), "evaluate")
@@ -229,8 +230,7 @@ def _on_target(run: Path, out: Path, runtime: Runtime) -> dict[str, Any] | None:
         # With several labels, accuracy depends on thresholds, which only the original has.
         figure = "mean_average_precision" if model.multilabel else "accuracy"
         before, after = result[f"target_{figure}"], found.figures.get(figure, found.accuracy)
-        folder = model_path(run).parent
-        trained_with = (stored_keys(folder) or {}) | dict.fromkeys(chosen_keys(folder), AUTO)
+        trained_with = original.keys | dict.fromkeys(original.chosen, AUTO)
         about = {"data": index.root.name, "method": result["method"], "seed": result["seed"], "keys": trained_with}
         return about | {"target": " + ".join(target), "figure": figure, "before": before, "after": after}
     log.info("the run's result or its data is not at hand, so the new model is not measured")

@@ -13,9 +13,11 @@ from fastdg.model.labelled import HOW_TO_READ, HOW_TO_RUN, evaluator, own_index,
 from fastdg.model.predict import serve
 from fastdg.models.classifier import Classifier
 from fastdg.models.inference import for_inference
+from fastdg.run import ModelCard
+from fastdg.run.card import model_path
 from fastdg.run.derived import DerivedFolder, save_derived
 from fastdg.run.images import saw_the_same
-from fastdg.run.model_file import load, model_path, stored_origin
+from fastdg.run.model_file import load
 from fastdg.run.run_folder import RunFolder
 
 log = logging.getLogger(__name__)
@@ -32,7 +34,7 @@ def average(runs: list[Path], out: DerivedFolder, greedy: bool, given: Settings)
     model = load(members[0])
     _set_to_mean(model, members)
     # A retrained run has seen all that the others have, and its validation images too.
-    training = max(map(stored_origin, members), key=lambda origin: bool(origin["retrained"])) | {
+    training = max(map(ModelCard.read, members), key=lambda card: card.retrained).training | {
         "averaged_from": [str(run.absolute()) for run in members],
     }
     save_derived(model, members[0], out, training)
@@ -52,13 +54,13 @@ def _check(runs: list[Path], given: Settings) -> None:
                 f"{run} cannot be averaged with {runs[0]}: its {name} is {theirs[name]}, not {facts[0][name]}. "
                 "Runs have to share their initial weights and split. Keep the seed, and vary train.variant or optim.lr."
             )
-    if not saw_the_same(map(stored_origin, runs)):
+    if not saw_the_same(ModelCard.read(run).training for run in runs):
         names = listed(list(map(str, runs)))
         raise UserError(f"{names} cannot be averaged: their data's fingerprints differ, so they saw other images.")
 
 
 def _facts(run: Path) -> dict[str, object]:
-    origin = stored_origin(run)
+    origin = ModelCard.read(run).training
     folder = RunFolder(run)
     model = load(run)
     if "adapted" in origin:
@@ -92,7 +94,7 @@ def _set_to_mean(model: Classifier, runs: list[Path]) -> None:
 
 def _restricted(runs: list[Path], given: Settings) -> list[Path]:
     """The paper's algorithm 1: from the best run down, keep each that does not lower source validation accuracy."""
-    if retrained := [run for run in runs if stored_origin(run)["retrained"]]:
+    if retrained := [run for run in runs if ModelCard.read(run).retrained]:
         raise UserError(f"{retrained[0]} was retrained on the validation images, so --greedy has none to choose by.")
     stored, trained_on = portable_settings(runs[0])
     config = build(stored | given)

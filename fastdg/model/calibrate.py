@@ -14,8 +14,9 @@ from fastdg.data.wilds import VAL
 from fastdg.evaluation.calibration import IMAGES_OF, SOURCE_VALIDATION, Calibration, calibrate
 from fastdg.model.labelled import ALL_IMAGES, TRAINED, evaluator, labelled_data
 from fastdg.models.inference import for_inference
-from fastdg.run.derived import DerivedFolder, carried_origin, save_derived
-from fastdg.run.model_file import load, stored_calibration, stored_origin
+from fastdg.run import ModelCard
+from fastdg.run.derived import DerivedFolder, save_derived
+from fastdg.run.model_file import load
 
 log = logging.getLogger(__name__)
 
@@ -26,7 +27,7 @@ def calibrate_run(run: Path, out: DerivedFolder, given: Settings) -> Calibration
     calibration = fit_anew(run, given)
     model = load(run)
     model.read_with(build(given).data.pixel_range)
-    save_derived(model, run, out, carried_origin(run), calibration)
+    save_derived(model, run, out, ModelCard.read(run).training, calibration)
     return calibration
 
 
@@ -39,7 +40,7 @@ def fit_anew(run: Path, given: Settings) -> Calibration:
     known = rows[split.label[rows] != UNSEEN]
     if ALL_IMAGES in sets and len(known) < FEWEST_IMAGES:
         raise UserError(f"calibrating needs {FEWEST_IMAGES} images of the model's classes, and has {len(known)}.")
-    if ALL_IMAGES not in sets and "adapted" in stored_origin(run):
+    if ALL_IMAGES not in sets and ModelCard.read(run).adapted:
         raise UserError(
             f"{run} has been adapted, so its sources say nothing of its confidence. "
             "Name labelled images of its new domain with data.root=ROOT."
@@ -49,7 +50,7 @@ def fit_anew(run: Path, given: Settings) -> Calibration:
         network = for_inference(model, runtime, measure.batch_size)
         calibration = calibrate(measure, network.features, model.head, rows, fitted_on)
     if absent := np.flatnonzero(split.class_sizes(known) == 0).tolist():
-        calibration = _without_forgetting(calibration, stored_calibration(run), absent, model.classes)
+        calibration = _without_forgetting(calibration, ModelCard.read(run).calibration, absent, model.classes)
     return calibration
 
 

@@ -12,7 +12,7 @@ from fastdg.evaluation.calibration import Calibration
 from fastdg.evaluation.novelty import Novelty
 from fastdg.evaluation.rejection import cut_for, highest_precision, labels_lacking
 from fastdg.models.classifier import Classifier
-from fastdg.run.model_file import stored_calibration
+from fastdg.run import ModelCard
 
 log = logging.getLogger(__name__)
 
@@ -75,7 +75,7 @@ def build_decider(run: Path, model: Classifier, options: Options) -> Decider:
     if not (is_calibrated or options.novelty):
         return Decider(model, top=options.top or 1, reject_below=options.reject_below)
 
-    if (calibration := stored_calibration(run)) is None:
+    if (calibration := ModelCard.read(run).calibration) is None:
         raise UserError(f"{run} has not been calibrated. `fastdg calibrate {run} --out DIR` writes a model that is.")
     threshold = options.reject_below
     if options.wanted_precision is not None:

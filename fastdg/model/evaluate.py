@@ -20,14 +20,15 @@ from fastdg.model.figures import EXTRAS, figures_of
 from fastdg.model.labelled import ALL_IMAGES, TRAINED, evaluator, labelled_data
 from fastdg.models.classifier import Classifier
 from fastdg.models.inference import Plain, for_inference
+from fastdg.run import ModelCard
 from fastdg.run.caveats import of_model
-from fastdg.run.model_file import stored_calibration, stored_origin
 
 
 def evaluate(run: Path, given: Settings) -> dict[str, Any]:
     """As `fastdg evaluate --json` prints it."""
     model, runtime, config, index, split, sets = labelled_data(run, given, "evaluate")
-    calibration = stored_calibration(run)
+    card = ModelCard.read(run)
+    calibration = card.calibration
     novelty = Novelty(calibration.novelty).to(runtime.device) if calibration else None
     figures = {}
     total = sum(len(rows) for parts in sets.values() for rows in parts.values())
@@ -40,10 +41,9 @@ def evaluate(run: Path, given: Settings) -> dict[str, Any]:
     found = caveats.of_data(index, split) + caveats.of_skipped(index, loader.bad.skipped, split)
     if not model.multilabel:
         found += of_model(model.classes, {name: own["by_class"] for name, own in figures.items() if name != TRAINED})
-    origin = stored_origin(run)
-    found += _of_what_it_saw(origin, calibration)
+    found += _of_what_it_saw(card, calibration)
     if not sets.keys() & {ALL_IMAGES, TRAINED}:
-        found += [Caveat(kind, text) for kind, text in origin.get("init_caveats", {}).items()]
+        found += [Caveat(kind, text) for kind, text in card.init_caveats.items()]
     return {
         "format": 1,
         "data": str(index.root),
@@ -74,8 +74,8 @@ def _with_confidence(
     return torch.column_stack([logits, *confidences, unusual])
 
 
-def _of_what_it_saw(origin: dict[str, Any], calibration: Calibration | None) -> Iterator[Caveat]:
-    if origin.get("saw_unlabelled"):
+def _of_what_it_saw(card: ModelCard, calibration: Calibration | None) -> Iterator[Caveat]:
+    if card.saw_unlabelled:
         text = "The model was adapted to unlabelled images. On their domain, its figures do not show generalization."
         yield Caveat("adapted", text)
     if calibration and not calibration.fitted_on.startswith(SOURCE_VALIDATION):

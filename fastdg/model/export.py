@@ -15,7 +15,7 @@ from fastdg.common.errors import TrainingError, UserError, first_line
 from fastdg.common.outputs import OutputFile
 from fastdg.config.schema import Size, as_shape
 from fastdg.model.decision import Decider
-from fastdg.run.model_file import format_for
+from fastdg.run.formats import MODEL_FORMAT
 
 TOLERANCES = {"logits": 1e-3, "confidences": 1e-2, "novelty": 5e-2}  # of the largest value, or of 1
 LARGEST = 2**31 - 2**24  # bytes of weights: protobuf holds 2 GB in all
@@ -68,7 +68,7 @@ def export_onnx(decider: Decider, out: OutputFile, only_logits: bool) -> tuple[d
 def _described(decider: Decider) -> dict[str, object]:
     model = decider.model
     always = {"classes": model.classes, "image_size": model.image_size, "pixels": model.pixels, "fit": model.fit}
-    always |= {"multilabel": model.multilabel, "fastdg_format": format_for(model)}
+    always |= {"multilabel": model.multilabel, "fastdg_format": MODEL_FORMAT}
     sometimes = {name: getattr(model, name) for name in ("pixel_range", "temperature", "thresholds")}
     sometimes["reject_below"] = decider.reject_below
     return always | {name: value for name, value in sometimes.items() if value is not None}

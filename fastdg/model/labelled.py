@@ -30,9 +30,10 @@ from fastdg.evaluation import Evaluator
 from fastdg.evaluation.calibration import SOURCE_VALIDATION
 from fastdg.model.predict import serve
 from fastdg.models.classifier import Classifier
+from fastdg.run import ModelCard
+from fastdg.run.card import model_path
 from fastdg.run.images import Stored, as_the_run_had_it
 from fastdg.run.lineage import memory_of
-from fastdg.run.model_file import model_path, stored_origin, training_settings
 from fastdg.runtime.device import Runtime
 
 log = logging.getLogger(__name__)
@@ -75,7 +76,7 @@ def labelled_data(run: Path, given: Settings, command: str) -> Labelled:
         sets = {SOURCE_VALIDATION: split.validation, "target": split.target}
         if split.wilds:
             sets = {name: {name: rows} for name, rows in split.wilds.items()}
-        elif stored_origin(run).get("retrained"):
+        elif trained_on["retrained"]:
             log.info("the model was retrained on its validation images, so they are not measured")
             del sets[SOURCE_VALIDATION]
     else:
@@ -92,9 +93,9 @@ def labelled_data(run: Path, given: Settings, command: str) -> Labelled:
 
 
 def portable_settings(run: Path) -> tuple[Settings, Stored]:
-    """As `training_settings`, without the device and the loader, which this machine may not have."""
-    stored, trained_on = training_settings(run)
-    return {k: v for k, v in stored.items() if k not in HOW_TO_RUN and (k, v) != ("data.backend", "dali")}, trained_on
+    """The keys that made the model's split, without a loader that this machine may lack, and its `training`."""
+    card = ModelCard.read(run)
+    return {key: value for key, value in card.keys.items() if (key, value) != ("data.backend", "dali")}, card.training
 
 
 @contextmanager
@@ -124,7 +125,7 @@ def own_index(run: Path, config: Config, trained_on: Stored, may_be_other: bool)
 
 def _without_the_trained(run: Path, index: Index, split: Split, copies: str | None) -> tuple[Split, dict[str, Ints]]:
     """Also gives those, by domain: the images that the model was trained on, their near-copies and their groups."""
-    if (memory := memory_of(str(run), index)) is None:
+    if (memory := memory_of(ModelCard.read(run), index)) is None:
         log.warning("this older model does not say what it was trained on. Any such image here will flatter it")
         return split, {}
     is_trained = memory.has_trained_on(index, np.arange(len(index.files)), copies)

@@ -12,7 +12,8 @@ from fastdg.model.decision import Decider
 from fastdg.model.reading import image_batches
 from fastdg.models.classifier import Classifier
 from fastdg.models.transforms.folding import fold_frozen_bn
-from fastdg.run.model_file import load, stored_precision
+from fastdg.run import ModelCard
+from fastdg.run.model_file import load
 from fastdg.runtime.device import Runtime, choose_runtime
 
 
@@ -26,7 +27,7 @@ class Prediction(NamedTuple):
 def serve(run: Path, config: TrainConfig) -> tuple[Classifier, Runtime]:
     """The model on its device, prepared as it was when training measured it."""
     model = load(run)
-    runtime = choose_runtime(replace(config, compile=False, cuda_graphs=False), began_in=stored_precision(run))
+    runtime = choose_runtime(replace(config, compile=False, cuda_graphs=False), began_in=ModelCard.read(run).precision)
     fold_frozen_bn(model)
     model.to(runtime.device, memory_format=torch.channels_last)  # type: ignore[call-overload]
     return model, runtime

@@ -7,7 +7,7 @@ from fastdg.config.sizing import FROM_STEPS
 from fastdg.engine.learner import has_teacher
 from fastdg.models.backbones import has_pretrained_weights
 from fastdg.models.rates import RUINOUS, suited_rate
-from fastdg.run.model_file import is_fastdg_model
+from fastdg.run.card import is_fastdg_model
 
 log = logging.getLogger(__name__)
 

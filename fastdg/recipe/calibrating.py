@@ -6,8 +6,8 @@ from fastdg.engine.output import Output
 from fastdg.engine.trainer import Trainer
 from fastdg.evaluation.calibration import SOURCE_VALIDATION, Calibration
 from fastdg.recipe.inputs import Inputs, Loaders
+from fastdg.run import Run
 from fastdg.run.formats import BEFORE_RETRAINING
-from fastdg.run.model_file import stored_calibration
 
 
 def calibrate_final_model(inputs: Inputs, trainer: Trainer, loaders: Loaders, output: Output) -> Calibration | None:
@@ -15,7 +15,7 @@ def calibrate_final_model(inputs: Inputs, trainer: Trainer, loaders: Loaders, ou
     if inputs.split.validation:
         calibration = loaders.calibrate()
     else:
-        first = trainer.runtime.ranks.from_first(lambda: stored_calibration(inputs.folder.path / BEFORE_RETRAINING))
+        first = trainer.runtime.ranks.from_first(lambda: Run(inputs.folder.path / BEFORE_RETRAINING).card.calibration)
         if first is None:
             return None
         calibration = replace(first, fitted_on=f"{SOURCE_VALIDATION}, before retraining")

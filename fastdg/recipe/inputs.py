@@ -35,8 +35,7 @@ from fastdg.models.inference import for_inference
 from fastdg.models.transforms.cutting import POOLED
 from fastdg.recipe.auto import pixel_range_for, settle
 from fastdg.run.images import Images
-from fastdg.run.lineage import domains_seen, memory_of, of_start, starting_model
-from fastdg.run.model_file import stored_origin
+from fastdg.run.lineage import memory_of, of_start, starting_model
 from fastdg.run.run_folder import Begun, RunFolder
 from fastdg.run.skipped import lost_on_the_way, read_skipped, write_skipped
 from fastdg.runtime.ranks import Ranks
@@ -63,8 +62,8 @@ class Inputs:
         if not misreading(self.index, bool(self.config.data.pixel_range)):  # a run of an earlier release may have
             seen["dimmest"] = dimmest_of(self.index, all_rows(split.train))
         if start := starting_model(self.config.model):
-            seen["domains_seen"] = sorted({*split.train, *domains_seen(start)})
-            seen["saw_unlabelled"] = bool(stored_origin(start).get("saw_unlabelled"))
+            seen["domains_seen"] = sorted({*split.train, *start.domains_seen})
+            seen["saw_unlabelled"] = start.saw_unlabelled
             seen["init_caveats"] = {each.kind: each.text for each in self.caveats if each.kind.startswith("init_")}
         return seen
 
@@ -84,8 +83,6 @@ def find_inputs(config: Config, folder: RunFolder, begun: Begun | None, ranks: R
     warn_of(caveats)
     if config.train.record_target and not split.target:
         log.warning("train.record_target has no effect, since there is no data.target")
-    if ranks.first and (saved := folder.checkpoints.newest_values()):
-        images.warn_if_unsure(saved)
     return Inputs(config, folder, index, split, images, caveats, memory)
 
 
@@ -100,13 +97,8 @@ def _check_selection(config: Config, index: Index, split: Split) -> None:
 
 def _checked_index(config: Config, folder: RunFolder, is_new: bool) -> Index:
     """A run that has begun goes on reading its data as it did."""
-    try:
-        index = build_index(data_root(config.data.root), config.data).with_places(lost_on_the_way(folder.skipped))
-        vet(index, config.data)
-    except UserError as error:
-        if earlier := folder.earlier_reading():
-            raise UserError(f"{error} {earlier}. If the files are as they were, the reading has changed.") from None
-        raise
+    index = build_index(data_root(config.data.root), config.data).with_places(lost_on_the_way(folder.skipped))
+    vet(index, config.data)
     if is_new:
         refuse_doubts(index, config.data)
         index = replace(index, pixel_range=pixel_range_for(config, index))

@@ -36,7 +36,6 @@ def describe(split: Split, trainer: Trainer, loaders: Loaders) -> dict[str, Any]
         "precision": runtime.precision,
         "compiled": runtime.compiled,
         "cuda_graphs": bool(trainer.graphs),
-        "reused_scoring": False,
         "scoring": [scorer.name for scorer in trainer.scorers.values()],
         "kernels": kernels,
         "shared_frozen_part": trainer.frozen is not None,

@@ -5,12 +5,13 @@ from collections import defaultdict
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from fastdg.common.errors import UserError
+from fastdg.common.errors import UserError, check_format
 from fastdg.common.text import parse_json
-from fastdg.config.spelling import named, respelled
+from fastdg.config.spelling import named
 from fastdg.report.tables import SeedScores, Table, TableRow
+from fastdg.run import upgrade
 from fastdg.run.differences import ROW_KEYS
-from fastdg.run.formats import ADAPTATION, ADAPTATION_FORMAT, POOLED_FIGURES, check_format
+from fastdg.run.formats import ADAPTATION, ADAPTATION_FORMAT, POOLED_FIGURES
 
 log = logging.getLogger(__name__)
 
@@ -44,14 +45,15 @@ def _read(path: Path) -> Adapted | None:
     try:
         record = parse_json(path.read_bytes())
         check_format(path, record["format"], ADAPTATION_FORMAT)
-        if own := record["on_target"]:
+        if record["on_target"]:
+            own = upgrade.adapted_on_target(record["on_target"])
             table, cell = (str(own["data"]), str(own["figure"])), (str(own["target"]), int(own["seed"]))
             figures = 100 * float(own["before"]), 100 * float(own["after"])
             return Adapted(path.parent, table, str(own["method"]), dict(own["keys"]), record["method"], cell, *figures)
         log.warning("%s is an adapted model with no labelled target, so no table has it", path.parent)
     except UserError:
         raise
-    except (OSError, ValueError, KeyError, TypeError):
+    except (OSError, ValueError, KeyError, TypeError, AttributeError):
         log.warning("%s is damaged, so no table has it", path)
     return None
 
@@ -61,7 +63,7 @@ def _rows(models: list[Adapted], root: Path) -> dict[str, Cells]:
     rows: dict[str, Cells] = defaultdict(dict)
     for model in models:
         parts = [text for key in varied for text in named(key, model.keys.get(key))]
-        name, cell = ", ".join([respelled(model.trained_by), *parts]), model.cell
+        name, cell = ", ".join([model.trained_by, *parts]), model.cell
         is_other_run = rows[f"{name}, as trained"].get(cell, model.before) != model.before
         if is_other_run or cell in rows[f"{name}, with {model.adapted_by}"]:
             name += f" ({model.folder.relative_to(root)})"  # other settings of the same methods

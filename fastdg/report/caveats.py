@@ -8,7 +8,6 @@ from fastdg.data.caveats import Caveat
 from fastdg.report.runs import NO_TARGET
 from fastdg.report.selection import LEAVE_ONE_OUT, SOURCE, choose
 from fastdg.report.study import Study
-from fastdg.run.caveats import of_result
 from fastdg.run.images import saw_the_same
 
 
@@ -25,11 +24,11 @@ def warnings_of(study: Study, rule: str = SOURCE) -> list[str]:
 
 def of_chosen_runs(study: Study, rule: str) -> list[RunCaveat]:
     return [
-        RunCaveat(group.name, target, seed, caveat)
+        RunCaveat(group.name, target, seed, Caveat(caveat["kind"], caveat["text"]))
         for group in study.groups
         for target in study.targets
         for seed, choice in choose(group, target, rule).items()
-        for caveat in of_result(choice.run.result)
+        for caveat in choice.run.result["caveats"]
     ]
 
 

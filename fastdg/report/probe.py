@@ -20,10 +20,11 @@ from fastdg.models.classifier import Classifier, domain_model_config
 from fastdg.models.transforms.tuning import tune
 from fastdg.report.drawing import Unavailable
 from fastdg.report.runs import Run
+from fastdg.run import ModelCard
 from fastdg.run.checkpoints import tensors_under
 from fastdg.run.images import as_the_run_had_it
 from fastdg.run.initial import with_initial_backbone
-from fastdg.run.model_file import load, pretrained_digest, training_settings
+from fastdg.run.model_file import load, pretrained_digest
 from fastdg.run.run_folder import RunFolder
 from fastdg.runtime.device import Runtime
 from fastdg.runtime.precision import use_true_fp32
@@ -40,12 +41,12 @@ class Probe:
         if self.config.data.multilabel:
             raise Unavailable("this figure needs one class for each image.")
         use_true_fp32()
-        keys, trained_on = training_settings(run.folder)
-        index = build_index(data_root(str(keys["data.root"])), self.config.data)
-        if not (own := as_the_run_had_it(index, self.config.data, run.folder, trained_on)):
+        card = ModelCard.read(run.folder)
+        index = build_index(data_root(str(card.keys["data.root"])), self.config.data)
+        if not (own := as_the_run_had_it(index, self.config.data, run.folder, card.training)):
             raise Unavailable(f"the images in {index.root} are no longer those of the run.")
         self.index = own
-        self.split = split_index(self.index, self.config.data, self.config.seed, record=trained_on.get("split"))
+        self.split = split_index(self.index, self.config.data, self.config.seed, record=card.split)
 
     @cached_property
     def views(self) -> Views:

@@ -2,21 +2,21 @@
 
 import logging
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import suppress
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import dataclass, field, replace
 from functools import cache, cached_property, partial
 from pathlib import Path
 from typing import Any
 
-from fastdg.common.errors import UserError
-from fastdg.common.text import parse_json
+from fastdg import run as stored
+from fastdg.common.errors import Damaged, UserError
 from fastdg.config import Config
-from fastdg.config.checks import KEYS, build, flatten
+from fastdg.config.checks import KEYS, build
 from fastdg.config.sizing import AUTO
-from fastdg.run.caveats import of_result
-from fastdg.run.differences import NO_SETTING, as_asked, stands_for_auto
-from fastdg.run.formats import BEFORE_RETRAINING, RESULT_FORMAT, check_format, chosen_keys, stored_keys
+from fastdg.run import upgrade
+from fastdg.run.differences import NO_SETTING, as_asked
+from fastdg.run.formats import BEFORE_RETRAINING
 from fastdg.sweep.jobs import Draw
 from fastdg.sweep.manifest import Entries, draws_of, read_manifest
 
@@ -24,7 +24,6 @@ log = logging.getLogger(__name__)
 
 NO_TARGET = "none held out"
 SWEEP_DEPTH = 4  # a run's folder is this far below its sweep's
-DEFAULTS: dict[str, Any] = flatten(asdict(Config()))
 UNPLANNED: dict[str, Any] = {"keys": {}, "rows": []}
 
 Planned = dict[Path, dict[str, Any]]  # the entries of sweep.json, by folder
@@ -34,7 +33,7 @@ Planned = dict[Path, dict[str, Any]]  # the entries of sweep.json, by folder
 class Run:
     folder: Path
     keys: dict[str, Any]  # with `auto` for those that the run chose, so that runs of one command are alike
-    result: dict[str, Any]  # empty until the run has finished
+    result: Mapping[str, Any]  # empty until the run has finished
     rows: list[str]  # the names that a sweep file gave it
     chosen: dict[str, Any] = field(default_factory=dict)  # what those became
     draws: list[Draw] = field(default_factory=list)
@@ -61,8 +60,8 @@ class Run:
     @cached_property
     def metrics(self) -> list[dict[str, Any]]:
         try:
-            return list(map(parse_json, (self.folder / "metrics.jsonl").read_text().splitlines()))
-        except (OSError, ValueError):
+            return stored.Run(self.folder).metrics
+        except Damaged:
             log.warning("%s cannot be read, so it has no curves", self.folder / "metrics.jsonl")
             return []
 
@@ -81,7 +80,7 @@ def find_runs(root: Path, may_be_none: bool = False) -> list[Run]:
             continue
         seen.add(folder.resolve())
         planned |= _by_folder(read_manifest(folder), folder.joinpath)
-        if own := stored_keys(folder):
+        if (own := stored.Run(folder)).exists:
             keys[folder] = own
             folders.clear()
         folders[:] = sorted(name for name in folders if name != BEFORE_RETRAINING and not name.startswith("."))
@@ -90,7 +89,7 @@ def find_runs(root: Path, may_be_none: bool = False) -> list[Run]:
 
     @cache
     def run_in(folder: Path) -> Run:
-        return _run(folder, entries.get(folder, UNPLANNED), keys.get(folder) or stored_keys(folder))
+        return _run(keys.get(folder) or stored.Run(folder), entries.get(folder, UNPLANNED))
 
     def with_folds(folder: Path) -> Run:
         folds = entries.get(folder, UNPLANNED).get("folds", {})
@@ -129,30 +128,20 @@ def _planned_above(root: Path) -> tuple[Planned, Planned]:
     return {}, {}
 
 
-def _run(folder: Path, entry: dict[str, Any], stored: dict[str, Any] | None) -> Run:
-    own = DEFAULTS | (stored or entry["keys"])
+def _run(run: stored.Run, entry: dict[str, Any]) -> Run:
+    if not run.exists:
+        return Run(run.path, upgrade.keys(entry["keys"]), {}, entry["rows"], draws=draws_of(entry))
+    keys = dict(run.keys)
     if isinstance(wanted := entry["keys"].get("train.steps"), int):
-        own["train.steps"] = max(own["train.steps"], wanted)  # the sweep may want more
-    result = _result_of(folder, own["train.steps"]) if stored else {}
-    lacked = [key for key, value in entry["keys"].items() if value == AUTO and stored and stands_for_auto(stored, key)]
-    chosen = {key: own[key] for key in (*chosen_keys(folder), *lacked)}
-    return Run(folder, own | as_asked(chosen), result, entry["rows"], chosen, draws_of(entry))
+        keys["train.steps"] = max(keys["train.steps"], wanted)  # the sweep may want more
+    chosen = {key: keys[key] for key in run.for_auto if key in run.chosen or entry["keys"].get(key) == AUTO}
+    result = _result_of(run, keys["train.steps"])
+    return Run(run.path, keys | as_asked(chosen), result, entry["rows"], chosen, draws_of(entry))
 
 
-def _result_of(folder: Path, steps: int) -> dict[str, Any]:
-    path = folder / "result.json"
+def _result_of(run: stored.Run, steps: int) -> Mapping[str, Any]:
     try:
-        result: dict[str, Any] = parse_json(path.read_bytes())
-        check_format(path, result["format"], RESULT_FORMAT)
-        float(result["val_accuracy"])  # raises unless it is a number
-        of_result(result)  # and this unless the caveats are whole
-        if result["target"]:
-            float(result["target_accuracy"])
-        return result if result.get("steps", steps) == steps else {}
-    except FileNotFoundError:
-        return {}
-    except UserError:
-        raise
-    except (OSError, ValueError, KeyError, TypeError, AttributeError):
-        log.warning("%s is damaged, so that run counts as missing", path)
+        return run.result if run.is_finished and run.result.steps == steps else {}
+    except Damaged:
+        log.warning("%s is damaged, so that run counts as missing", run.path / "result.json")
         return {}

@@ -9,11 +9,11 @@ from typing import TYPE_CHECKING, Any
 
 from safetensors import SafetensorError, safe_open
 
-from fastdg.common.errors import UserError, first_line
+from fastdg.common.errors import UserError, check_format, first_line
 from fastdg.common.paths import user_path
 from fastdg.config.schema import Size
 from fastdg.run import upgrade
-from fastdg.run.formats import MODEL_FILE, MODEL_FORMAT, check_format
+from fastdg.run.formats import MODEL_FILE, MODEL_FORMAT
 
 if TYPE_CHECKING:
     from fastdg.evaluation.calibration import Calibration

@@ -45,13 +45,6 @@ def of_model(classes: Sequence[str], sets: Mapping[str, ByClass]) -> list[Caveat
 
 
 def of_accuracies(result: Mapping[str, Any]) -> list[Caveat]:
-    if result.get("multilabel"):  # recall has no level of chance then
+    if result["multilabel"]:  # recall has no level of chance then
         return []
-    return of_model(result.get("classes", ()), {name: result.get(field, {}) for name, field in SETS.items()})
-
-
-def of_result(result: Mapping[str, Any]) -> list[Caveat]:
-    """An older result has none stored."""
-    if "caveats" not in result:
-        return of_accuracies(result)
-    return [Caveat(str(caveat["kind"]), str(caveat["text"])) for caveat in result["caveats"]]
+    return of_model(result.get("classes", ()), {name: result[field] for name, field in SETS.items()})

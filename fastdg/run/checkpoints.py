@@ -16,8 +16,7 @@ from safetensors.torch import load, save
 from torch import Tensor
 
 from fastdg.common.atomic import write_atomically
-from fastdg.common.errors import UserError, first_line
-from fastdg.run.formats import check_format
+from fastdg.common.errors import UserError, check_format, first_line
 
 log = logging.getLogger(__name__)
 

@@ -12,19 +12,9 @@ from fastdg.common.errors import UserError
 from fastdg.common.outputs import OutputFile
 from fastdg.evaluation.calibration import Calibration
 from fastdg.models.classifier import Classifier
+from fastdg.run.card import ModelCard, is_fastdg_model, model_path
 from fastdg.run.formats import ADAPTATION
-from fastdg.run.images import FINGERPRINTS
-from fastdg.run.lineage import domains_seen
-from fastdg.run.model_file import (
-    is_fastdg_model,
-    model_path,
-    serialize_model,
-    stored_live_bn,
-    stored_origin,
-    stored_precision,
-    stored_step,
-    training_settings,
-)
+from fastdg.run.model_file import serialize_model
 from fastdg.run.run_folder import RunFolder
 
 
@@ -48,7 +38,7 @@ class DerivedFolder:
             raise UserError(f"{self.path} holds the original model, which would be overwritten. Choose another --out.")
         if own.config.exists() or own.result.exists() or own.checkpoints.paths():
             raise UserError(f"{self.path} holds a training run, which would be overwritten. Choose another --out.")
-        is_rerun = is_fastdg_model(own.model) and stored_origin(own.model).get("derived_by") == self.command
+        is_rerun = is_fastdg_model(own.model) and ModelCard.read(own.model).derived_by == self.command
         others = [path.name for path in self.path.glob("[!.]*") if path != own.skipped]
         if others and not (is_rerun or self.force):
             raise UserError(
@@ -85,23 +75,12 @@ def derived_folder(path: Path, command: str, runs: list[Path], force: bool) -> I
         lock.release()
 
 
-def carried_origin(run: Path) -> dict[str, Any]:
-    """An older model leaves some of this to its folder, which the new one will not be in."""
-    keys, trained_on = training_settings(run)
-    origin: dict[str, Any] = {
-        "keys": {key: own for key, own in keys.items() if key.startswith("data.") or key == "seed"}
-    }
-    origin |= {name: trained_on[name] for name in (*FINGERPRINTS, "retrained") if name in trained_on}
-    origin |= stored_origin(run) | {"precision": stored_precision(run), "live_bn": stored_live_bn(run)}
-    return origin | {"domains_seen": domains_seen(str(run))}
-
-
 def save_derived(
     model: Classifier, run: Path, out: DerivedFolder, origin: dict[str, Any], calibration: Calibration | None = None
 ) -> None:
     """After a kill at any point, the folder holds only files that the same command may replace."""
     files = out.files()
-    step = 0 if "averaged_from" in origin else stored_step(run)
+    step = 0 if "averaged_from" in origin else ModelCard.read(run).step
     origin = origin | {"keys": origin["keys"] | {"data.pixel_range": model.pixel_range}, "dimmest": model.dimmest}
     content = serialize_model(model, step, model.pixels, origin | {"derived_by": out.command}, calibration)
     if (skipped := RunFolder(model_path(run).parent).skipped).exists():  # it is needed to find the split again

@@ -3,17 +3,16 @@
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from fastdg.config.checks import KEYS
 from fastdg.config.plugin_files import versions_of
 from fastdg.config.schema import Config
-from fastdg.config.sizing import AUTO, AUTO_KEYS, RANGE_KEY
+from fastdg.config.sizing import AUTO, RANGE_KEY
 
 # These say where and how fast a run computes, not what. A resumed job may need others, on another node.
 MAY_CHANGE = frozenset(
     {"out", "data.root", "data.backend", "data.threads", "data.cache_gb", "data.resident"}
     | {"data.layout", "data.encoding", "data.strict", "data.bad_limit", "data.min_overlap", "data.odd_classes"}
     | {"train.steps", "train.checkpoint_every", "train.micro_batch", "train.profile", "train.tensorboard"}
-    | {"train.device", "train.compile", "train.cuda_graphs", "train.reuse_scoring", "train.wandb", "hooks.callbacks"}
+    | {"train.device", "train.compile", "train.cuda_graphs", "train.wandb", "hooks.callbacks"}
 )
 
 # Runs that differ in these keys are separate experiments, so validation never chooses between them.
@@ -23,20 +22,11 @@ ROW_KEYS += ["data.pixels", "data.pixel_range", "data.rename", "data.columns", "
 ROW_KEYS += ["data.group_pattern", "data.min_domain_size", "data.small_domains", "data.uncertain"]
 ROW_KEYS += ["data.fit", "data.multilabel", "data.separator", "model.init", "train.select_by", "train.full_weight_at"]
 NO_SETTING = (MAY_CHANGE - {"train.steps"}) | {"seed", "data.target", "train.log_every", "train.record_target"}
-# What `auto` and `custom` gave these keys before they had data.copies. Those commands still resume such a run.
-ONCE_FIXED = {"augment.flip": 0.5, "augment.jitter": 0.3, "augment.gray": 0.1, "augment.exclude": None}
-ONCE_FIXED |= {"optim.backbone_lr_scale": 0.1, "data.copies": None}
-
-
-def stands_for_auto(stored: Mapping[str, Any], key: str) -> bool:
-    """Whether an earlier release's run has this key as its `auto` left it. It may not have had the key at all."""
-    is_older = stored.get("data.copies") is None
-    return key in AUTO_KEYS and (key not in stored or (is_older and (key, stored[key]) in ONCE_FIXED.items()))
 
 
 def edited_plugins(stored: Mapping[str, Any], config: Config) -> list[str]:
-    """`stored` is a result or a checkpoint's values. An older one does not say what code it ran."""
-    before = stored.get("plugins") or {}
+    """`stored` is a result or a checkpoint's values."""
+    before = stored["plugins"]
     return [source for source, now in (versions_of(config) if before else {}).items() if before.get(source, now) != now]
 
 
@@ -46,8 +36,6 @@ def as_asked(chosen: Iterable[str]) -> dict[str, Any]:
 
 
 def changed_keys(old: Mapping[str, Any], new: Mapping[str, Any]) -> str:
-    """A key that the old run's release did not have had its default's effect, which `auto` then keeps."""
-    kept = {key: AUTO for key in new if new[key] == AUTO and stands_for_auto(old, key)}
-    old = {key: item.default for key, item in KEYS.items()} | dict(old) | kept
+    """In words. `old` has every key."""
     changed = [key for key in new if key not in MAY_CHANGE and old[key] != new[key]]
     return "; ".join(f"{key}={old[key]} there, {new[key]} here" for key in changed)

@@ -11,13 +11,11 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from fastdg.common.errors import listed
 from fastdg.config.schema import DataConfig
 from fastdg.data.index import Index
-from fastdg.data.index.headers import Encoding
 from fastdg.run.skipped import lost_on_the_way
+from fastdg.run.upgrade import first_release
 
 log = logging.getLogger(__name__)
 
@@ -40,34 +38,13 @@ class Images:
         return bool(stored.get("data_fingerprint")) and saw_the_same([stored, self.fingerprints])
 
     def changes_since(self, checkpoint: Stored) -> str:
-        field = "contents" if "contents" in checkpoint else "images"
+        field = "contents" if checkpoint["contents"] else "images"
         return changed_images(checkpoint[field], self.digests[field])
-
-    def changed_pixels(self, stored: Stored) -> str:
-        """How these very files look different now to a run of the first release, if they do."""
-        rows = np.flatnonzero(self.index.headers["encoding"] == Encoding.UNUSUAL_TIFF)
-        if not (is_of_first_release(stored) and len(rows)) or self.index.plain:
-            return ""
-        files = f"{len(rows):,} white-is-zero or 12-bit TIFF files, such as {self.index.files[rows[0]]}"
-        return f"the reading has changed: the fastdg that began it read {files}, as negatives or as nearly black"
-
-    def warn_if_unsure(self, stored: Stored) -> None:
-        headers = self.index.headers
-        if is_of_first_release(stored) and len(np.unique(headers["digest"])) < len(np.unique(headers["content"])):
-            log.warning(
-                "an earlier fastdg began this run, and recorded only each file's length and last bytes. Some files in "
-                "%s have those in common, so it cannot be told whether they have been swapped or changed since",
-                self.index.root,
-            )
-
-
-def is_of_first_release(stored: Stored) -> bool:
-    return "contents" not in stored and "content_fingerprint" not in stored
 
 
 def saw_the_same(runs: Iterable[Stored]) -> bool:
     runs = list(runs)
-    return all(len({run[name] for run in runs if name in run}) < 2 for name in FINGERPRINTS)
+    return all(len({run.get(name) for run in runs} - {None}) < 2 for name in FINGERPRINTS)
 
 
 def as_the_run_had_it(index: Index, config: DataConfig, folder: Path, stored: Stored) -> Index | None:
@@ -75,8 +52,8 @@ def as_the_run_had_it(index: Index, config: DataConfig, folder: Path, stored: St
     images = Images(index.with_places(lost_on_the_way(folder / "skipped.jsonl")), config)
     if not images.match(stored):
         return None
-    images.warn_if_unsure(stored)
-    if change := images.changed_pixels(stored):
+    first_release.warn_if_unsure(images.index, stored)
+    if change := first_release.misreading(images.index, stored):
         log.warning("%s: %s. Its figures may differ now", folder, change)
     return images.index
 

@@ -11,7 +11,8 @@ from fastdg.config.schema import ModelConfig
 from fastdg.data.spelling import fold
 from fastdg.models.backbones import has_fixed_input
 from fastdg.models.classifier import Classifier
-from fastdg.run.model_file import is_fastdg_model, load, model_path, stored_image_size
+from fastdg.run.card import ModelCard, is_fastdg_model, model_path
+from fastdg.run.model_file import load
 
 log = logging.getLogger(__name__)
 
@@ -23,9 +24,8 @@ def with_initial_backbone(settings: ModelConfig) -> ModelConfig:
 
 def check_position_grid(file: str, key: str, config: Config) -> None:
     """timm resizes a position embedding as if it were square, so a rectangular one only fits its own size."""
-    if not is_fastdg_model(file) or isinstance(size := stored_image_size(file), int) or size == config.data.image_size:
-        return
-    if has_fixed_input(config.model.name):
+    size = ModelCard.read(file).image_size if is_fastdg_model(file) else None
+    if isinstance(size, list) and size != config.data.image_size and has_fixed_input(config.model.name):
         raise UserError(f"the position embedding of {key}={file} needs data.image_size=[{size[0]},{size[1]}].")
 
 

@@ -5,21 +5,17 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from fastdg.common.errors import UserError
+from fastdg.common.errors import Damaged, UserError, check_format
 from fastdg.common.paths import user_path
 from fastdg.common.text import parse_json
 from fastdg.config.run_file import RunFile, read_run_file
 from fastdg.run import upgrade
 from fastdg.run.card import ModelCard
-from fastdg.run.formats import CONFIG_FILE, METRICS_FILE, RESULT_FILE, RESULT_FORMAT, check_format
+from fastdg.run.formats import CONFIG_FILE, METRICS_FILE, RESULT_FILE, RESULT_FORMAT
 from fastdg.run.result import Result
 
 if TYPE_CHECKING:
     from torch import nn
-
-
-class Damaged(UserError):
-    """A file of a run is there, and does not hold what fastdg wrote."""
 
 
 class Run:

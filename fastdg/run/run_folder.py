@@ -3,43 +3,32 @@
 import json
 import logging
 import os
-import re
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from filelock import FileLock, Timeout
-from safetensors import SafetensorError, safe_open
 
 from fastdg.common.atomic import write_atomically, writing
-from fastdg.common.errors import UserError, listed
-from fastdg.common.text import parse_json
-from fastdg.config import Config, load_config, to_yaml
-from fastdg.config.checks import KEYS, flatten
-from fastdg.config.loading import BEGAN_IN, PATH_KEYS, began_in
+from fastdg.common.errors import Damaged, UserError, listed
+from fastdg.config import Config, load_config
+from fastdg.config.checks import flatten
+from fastdg.config.loading import PATH_KEYS
 from fastdg.config.plugin_files import COPIES, Files
 from fastdg.config.presets import Settings
-from fastdg.config.sizing import AUTO_KEYS, FROM_STEPS
+from fastdg.config.run_file import RunFile, is_run_file, read_run_file, run_file_text
+from fastdg.config.sizing import FROM_STEPS
+from fastdg.run import Run, upgrade
 from fastdg.run.checkpoints import Checkpoint, Checkpoints
-from fastdg.run.differences import changed_keys, edited_plugins, stands_for_auto
-from fastdg.run.formats import (
-    BEFORE_RETRAINING,
-    CHOSEN_HEADER,
-    CONFIG_HEADER,
-    FOLDER_FORMAT,
-    RESULT_FORMAT,
-    check_format,
-    chosen_keys,
-    stored_keys,
-)
-from fastdg.run.images import Images, is_of_first_release
+from fastdg.run.differences import changed_keys, edited_plugins
+from fastdg.run.formats import BEFORE_RETRAINING, CONFIG_FILE, METRICS_FILE, MODEL_FILE, RESULT_FILE, RESULT_FORMAT
+from fastdg.run.images import Images
+from fastdg.run.upgrade import first_release
 
 log = logging.getLogger(__name__)
-
-MODEL_FILE = "model.safetensors"
 
 
 class Begun(NamedTuple):
@@ -51,15 +40,15 @@ class Begun(NamedTuple):
 class RunFolder:
     def __init__(self, path: Path) -> None:
         self.path = path
-        self.config, self.metrics = path / "config.yaml", path / "metrics.jsonl"
-        self.model, self.result = path / MODEL_FILE, path / "result.json"
+        self.config, self.metrics = path / CONFIG_FILE, path / METRICS_FILE
+        self.model, self.result = path / MODEL_FILE, path / RESULT_FILE
         self.trace, self.skipped, self.previous = path / "trace.json", path / "skipped.jsonl", path / "previous"
         self.checkpoints = Checkpoints(path / "checkpoints")
 
     def finished_result(self, config: Config, images: Images | None = None) -> dict[str, Any] | None:
         """The result, if this very run has finished here. Refuses a folder that holds anything but this run."""
         self._check_ours()
-        saved = self.checkpoints.newest_values()
+        saved = self._saved()
         if not (saved or self.model.exists() or self.result.exists()):
             return None
         # A checkpoint's keys come first: config.yaml may be the very file that was edited to start this job.
@@ -74,14 +63,12 @@ class RunFolder:
         if keys["train.steps"] != config.train.steps and (key := config.tied_to_length):
             raise self._taken(f"with {key}, all its steps depend on train.steps={keys['train.steps']}")
         result = self._read_result()
-        if edited := edited_plugins(saved or result or {}, config):
+        if (stored := saved or result) and (edited := edited_plugins(stored, config)):
             again = f"`fastdg train {self.config}` uses the run's own copy"
             raise self._taken(f"{listed(edited)} has changed since it began. {again}")
         if images:
             self._check_images(images, saved, result)
-        done = saved["step"] if saved else 0
-        if result:
-            done = result.get("steps", keys["train.steps"])
+        done = result["steps"] if result else saved["step"] if saved else 0
         if config.train.steps < done:
             raise self._taken(f"it has trained {done} steps, more than train.steps={config.train.steps}")
         return result if config.train.steps == done else None
@@ -89,48 +76,25 @@ class RunFolder:
     def begun(self, config: Config) -> "Begun | None":
         """What the run in this folder has settled, unless it is to start afresh."""
         self._check_ours()
-        saved = self.checkpoints.newest_values()
+        saved = self._saved()
         if not (saved or self.model.exists()):
             first_run = RunFolder(self.path / BEFORE_RETRAINING)
             return first_run.begun(config) if config.train.retrain and first_run.path.is_dir() else None
-        if not (keys := saved["config"] if saved else stored_keys(self.path)):
-            return None
-        split = saved.get("split") if saved else _split_in(self.model)
-        chosen = {*chosen_keys(self.path), *(key for key in AUTO_KEYS if stands_for_auto(keys, key))}
-        return Begun(keys, {key: keys.get(key, KEYS[key].default) for key in chosen}, split)
-
-    def earlier_reading(self) -> str:
-        """What the first release took this run's data to be, if it began the run. It misread some layouts."""
-        saved, result = self.checkpoints.newest_values(), {}
-        with suppress(OSError, ValueError, TypeError):
-            result = dict(parse_json(self.result.read_bytes()))
-        if not (stored := saved or result) or not is_of_first_release(stored):
-            return ""
         if saved:
-            names = [name.partition("/") for name in saved["images"]]
-            domains, classes = sorted({name[0] for name in names}), sorted({name[2] for name in names} - {""})
-        else:
-            domains, classes = result.get("sources", []), result.get("classes", [])
-        return f"An earlier fastdg began {self.path}, and read {_reading(domains, classes, result.get('layout'))}"
+            chosen = [*saved["for_auto"], *self._record().auto_chose]
+            return Begun(saved["config"], {key: saved["config"][key] for key in chosen}, saved["split"])
+        run, split = Run(self.path), None
+        with suppress(UserError):
+            split = run.card.split
+        return Begun(run.keys, run.for_auto, split)
 
     def precision(self) -> str | None:
         """The precision that the run in this folder began in."""
-        saved = self.checkpoints.newest_values() or {}
-        if "precision" in saved:
-            return str(saved["precision"])
-        # Older checkpoints lack the field. They are from a time when `auto` was fp32 on every CPU.
-        with suppress(OSError, ValueError, KeyError, TypeError):
-            return str(parse_json(self.result.read_bytes())["precision"])
-        if not saved:
-            return None
-        if saved["config"]["train.precision"] != "auto":
-            return str(saved["config"]["train.precision"])
-        return "fp32" if saved["throughput"]["on"].endswith(" CPU") else None
+        return saved["precision"] if (saved := self._saved()) else None
 
     def ways(self) -> dict[str, str]:
-        """The ways that the run in this folder has taken. One from before they were stored decoded at every step."""
-        saved = self.checkpoints.newest_values()
-        return dict(saved.get("ways", {"sources": "decoded"})) if saved else {}
+        """The ways that the run in this folder has taken."""
+        return saved["ways"] if (saved := self._saved()) else {}
 
     @contextmanager
     def locked(self) -> Iterator[None]:
@@ -154,11 +118,13 @@ class RunFolder:
             raise self._taken("it finished while this job was starting")
         if checkpoint := self.checkpoints.newest():
             log.info("resuming %s after step %d", self.path, checkpoint.values["step"])
-        elif self.result.exists():
+            first_release.warn_if_unsure(images.index, checkpoint.values)
+            return replace(checkpoint, values=upgrade.checkpoint(checkpoint.values, Run(self.path)))
+        if self.result.exists():
             raise self._taken("it has no checkpoint left to train on from")
-        elif self.config.exists():
+        if self.config.exists():
             log.warning("%s holds no checkpoint to resume from. Starting again from step 1", self.path)
-        return checkpoint
+        return None
 
     def begin(self, config: Config, plugins: Files, metrics: bytes, model: bytes | None) -> None:
         """Puts the files as they were at the checkpoint. What came after is done again, perhaps not bit for bit."""
@@ -171,10 +137,8 @@ class RunFolder:
             if model is None:
                 self.model.unlink(missing_ok=True)
         # A resume from config.yaml itself has no `auto` left, and is still the run that chose.
-        chosen = config.chosen or (chosen_keys(self.path) if metrics or model else ())
-        comments = f"# format: {FOLDER_FORMAT}\n" + (f"{CHOSEN_HEADER} {' '.join(chosen)}\n" if chosen else "")
-        comments += f"{BEGAN_IN}{json.dumps(os.path.relpath(Path.cwd(), self.path.resolve()))}\n"
-        write_atomically(self.config, CONFIG_HEADER + (comments + to_yaml(config)).encode())
+        chosen = list(config.chosen or (self._record().auto_chose if metrics or model else ()))
+        write_atomically(self.config, run_file_text(config, chosen, self.path).encode())
         for name, content in plugins.items():
             write_atomically(self.path / COPIES / name, content)
         write_atomically(self.metrics, metrics)
@@ -192,9 +156,21 @@ class RunFolder:
             shutil.rmtree(self.previous, ignore_errors=True)  # this run has gone past what was set aside
         return result
 
+    def _saved(self) -> dict[str, Any] | None:
+        """The newest checkpoint's values."""
+        values = self.checkpoints.newest_values()
+        return values and upgrade.checkpoint(values, Run(self.path))
+
+    def _record(self) -> RunFile:
+        """What config.yaml says of how the run began. A checkpoint can do without it."""
+        with suppress(Damaged):
+            if record := read_run_file(self.config):
+                return record
+        return RunFile({}, [], None)
+
     def _same_files(self, stored: Settings, now: Settings) -> Settings:
         """The keys that name the same weights as before, from another working folder."""
-        then = (self.config.is_file() and began_in(self.config)) or Path()
+        then = self._record().began_in or Path()
         paths = {key: (stored.get(key), now[key]) for key in PATH_KEYS}
         return {
             key: new
@@ -205,14 +181,8 @@ class RunFolder:
     def _check_images(self, images: Images, saved: dict[str, Any] | None, result: dict[str, Any] | None) -> None:
         changes = images.changes_since(saved) if saved else ""
         if changes or (result and not images.match(result)):
-            why = "the images in data.root have changed" + (f": {changes}" if changes else "")
-            if earlier := self.earlier_reading():
-                now = _reading(images.index.domains, images.index.classes, images.index.layout)
-                why += (
-                    f". {earlier}. If the files are as they were, it is the reading that has changed: it is now {now}"
-                )
-            raise self._taken(why)
-        if (stored := saved or result) and (change := images.changed_pixels(stored)):
+            raise self._taken("the images in data.root have changed" + (f": {changes}" if changes else ""))
+        if (stored := saved or result) and (change := first_release.misreading(images.index, stored)):
             raise self._taken(change)
 
     def _set_aside(self) -> None:
@@ -230,37 +200,19 @@ class RunFolder:
             config = self.config.read_bytes() if self.config.is_file() else b""
         except OSError as error:
             raise UserError(f"cannot use out={self.path}: {error.strerror}. Choose another `out`.") from None
-        is_ours = config.startswith(CONFIG_HEADER.rstrip()) or self.checkpoints.newest_values()
+        is_ours = is_run_file(self.config, config) or self.checkpoints.newest_values()
         if not is_ours and (foreign := [*present, *self.checkpoints.paths()]):
             raise UserError(f"{foreign[0]} was not written by fastdg and would be overwritten. Choose another `out`.")
-        if version := re.search(rb"^# format: (\d+)", config, re.MULTILINE):
-            check_format(self.config, int(version[1]), FOLDER_FORMAT)
 
     def _read_result(self) -> dict[str, Any] | None:
         if not self.result.exists():
             return None
-        try:
-            result = dict(parse_json(self.result.read_bytes()))
-        except (ValueError, TypeError):
-            result = {}
-        if isinstance(result.get("format"), int):
-            check_format(self.result, result["format"], RESULT_FORMAT)
-        if "data_fingerprint" not in result:
-            how = "writes it again" if self.checkpoints.paths() else "trains again from step 1"
-            raise UserError(f"{self.result} is damaged. Delete it, and the same command {how}.")
-        return result
+        with suppress(Damaged):
+            if "data_fingerprint" in (result := Run(self.path).result):
+                return dict(result)
+        how = "writes it again" if self.checkpoints.paths() else "trains again from step 1"
+        raise UserError(f"{self.result} is damaged. Delete it, and the same command {how}.")
 
     def _taken(self, why: str) -> UserError:
         what = "a finished run" if self.result.exists() else "an unfinished run"
         return UserError(f"{self.path} holds {what} ({why}). Choose another `out`, or delete that folder.")
-
-
-def _split_in(model: Path) -> dict[str, Any] | None:
-    with suppress(OSError, SafetensorError, KeyError, TypeError, ValueError), safe_open(model, "np") as file:
-        return dict(json.loads(file.metadata()["training"])["split"])
-    return None
-
-
-def _reading(domains: list[str], classes: list[str], layout: str | None) -> str:
-    how = f", with data.layout={layout}" if layout else ""
-    return f"the classes {listed(classes)} in the domains {listed(domains)}{how}"

@@ -65,8 +65,6 @@ def choose_runtime(config: TrainConfig, ranks: Ranks = ALONE, began_in: str | No
     compiled = all(ranks.from_each(choose_compiling(config.compile, device, ways)))  # its checks need every rank
     if config.cuda_graphs is True and device.type != "cuda":
         log.warning("train.cuda_graphs needs a GPU, so it is off")
-    if config.reuse_scoring is True:
-        log.warning("train.reuse_scoring=true has no effect any more: a separate, fused scoring pass is faster")
     return Runtime(device, precision, compiled, bool(config.cuda_graphs) and device.type == "cuda", ranks, ways)
 
 

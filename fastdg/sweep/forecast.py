@@ -1,9 +1,7 @@
 """What to expect on a new domain: each domain is left out in turn, for one recipe or a few."""
 
-import json
 import logging
 from collections import Counter, defaultdict
-from contextlib import suppress
 from dataclasses import dataclass, replace
 from itertools import count
 from pathlib import Path
@@ -19,8 +17,9 @@ from fastdg.data.split import source_domains
 from fastdg.data.synthetic import data_root
 from fastdg.data.wilds import TEST, WILDS
 from fastdg.data.wilds_split import wants_wilds_split
-from fastdg.run.differences import changed_keys, stands_for_auto
-from fastdg.run.formats import POOLED_FIGURES, chosen_keys, stored_keys
+from fastdg.run import Run
+from fastdg.run.differences import changed_keys
+from fastdg.run.formats import POOLED_FIGURES
 from fastdg.sweep.jobs import Job, PlannedRun
 from fastdg.sweep.outlook import LEVEL, prediction_interval, without_hindsight
 from fastdg.sweep.plan import as_list, plan_runs
@@ -123,15 +122,6 @@ def what_to_expect(recipes: list[dict[str, Any]], results: list[dict[str, Any]])
     return {"range": interval, "level": LEVEL, "optimistic": len(recipes) > 1}
 
 
-def is_in_format_1(path: Path, found: dict[str, Any]) -> bool:
-    """Whether the file is this very forecast as format 1 had it, which was without a checksum."""
-    chosen = next(own for own in found["recipes"] if own["name"] == found["chosen"])
-    earlier = {name: own for name, own in found.items() if name != "level"} | {"format": 1, "range": chosen["range"]}
-    with suppress(OSError, ValueError):
-        return bool(json.loads(path.read_bytes()) == earlier)
-    return False
-
-
 def backbone_of(folds: list[dict[str, Any]]) -> str:
     """`auto` takes a larger backbone if time allows, so the final run, which has more images, has to be told which."""
     counts = Counter(result["model"] for result in folds)
@@ -154,17 +144,16 @@ def final_job(chosen: Candidate, domain_keys: Grid, out: Path, backbone: str) ->
     arguments += [f"{key}={value}" for key, value in keys.items()]
     config = load_quietly(run.config, arguments)
     # A run may have put other values in place of these, to suit its weights. The folds have done the same.
-    of_a_fold = stored_keys(out / FOLDS / run.folder) or {}
-    suited = {key: of_a_fold[key] for key in OF_THE_WEIGHTS if key in of_a_fold and key not in keys}
+    of_a_fold = Run(out / FOLDS / run.folder).keys
+    suited = {key: of_a_fold[key] for key in OF_THE_WEIGHTS if key not in keys}
     wanted = {key: suited.get(key, value) for key, value in as_given(config).items() if value != AUTO}
     to_choose = {key for key in config.unsized if is_left_to_the_run(config) or key in FROM_SOURCES}
 
     def is_free(name: str) -> bool:
-        if not (stored := stored_keys(out / name)):
+        if not (there := Run(out / name)).exists:
             return True
-        own = {*chosen_keys(out / name), *(key for key in to_choose if stands_for_auto(stored, key))}
-        if RANGE_KEY in own:
-            stored[RANGE_KEY] = None
+        own = {*there.chosen, *(there.for_auto.keys() & to_choose)}
+        stored = there.keys | ({RANGE_KEY: None} if RANGE_KEY in own else {})
         if to_choose != own - {RANGE_KEY, *keys}:  # a value that was given does not stand for `auto`
             return False
         return wanted.get("train.steps") in (None, stored["train.steps"]) and not changed_keys(stored, wanted)

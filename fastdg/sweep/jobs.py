@@ -11,8 +11,10 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from fastdg.common.atomic import writing
+from fastdg.common.errors import UserError
 from fastdg.common.text import parse_json
 from fastdg.config.presets import Settings
+from fastdg.run import Run
 
 LOG = "log.txt"
 PR_SET_PDEATHSIG = 1  # from Linux's prctl.h
@@ -80,9 +82,9 @@ class Job:
 
     def result(self) -> dict[str, Any] | None:
         """None unless it has finished all its steps."""
-        with suppress(OSError, ValueError, KeyError):
-            result: dict[str, Any] = parse_json((self.folder / "result.json").read_bytes())
-            return result if self.steps in (None, result["steps"]) else None
+        with suppress(UserError):
+            result = Run(self.folder).result
+            return dict(result) if self.steps in (None, result.steps) else None
         return None
 
     def last_message(self) -> str:

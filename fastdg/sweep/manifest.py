@@ -17,7 +17,8 @@ from fastdg.common.errors import UserError
 from fastdg.common.text import parse_json
 from fastdg.config.checks import build
 from fastdg.config.sizing import AUTO
-from fastdg.config.spelling import named, respelled
+from fastdg.config.spelling import named
+from fastdg.run import upgrade
 from fastdg.run.differences import changed_keys
 from fastdg.sweep.jobs import Draw, PlannedRun, step_reached
 
@@ -46,7 +47,7 @@ def _checked(entry: dict[str, Any]) -> dict[str, Any]:
     draws_of(entry)  # raises if they are damaged
     if not all(isinstance(folder, str) for folder in entry.get("folds", {}).values()):
         raise TypeError
-    return entry | {"keys": dict(entry["keys"]), "rows": list(map(respelled, entry["rows"]))}
+    return entry | {"keys": dict(entry["keys"]), "rows": list(map(upgrade.row_name, entry["rows"]))}
 
 
 def draws_of(entry: dict[str, Any]) -> list[Draw]:
@@ -110,7 +111,7 @@ def _is_same(run: PlannedRun, old: dict[str, Any]) -> bool:
         return False
     steps = {old["train.steps"], run.keys["train.steps"]}
     continues = len(steps) == 1 or not (AUTO in steps or build(run.keys).tied_to_length)
-    return continues and not changed_keys(old, run.keys)
+    return continues and not changed_keys(upgrade.planned_keys(old, run.keys), run.keys)
 
 
 def _new_folder(run: PlannedRun, entries: Entries) -> str:

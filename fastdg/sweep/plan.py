@@ -20,8 +20,8 @@ from fastdg.data.split import training_sizes
 from fastdg.data.synthetic import data_root
 from fastdg.data.wilds import TEST
 from fastdg.data.wilds_split import check_wilds_keys, wants_wilds_split
+from fastdg.run import Run
 from fastdg.run.differences import as_asked, changed_keys, edited_plugins
-from fastdg.run.formats import chosen_keys, stored_keys
 from fastdg.run.images import as_the_run_had_it
 from fastdg.sweep.folds import folds_of
 from fastdg.sweep.jobs import Draw, Job, PlannedRun
@@ -166,13 +166,14 @@ def finished_on_this_data(runs: list[PlannedRun], jobs: list[Job]) -> set[str]:
     done = set()
     indexes: dict[str, Index] = {}  # one at a time
     for run, job in sorted(zip(runs, jobs, strict=True), key=lambda pair: repr(build(pair[0].keys).data)):
-        if not (result := job.result()):
+        stored = Run(job.folder)
+        if not ((result := job.result()) and stored.exists):
             continue
-        stored = stored_keys(job.folder) or {}
-        asked = as_asked(chosen_keys(job.folder))
-        keys = run.keys | {key: stored[key] for key in asked if run.keys[key] == asked[key]}
-        if not changed_keys(stored, keys):
-            if result.get("plugins") and (edited := edited_plugins(result, load_quietly(run.config, run.arguments))):
+        keys = run.keys | {
+            key: stored.keys[key] for key, asked in as_asked(stored.for_auto).items() if run.keys[key] == asked
+        }
+        if not changed_keys(stored.keys, keys):
+            if result["plugins"] and (edited := edited_plugins(result, load_quietly(run.config, run.arguments))):
                 raise UserError(
                     f"{listed(edited)} has changed since {job.folder} was trained, and two versions of a method are "
                     f"not seeds of one. Choose another `out`, or put back the copy in {job.folder / COPIES}."

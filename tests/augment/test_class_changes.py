@@ -14,7 +14,7 @@ from fastdg.data.copies import copy_sets
 from fastdg.data.index.building import build_index
 from fastdg.data.split import split_index
 from fastdg.recipe.auto.augmentation import augmentation_keys
-from fastdg.run.formats import stored_keys
+from fastdg.run import Run
 from tests.support.sides import SMALL, command, save, scene
 from tests.support.using import printed
 
@@ -92,7 +92,7 @@ def test_a_run_tells_left_from_right_and_says_what_it_left_out(tmp_path, capsys,
     root, keys = drawn(tmp_path / "data", arrow, "abc"), f"{SMALL} data.target=c data.batch_per_domain=8"
     printed(capsys, *command("custom", root, tmp_path / "run", f"{keys} train.steps=150"))
     assert "Flip, Rotate would confuse the classes x, y" in caplog.text
-    assert stored_keys(tmp_path / "run")["augment.exclude"] == ["Rotate"]
+    assert Run(tmp_path / "run").keys["augment.exclude"] == ["Rotate"]
     result = json.loads((tmp_path / "run/result.json").read_text())
     assert result["target_accuracy"] > 0.85 and "Rotate" not in result["wider_by_operation"]
 

@@ -148,7 +148,7 @@ def test_a_standardizing_model_keeps_doing_so(roots, tmp_path, capsys):
     run = tmp_path / "run"
     train("rxrx1", roots["rxrx1"], run, "train.steps=2")
     with safe_open(run / "model.safetensors", "pt") as file:
-        assert file.metadata()["fastdg_format"] == "3"  # an earlier fastdg would normalise by ImageNet's figures
+        assert file.metadata()["fastdg_format"] == "4"  # an earlier fastdg would normalise by ImageNet's figures
     model, images = fastdg.load(run), torch.rand(2, 3, 16, 16)
     torch.testing.assert_close(model(images), model(0.3 * images + 0.5), atol=1e-4, rtol=0)
     assert main(["export", str(run), "--onnx", str(tmp_path / "model.onnx")]) == 0  # which compares the two

@@ -105,7 +105,7 @@ def test_a_run_and_all_that_uses_its_model(digits, tmp_path, capsys, model, fit)
     result = train(digits, tmp_path, f"model.name={model} data.image_size=[32,48] data.fit={fit} augment.crop=true")
     assert evaluated(capsys, tmp_path)["target"]["by_class"] == result["target_by_class"]
     with safe_open(tmp_path / "model.safetensors", "pt") as file:
-        assert file.metadata()["fastdg_format"] == "2"  # an earlier fastdg would squash its images
+        assert file.metadata()["fastdg_format"] == "4"  # an earlier fastdg would squash its images
     path = digits / "pen/3/000.jpg"
     images = as_batch([by_pillow(path, (48, 32), fit)])
     logits = fastdg.load(tmp_path)(images).detach()

@@ -17,7 +17,7 @@ from fastdg.cli import main
 from fastdg.config import load_config
 from fastdg.data.index.building import build_index
 from fastdg.data.split import split_index
-from fastdg.run.model_file import stored_calibration
+from fastdg.run import Run
 from tests.results import format_1
 from tests.support.images import picture
 from tests.support.runs import train
@@ -184,10 +184,10 @@ def test_calibrating_on_other_classes_than_the_models(trained, tmp_path, capsys)
     (data / "-1").rename(data / "unknown")
     assert main(["calibrate", str(out), f"data.root={data}", "--out", str(new)]) == 0
     assert "no image of -1" in capsys.readouterr().err
-    _, kept, right = stored_calibration(new).curve[-1]
+    _, kept, right = Run(new).card.calibration.curve[-1]
     assert right / kept == pytest.approx(evaluated(capsys, new, f"data.root={data}")["all images"]["accuracy"])
     assert right < kept == len(list(data.rglob("*.png")))
-    assert stored_calibration(new).novelty == stored_calibration(out).novelty
+    assert Run(new).card.calibration.novelty == Run(out).card.calibration.novelty
 
     for file in [file for folder in data.iterdir() for file in sorted(folder.iterdir())[4:]]:
         file.unlink()

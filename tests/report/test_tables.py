@@ -12,8 +12,9 @@ import pytest
 
 from fastdg.cli import main
 from fastdg.config import load_config, to_yaml
+from fastdg.config.run_file import HEADER
 from fastdg.data.benchmarks import BENCHMARKS
-from fastdg.run.formats import CHOSEN_HEADER, CONFIG_HEADER, stored_keys
+from fastdg.run import Run
 from fastdg.sweep.manifest import editing_manifest
 from tests.support.reports import lines
 
@@ -22,7 +23,7 @@ def put(root, settings, validation, target, config="demo", **more):
     keys = load_config(config, settings if isinstance(settings, list) else settings.split())
     folder = root / f"run {len(list(root.iterdir())):03}"
     folder.mkdir()
-    (folder / "config.yaml").write_bytes(CONFIG_HEADER + to_yaml(keys).encode())
+    (folder / "config.yaml").write_text(f"{HEADER}\n{to_yaml(keys)}")
     (folder / "metrics.jsonl").touch()
     result = {
         "format": 1,
@@ -136,10 +137,10 @@ def test_a_sweep_that_a_release_with_fewer_keys_began_has_one_row(tmp_path, repo
     old, new = (put(tmp_path, f"method=erm data.target={name}", 80, value) for name, value in (("x", 50), ("y", 60)))
     with editing_manifest(tmp_path) as entries:
         for folder in (old, new):
-            entries[folder.name] = {"keys": stored_keys(folder) | {"train.select_by": "auto"}, "rows": []}
+            entries[folder.name] = {"keys": Run(folder).keys | {"train.select_by": "auto"}, "rows": []}
     (old / "config.yaml").write_text((old / "config.yaml").read_text().replace("  select_by: accuracy\n", ""))
     header, _, keys = (new / "config.yaml").read_text().partition("\n")
-    (new / "config.yaml").write_text(f"{header}\n{CHOSEN_HEADER} train.select_by\n{keys}")
+    (new / "config.yaml").write_text(f"{header}\nauto_chose: [train.select_by]\n{keys}")
     assert lines(report())["erm"][:3] == ["50.0", "60.0", "55.0"]
 
 
@@ -269,7 +270,7 @@ def test_a_row_that_an_earlier_release_named_with_a_capital_is_one_row(tmp_path,
     with editing_manifest(tmp_path) as entries:
         for target, value in (("x", "True"), ("y", "true")):
             folder = put(tmp_path, f"method=erm train.retrain=true data.target={target}", 80, 50)
-            entries[folder.name] = {"keys": stored_keys(folder), "rows": [f"erm, train.retrain={value}"]}
+            entries[folder.name] = {"keys": Run(folder).keys, "rows": [f"erm, train.retrain={value}"]}
     assert list(lines(report())) == ["method", "erm, train.retrain=true"]
 
 

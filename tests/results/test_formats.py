@@ -10,7 +10,7 @@ from safetensors.torch import load_file
 import fastdg
 from fastdg.cli import main
 from fastdg.engine.trainer import Trainer
-from fastdg.run.formats import stored_keys
+from fastdg.run import Run
 from tests.results import format_1, models_2_and_3
 from tests.results.beside_format_1 import ADAPTATION, FORECAST
 from tests.support.reports import lines
@@ -77,16 +77,17 @@ def test_what_is_written_today_has_a_recipe(run):
 
     before = layout(4), json.loads((run / "result.json").read_text())
     assert main(["train", str(run / "config.yaml"), "train.steps=6"]) == 0
-    assert layout(6) == before[0] and json.loads((run / "result.json").read_text()).keys() >= before[1].keys()
-    assert "# format: 1\n" in (run / "config.yaml").read_text()
+    assert layout(6) == before[0]
+    assert before[1].keys() - json.loads((run / "result.json").read_text()).keys() == {"reused_scoring"}
+    assert "# format: 2\n" in (run / "config.yaml").read_text()
 
 
 @pytest.mark.parametrize(("file", "version"), [("config.yaml", "# format: "), ("result.json", '"format": ')])
 def test_a_later_format_is_refused_and_left_alone(run, capsys, file, version):
-    later = (run / file).read_text().replace(f"{version}1", f"{version}2")
+    later = (run / file).read_text().replace(f"{version}1", f"{version}9")
     (run / file).write_text(later)
     assert main(["train", str(run / "config.yaml"), "train.steps=6"]) == 2
-    assert "has format 2, which needs a newer fastdg" in capsys.readouterr().err and (run / file).read_text() == later
+    assert "has format 9, which needs a newer fastdg" in capsys.readouterr().err and (run / file).read_text() == later
 
 
 def test_an_adaptation_in_format_1_is_reported(tmp_path, capsys):
@@ -149,4 +150,4 @@ def test_the_command_that_began_a_run_before_data_copies_resumes_it(tmp_path, na
     (run / "result.json").unlink()
     printed(capsys, *command(name, root, run, keys))
     assert json.loads((run / "result.json").read_text())["val_by_class"] == before["val_by_class"]
-    assert stored_keys(run)["data.copies"] is None
+    assert Run(run).keys["data.copies"] is None

@@ -91,8 +91,8 @@ def test_a_run_of_the_first_release_is_recognised_and_says_what_it_cannot_tell(b
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("target", ["null", "y"])
-def test_resuming_a_run_whose_folders_were_misread_says_how(tmp_path, capsys, target):
+@pytest.mark.parametrize(("target", "why"), [("null", "the images in data.root have changed"), ("y", "'y'")])
+def test_resuming_a_run_whose_folders_were_misread_is_refused(tmp_path, capsys, target, why):
     files = [f"{domain}/day {n % 2}/{n}.png" for domain in "xy" for n in range(12)]
     root, run = write_tree(tmp_path / "data", files), tmp_path / "run"
     train(root, run, f"{KEYS} data.target={target}")
@@ -101,16 +101,14 @@ def test_resuming_a_run_whose_folders_were_misread_says_how(tmp_path, capsys, ta
     (root / "metadata.jsonl").write_text("\n".join(map(json.dumps, rows)))  # which that release passed over
     capsys.readouterr()
     assert resume(root, run, f"data.target={target}") == 2
-    error = capsys.readouterr().err.splitlines()[-1]
-    assert "read the classes day 0, day 1 in the domains x, y, with data.layout=domainbed" in error
-    assert "reading" in error and (target == "y" or "now the classes cat, dog, fox" in error)
+    assert why in capsys.readouterr().err
     assert fastdg.load(run).classes == ["day 0", "day 1"]
     assert resume(root, run, f"data.target={target} data.layout=domainbed") == 0
 
 
-def test_resuming_a_run_whose_pixels_were_misread_says_how(bordered, tmp_path, capsys):
+def test_resuming_a_run_whose_pixels_were_misread_is_refused(bordered, tmp_path, capsys):
     (bordered / "x/a/scan.tif").write_bytes(tiff(bytes(range(8)), 4, 16, photometric=0))
     train(bordered, tmp_path / "run", KEYS)
     as_in_the_first_release(tmp_path / "run")
     assert resume(bordered, tmp_path / "run") == 2 and "such as x/a/scan.tif" in capsys.readouterr().err
-    assert "the reading has changed" in measured(tmp_path / "run", capsys)[1]
+    assert "an earlier fastdg misread" in measured(tmp_path / "run", capsys)[1]

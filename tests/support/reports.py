@@ -6,9 +6,9 @@ from statistics import fmean
 
 import yaml
 
+from fastdg.config.run_file import HEADER
 from fastdg.engine.selection import Selection
 from fastdg.evaluation import Evaluation
-from fastdg.run.formats import CONFIG_HEADER
 from fastdg.sweep.manifest import editing_manifest, place
 from fastdg.sweep.plan import plan_runs
 from fastdg.sweep.recipes import Recipe, parse_grid
@@ -55,6 +55,6 @@ def _write(run, folder):
     result |= {"val_accuracy": selection.validation.accuracy, "target_accuracy": fmean(on_target.values())}
     result |= {"target_by_domain": on_target, "data_fingerprint": "", "synthetic_data": False, "device_name": "CPU"}
     folder.mkdir(parents=True, exist_ok=True)
-    (folder / "config.yaml").write_bytes(CONFIG_HEADER + yaml.safe_dump(keys, sort_keys=False).encode())
+    (folder / "config.yaml").write_text(f"{HEADER}\n{yaml.safe_dump(keys, sort_keys=False)}")
     (folder / "metrics.jsonl").write_text("".join(json.dumps(line) + "\n" for line in evaluations.values()))
     (folder / "result.json").write_text(json.dumps(result))

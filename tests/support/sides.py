@@ -9,7 +9,7 @@ from fastdg.cli import main
 from fastdg.config import load_config
 from fastdg.data.index.building import build_index
 from fastdg.data.split import all_rows, split_index
-from fastdg.run.model_file import stored_origin
+from fastdg.run import Run
 
 SMALL = "model.name=digits_cnn model.pretrained=false data.image_size=32 data.backend=torch train.device=cpu"
 MEMORISES = f"{SMALL} model.tune=head probe.enabled=true probe.l2=1e-6 train.minutes=null train.steps=0"
@@ -46,7 +46,7 @@ def fit(name, root, out, keys=""):
 def split_of(run):
     config = load_config(run / "config.yaml")
     index = build_index(config.data.root, config.data)
-    return index, split_index(index, config.data, config.seed, record=stored_origin(run).get("split"))
+    return index, split_index(index, config.data, config.seed, record=Run(run).card.split)
 
 
 def files_by_side(index, split):

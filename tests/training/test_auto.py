@@ -17,7 +17,7 @@ from fastdg.recipe import auto
 from fastdg.recipe.advice import advise
 from fastdg.recipe.auto import for_device
 from fastdg.recipe.auto.budget import Costs, Work, fit_into
-from fastdg.run.formats import stored_keys
+from fastdg.run import Run
 from fastdg.runtime.ranks import ALONE
 from tests.support.jobs import Job
 
@@ -161,7 +161,7 @@ def test_a_run_says_what_it_chose_writes_it_down_and_keeps_it(small, tmp_path, c
     monkeypatch.setattr(auto, "PLANNED_SHARE", 0.5)
     command = ["train", *small, f"out={tmp_path}/run"]
     assert main(command) == 0
-    told, keys = capsys.readouterr().err, stored_keys(tmp_path / "run")
+    told, keys = capsys.readouterr().err, Run(tmp_path / "run").keys
     assert " model.tune=last:2 optim.lr=" in told and f"train.steps={keys['train.steps']} " in told
     assert "this should take about" in told
     repeated = load_config(tmp_path / "run/config.yaml")

@@ -13,7 +13,6 @@ from fastdg.data.loading.sampling import Sampler
 from fastdg.data.split import split_index
 from fastdg.recipe.auto.for_data import balance_keys
 from fastdg.recipe.probing import chances
-from fastdg.run.formats import stored_keys
 from tests.support.images import write_tree
 from tests.support.runs import metrics, short_run, train
 from tests.support.using import printed
@@ -87,4 +86,5 @@ def test_a_run_from_before_these_keys_goes_on_without_them(skewed, tmp_path):
     (tmp_path / "config.yaml").write_text("".join(line for line in lines if "balance:" not in line))
     before = json.loads((tmp_path / "result.json").read_text())
     assert main(["train", *keys, "data.balance=auto"]) == 0
-    assert json.loads((tmp_path / "result.json").read_text()) == before and "data.balance" not in stored_keys(tmp_path)
+    assert json.loads((tmp_path / "result.json").read_text()) == before
+    assert "balance:" not in (tmp_path / "config.yaml").read_text()

@@ -182,7 +182,7 @@ def test_a_model_of_two_backbones_is_saved_used_and_trained_on(digits, tmp_path,
     keys = "method=mdsdi model.name=test_resnet train.steps=2 data.backend=torch"
     result = train(digits, run := tmp_path / "run", keys)
     with safe_open(run / "model.safetensors", "pt") as file:
-        assert file.metadata()["fastdg_format"] == "3"
+        assert file.metadata()["fastdg_format"] == "4"
         assert not torch.equal(*(file.get_tensor(f"{part}.conv1.0.weight") for part in ("first", "second")))
     model, images = fastdg.load(run), torch.rand(2, 3, 32, 32)
     assert main(["export", str(run), "--onnx", str(tmp_path / "m.onnx")]) == 0

@@ -6,7 +6,7 @@ import torch
 from fastdg.common.errors import UserError
 from fastdg.config.schema import TrainConfig
 from fastdg.runtime.device import choose_runtime
-from tests.support.runs import python, train
+from tests.support.runs import python
 
 
 def test_auto_on_each_device(device):
@@ -31,8 +31,3 @@ def test_compiled_code_is_kept_in_the_cache_folder(tmp_path):
     environment = {name: value for name, value in os.environ.items() if name != "TORCHINDUCTOR_CACHE_DIR"}
     python("-c", script, env=environment | {"XDG_CACHE_HOME": str(tmp_path)}, check=True)
     assert any((tmp_path / "fastdg/compiled/fxgraph").iterdir())
-
-
-def test_the_key_for_reusing_the_scoring_pass_is_accepted_with_a_notice(digits, tmp_path, capsys):
-    result = train(digits, tmp_path, "train.reuse_scoring=true train.cuda_graphs=true train.steps=1")
-    assert result["reused_scoring"] is False and "train.reuse_scoring=true has no effect" in capsys.readouterr().err

@@ -6,7 +6,7 @@ import time
 from dataclasses import asdict
 
 from fastdg.config import Config
-from fastdg.config.checks import KEYS, flatten
+from fastdg.config.checks import flatten
 from fastdg.config.presets import Settings
 from fastdg.config.sizing import (
     FROM_SOURCES,
@@ -29,7 +29,7 @@ from fastdg.models.needs import suited_name, suited_size
 from fastdg.recipe.auto.augmentation import augmentation_keys
 from fastdg.recipe.auto.for_data import balance_keys, batch_per_domain, split_keys
 from fastdg.recipe.auto.for_device import SMALL, model_and_length, with_backbone_rate
-from fastdg.run.model_file import stored_name, stored_origin
+from fastdg.run import ModelCard
 from fastdg.run.run_folder import Begun
 from fastdg.runtime.ranks import Ranks
 
@@ -47,11 +47,11 @@ def before_the_data(config: Config, begun: Begun | None) -> Config:
         config, chosen = with_keys(config, {RANGE_KEY: earlier[RANGE_KEY]}), (*chosen, RANGE_KEY)
     config.chosen = chosen or config.chosen
     if init := config.model.init:
-        config = where_auto(config, {"model.name": stored_name(init)})
+        config = where_auto(config, {"model.name": ModelCard.read(init).name})
 
     keys = flatten(asdict(config))
     for key, value in _for_the_weights(config, begun, inherits="data.copies" in asked).items():
-        if value != keys[key] and not (begun and begun.keys.get(key, KEYS[key].default) == keys[key]):
+        if value != keys[key] and not (begun and begun.keys[key] == keys[key]):
             log.info("the weights need %s=%s, in place of %s", key, spelled(key, value), spelled(key, keys[key]))
             config = with_keys(config, {key: value})
     return config
@@ -59,7 +59,7 @@ def before_the_data(config: Config, begun: Begun | None) -> Config:
 
 def _for_the_weights(config: Config, begun: Begun | None, inherits: bool) -> Settings:
     """With `inherits`, a run that goes on from a model sees its images as that one does, unless the user says how."""
-    earlier = stored_origin(config.model.init).get("keys", {}) if config.model.init and inherits else {}
+    earlier = ModelCard.read(config.model.init).keys if config.model.init and inherits else {}
     keys: Settings = {key: earlier[key] for key in INHERITED if key in earlier and key not in config.given}
     size = earlier["data.image_size"] if "data.image_size" in keys else config.data.image_size
     if "model.name" in config.unsized:
@@ -72,7 +72,7 @@ def pixel_range_for(config: Config, index: Index) -> PixelRange:
     """A run that goes on from a model reads deep images as that one does."""
     if config.data.pixel_range or index.plain:
         return config.data.pixel_range
-    inherited = stored_origin(config.model.init).get("keys", {}).get(RANGE_KEY) if config.model.init else None
+    inherited = ModelCard.read(config.model.init).keys.get(RANGE_KEY) if config.model.init else None
     return inherited or range_for(index, index.rows_of(source_domains(index, config.data)))
 
 

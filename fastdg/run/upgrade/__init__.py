@@ -1,9 +1,12 @@
 """Turns what earlier releases stored into today's form, as it is read. Nothing on disk is changed.
 
 A field that is added to a stored format gets its value for older files here, so that no reader needs a default.
+Two things cannot be had without the images, and have modules beside this one: `first_release` and `memory`.
 """
 
+import json
 import math
+import re
 from collections.abc import Mapping
 from contextlib import suppress
 from copy import deepcopy
@@ -13,8 +16,7 @@ from statistics import fmean
 from typing import TYPE_CHECKING, Any
 
 from fastdg.common.errors import UserError
-from fastdg.config.checks import flatten
-from fastdg.config.run_file import RETIRED
+from fastdg.config.checks import RETIRED, flatten
 from fastdg.config.schema import Config
 from fastdg.config.sizing import AUTO, AUTO_KEYS
 from fastdg.run.formats import MODEL_FILE
@@ -73,7 +75,26 @@ def standing_for_auto(stored: Stored) -> list[str]:
 
 def planned_keys(stored: Stored, asked: Stored) -> Fields:
     """Those of an entry of sweep.json, as the sweep that now asks for `asked` would have planned them."""
-    return keys(stored) | {key: AUTO for key in standing_for_auto(stored) if asked[key] == AUTO}
+    return keys(stored) | {key: AUTO for key in standing_for_auto(stored) if asked.get(key) == AUTO}
+
+
+def row_name(stored: str) -> str:
+    """A key's true and false were written with capitals."""
+    return re.sub(r"(, \w+\.\w+=)(True|False)(?=,|$)", lambda found: found[1] + found[2].lower(), stored)
+
+
+def adapted_on_target(stored: Stored) -> Fields:
+    """The field `on_target` of adaptation.json."""
+    return {**stored, "method": row_name(stored["method"]), "keys": keys(stored["keys"])}
+
+
+def is_same_forecast(path: Path, found: Stored) -> bool:
+    """Whether the file is this very forecast as format 1 had it, which was without a checksum."""
+    chosen = next(own for own in found["recipes"] if own["name"] == found["chosen"])
+    earlier = {name: own for name, own in found.items() if name != "level"} | {"format": 1, "range": chosen["range"]}
+    with suppress(OSError, ValueError):
+        return bool(json.loads(path.read_bytes()) == earlier)
+    return False
 
 
 def result(stored: Stored, run: "Run") -> Fields:
