@@ -38,22 +38,22 @@ plugins:
 nav:
   - index.md
   - tutorial.md
-  - methods.md
-  - Guides:
-      - machines.md
+  - machines.md
+  - Your own images:
       - data.md
       - tuning.md
       - models.md
       - new-domain.md
-      - extending.md
       - python.md
-      - sweeps.md
-      - search.md
-      - selection.md
-      - reports.md
+  - Research:
+      - methods.md
       - baselines.md
+      - extending.md
       - benchmarks.md
       - wilds.md
+      - sweeps.md
+      - search.md
+      - reports.md
       - clusters.md
   - Measurements:
       - results.md

@@ -1,4 +1,5 @@
-# Your own images, as ROOT/<domain>/<class>/* or in any other layout of docs/data.md:
+# The two papers' recipe, DCAug with SFA, on your own images. The recommended recipe is `auto`.
+# ROOT is a folder of <domain>/<class>/*, or has any other layout of docs/data.md:
 #   fastdg train custom data.root=ROOT
 # Add data.target=DOMAIN to hold one domain out and measure on it. docs/results.md says how this recipe was chosen.
 method: teach_dcaug_sfa

@@ -1,4 +1,4 @@
-# What `fastdg sweep --trials N` draws. docs/search.md has the same as a table.
+# What `fastdg sweep --trials N` draws.
 #
 # A run draws only the keys that it uses, so a method's own keys need no `when`. A later entry replaces an earlier
 # one's distribution, and `null` takes a key out. In `when`, a list means any of its values, and data.root is the

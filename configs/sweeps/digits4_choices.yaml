@@ -1,4 +1,4 @@
-# What the papers leave open, and a candidate for the default recipe, at the settings of digits4_methods.
+# What the papers leave open, and a candidate for the config custom, at the settings of digits4_methods.
 configs: [digits_sfa]
 grid:
   seed: [0, 1, 2]

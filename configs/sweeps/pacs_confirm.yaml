@@ -1,4 +1,4 @@
-# The recipe that pacs_small chose, against ERM and each paper's method alone, on seeds that took no part in the choice.
+# What pacs_small chose for custom, against ERM and each paper's method alone, on seeds that took no part in the choice.
 configs: [pacs]
 grid:
   seed: [1, 2]

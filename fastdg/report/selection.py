@@ -1,4 +1,4 @@
-"""The three rules that choose a run and a step for each row, target and seed. docs/selection.md describes them."""
+"""The three rules that choose a run and a step for each row, target and seed. docs/search.md describes them."""
 
 from statistics import fmean
 from typing import NamedTuple

@@ -64,7 +64,7 @@ def test_the_manual_and_the_readme_give_the_stored_results():
     auto, probe, readme = points["auto"], points["probe"], (page.ROOT / "README.md").read_text()
     assert f"after {auto.minutes:.1f} minutes on two cores | {auto.accuracy.mean:.1f}%" in readme
     assert f"a linear probe's {probe.accuracy.mean:.1f}%" in readme
-    assert all(f"{auto.accuracy.mean - probe.accuracy.mean:.1f} points ahead of the probe" in t for t in (readme, text))
+    assert f"{auto.accuracy.mean - probe.accuracy.mean:.1f} points ahead of the probe" in text
 
 
 @pytest.mark.slow

@@ -6,7 +6,6 @@ from collections import Counter
 
 import numpy as np
 import pytest
-import yaml
 from scipy import stats
 
 from fastdg.cli import main
@@ -16,8 +15,7 @@ from fastdg.sweep.distributions import parse_distribution
 from fastdg.sweep.manifest import editing_manifest, place
 from fastdg.sweep.plan import plan_runs
 from fastdg.sweep.recipes import Recipe, load_recipe, parse_grid
-from fastdg.sweep.search import SPACES, draw, shipped_space
-from tests.support.runs import CHECKOUT
+from fastdg.sweep.search import draw, shipped_space
 
 # From DomainBed's hparams_registry.py at commit b93c22a, for hparams_seed 7 and trial_seed 2.
 SHARED = {"optim.lr": 4.45124e-05, "optim.weight_decay": 7.6134e-06, "model.dropout": 0.1, "data.batch_per_domain": 22}
@@ -71,13 +69,6 @@ def test_every_method_loads_with_its_draws():
         config = load_config("pacs", [f"method={method}", *(f"{key}={text}" for key, text in drawn.items())])
         assert config.optim.lr == float(drawn["optim.lr"])
         assert ("dcaug.lam" in space) == ("dcaug" in method) and ("sfa.sigma" in space) == ("sfa" in method)
-
-
-def test_the_manual_has_every_shipped_range():
-    rows = [line for line in (CHECKOUT / "docs/search.md").read_text().splitlines() if line.startswith("|")]
-    for entry in yaml.load(SPACES.read_text(), yaml.BaseLoader)["spaces"]:
-        for key in entry["draw"]:
-            assert any(f"`{key}`" in row and row.endswith(f"| {entry['source']} |") for row in rows), key
 
 
 def test_the_shipped_space_suits_the_config():
