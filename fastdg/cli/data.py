@@ -51,7 +51,7 @@ def run_check(arguments: argparse.Namespace) -> None:
     from fastdg.data.index.building import build_index
     from fastdg.data.inspect.check import after_decoding, check
     from fastdg.data.inspect.sheet import draw_sheet, save_picture
-    from fastdg.data.layouts.wilds_release import wilds_in
+    from fastdg.data.layouts.wilds import wilds_in
     from fastdg.data.synthetic import data_root
 
     settings = parse_arguments(arguments.settings)

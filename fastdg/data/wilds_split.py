@@ -7,7 +7,7 @@ from fastdg.common.paths import user_path
 from fastdg.config.schema import DataConfig
 from fastdg.data.index import Index, Ints
 from fastdg.data.layouts.parts import WILDS_PARTS
-from fastdg.data.layouts.wilds_release import wilds_in
+from fastdg.data.layouts.wilds import wilds_in
 from fastdg.data.synthetic import data_root
 from fastdg.data.wilds import ID_TEST, TEST, TRAIN, VAL, WILDS
 

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from fastdg.config.schema import DataConfig
-from fastdg.data.index import caches, headers, workers
+from fastdg.data.index import building, headers, workers
 from fastdg.data.index.building import build_index
 from tests.support import layouts
 from tests.support.images import picture
@@ -16,7 +16,7 @@ from tests.support.images import picture
 def opened(digits, tmp_path, monkeypatch, cache):
     """Indexes a copy of the digits, and says which files that opened."""
     shutil.copytree(digits, tmp_path / "data")
-    monkeypatch.setattr(caches, "WORTH_CACHING", 1)
+    monkeypatch.setattr(building, "WORTH_CACHING", 1)
     read, paths = headers.read_header, []
     monkeypatch.setattr(headers, "read_header", lambda path, plain: paths.append(path) or read(path, plain))
 
@@ -73,9 +73,9 @@ def test_the_listing_is_kept_until_anything_that_it_came_from_changes(
 ):
     root, listings = tmp_path / "data", []
     write(digits, root)
-    make = caches.make_catalogue
-    monkeypatch.setattr(caches, "make_catalogue", lambda *given: listings.append(1) or make(*given))
-    monkeypatch.setattr(caches, "WORTH_CACHING", 1)
+    make = building.make_catalogue
+    monkeypatch.setattr(building, "make_catalogue", lambda *given: listings.append(1) or make(*given))
+    monkeypatch.setattr(building, "WORTH_CACHING", 1)
 
     def count(**keys):
         """The images, and whether they were listed."""
@@ -84,9 +84,9 @@ def test_the_listing_is_kept_until_anything_that_it_came_from_changes(
         assert "does not have: eel" in caplog.text
         return len(index.files), bool(listings)
 
-    monkeypatch.setattr(caches, "SETTLED", 3600 * 10**9)
+    monkeypatch.setattr(building, "SETTLED", 3600 * 10**9)
     assert count() == count() == (400, True)
-    monkeypatch.setattr(caches, "SETTLED", 0)
+    monkeypatch.setattr(building, "SETTLED", 0)
     assert [count(), count(), count(sources=["pen"]), count(), count()] == [
         (400, True),
         (400, False),

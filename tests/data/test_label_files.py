@@ -11,7 +11,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from fastdg.config.schema import DataConfig
-from fastdg.data.index import caches
+from fastdg.data.index import building
 from fastdg.data.index.building import build_index
 from tests.support.checks import check
 from tests.support.images import write_tree
@@ -293,7 +293,7 @@ def test_classes_that_look_like_none(tmp_path, capsys, files, words):
 
 
 def test_a_table_that_comes_later_is_not_hidden_by_the_cache(tmp_path, monkeypatch):
-    monkeypatch.setattr(caches, "WORTH_CACHING", 1), monkeypatch.setattr(caches, "SETTLED", 0)
+    monkeypatch.setattr(building, "WORTH_CACHING", 1), monkeypatch.setattr(building, "SETTLED", 0)
     write_tree(tmp_path, each("train/day_{day}/{n}.png"))
     write(tmp_path / "train/metadata.csv", "file_name,finding", *each("day_{day}/{n}.png,{label}"))
     (doubt,) = build_index(tmp_path).doubts

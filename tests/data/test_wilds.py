@@ -16,7 +16,7 @@ from fastdg.cli import main
 from fastdg.common.errors import UserError
 from fastdg.config import load_config
 from fastdg.config.schema import DataConfig
-from fastdg.data.index import caches
+from fastdg.data.index import building
 from fastdg.data.index.building import build_index
 from fastdg.data.split import split_index
 from fastdg.evaluation import Evaluator
@@ -240,8 +240,8 @@ def test_keys_that_would_change_the_split_are_refused(published, settings, messa
 
 
 def test_the_cache_keeps_sets_and_regions_until_a_table_changes(copy_of, cache, monkeypatch):
-    monkeypatch.setattr(caches, "WORTH_CACHING", 1)
-    monkeypatch.setattr(caches, "SETTLED", 0)
+    monkeypatch.setattr(building, "WORTH_CACHING", 1)
+    monkeypatch.setattr(building, "SETTLED", 0)
     root, config = copy_of("fmow"), load_config("fmow").data
     first = build_index(root, config)
     (stored,) = cache.rglob("catalogue-*")

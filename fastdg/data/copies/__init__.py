@@ -10,7 +10,7 @@ from fastdg.data.copies.signatures import LENGTH, SIDE, Signatures, signatures_f
 from fastdg.data.depth import STRETCHED
 from fastdg.data.images import Unreadable, open_rgb
 from fastdg.data.index import NO_GROUP, Index, Ints, Mask
-from fastdg.data.index.storage import WORTH_CACHING, cache_path, load_arrays, save_arrays
+from fastdg.data.index.storage import WORTH_CACHING, cache_path, load_arrays, look_up, remember, save_arrays
 from fastdg.data.index.workers import in_chunks
 
 
@@ -63,27 +63,22 @@ def is_among(values: Ints, others: Ints) -> Mask:
 
 def signatures_of(index: Index, rows: Ints) -> Signatures:
     """`rows` are distinct. Each file is decoded once, at a reduced size, and is then known by its content."""
-    path, contents = cache_path("signatures", index.root, index.reading), index.headers["content"]
-    old = load_arrays(path) or {"contents": np.zeros(0, np.int64), "signatures": np.zeros((0, LENGTH), np.int8)}
-    known, signatures = old["contents"], old["signatures"]
-    unknown = np.sort(rows[~is_among(contents[rows], known)])  # the files of one folder lie together on a disk
+    path, contents = cache_path("signatures", index.root, index.reading), index.headers["content"][rows]
+    signatures, unknown = look_up(path, contents, (np.int8, LENGTH))
+    unknown = unknown[rows[unknown].argsort()]  # the files of one folder lie together on a disk
 
     def decode(part: slice) -> Signatures:
         pictures = np.zeros((len(unknown[part]), SIDE, SIDE, 3), np.uint8)
-        for place, row in enumerate(unknown[part].tolist()):
+        for place, row in enumerate(rows[unknown[part]].tolist()):
             with suppress(Unreadable):  # the loader will say so
                 pictures[place] = np.asarray(open_rgb(index.path(row), index.reading, STRETCHED, SIDE))
         return signatures_for(pictures)
 
     if len(unknown):
-        known = np.concatenate([known, contents[unknown]])
-        signatures = np.concatenate([signatures, *in_chunks("decoding to find copies", len(unknown), 100, decode)])
-        order = known.argsort()
-        known, signatures = known[order], signatures[order]
-        if index.pixels(unknown).sum() >= WORTH_CACHING * SIDE**2:
-            save_arrays(path, contents=known, signatures=signatures)
-    found: Signatures = signatures[known.searchsorted(contents[rows])]
-    return found
+        signatures[unknown] = np.concatenate(list(in_chunks("decoding to find copies", len(unknown), 100, decode)))
+    if index.pixels(rows[unknown]).sum() >= WORTH_CACHING * SIDE**2:
+        remember(path, contents, signatures, keep_others=True)
+    return signatures
 
 
 def _pairs(index: Index, rows: Ints, others: Ints | None = None) -> Ints:

@@ -3,7 +3,7 @@
 import hashlib
 from collections import Counter
 from collections.abc import Iterable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from itertools import compress
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -29,16 +29,18 @@ class Skipped(NamedTuple):
     path: str  # as in `Index.files`
     reason: str
     domain: str
+    label: str = ""  # what it was listed as
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Index:
     """A row for each image, in ImageFolder's order: by domain, class and file name."""
 
     root: Path
     layout: str
-    reading: str  # this and the next are data.pixels and data.pixel_range
-    pixel_range: PixelRange
+    annotations: list[str]  # this and the next two are as in `Listing`
+    ignored: int
+    doubts: list[str]
     domains: list[str]  # also those that are not in use, and have no rows: their positions seed the split
     classes: list[str]
     files: Files
@@ -46,13 +48,12 @@ class Index:
     label: Ints  # [N]
     part: Ints  # [N], the flags of `SplitPart`
     group: Ints  # [N], a hash of the name of the image's group, such as its patient
-    headers: Headers  # [N]
-    skipped: list[Skipped]
-    ignored: int  # this and the next are as in `Listing`
-    doubts: list[str]
-    multilabel: bool = False  # then each of `classes` is a combination, as `label_sets` writes it
     region: Names | None = None  # [N], in FMoW
-    skipped_labels: tuple[tuple[str, Skipped], ...] = ()  # what each skipped file was listed as
+    headers: Headers = field(default_factory=lambda: np.zeros(0, HEADER))  # [N], once the files have been opened
+    skipped: list[Skipped] = field(default_factory=list)
+    reading: str = "viewer"  # this and the next are data.pixels and data.pixel_range
+    pixel_range: PixelRange = None
+    multilabel: bool = False  # then each of `classes` is a combination, as `label_sets` writes it
 
     @property
     def plain(self) -> bool:
@@ -111,10 +112,7 @@ class Index:
 
     def readable(self) -> Counter[str]:
         """The number of images in each domain."""
-        sizes: Counter[str] = Counter()
-        for domain, _, rows in self.class_spans():
-            sizes[domain] += rows.stop - rows.start
-        return sizes
+        return +Counter(dict(zip(self.domains, np.bincount(self.domain).tolist(), strict=False)))
 
     def sizes(self) -> Counter[str]:
         """The number of files in each domain, the skipped ones included."""
@@ -126,11 +124,11 @@ class Index:
         spans = map(slice, starts, [*starts[1:], len(self.files)])
         return [(self.domains[self.domain[s.start]], self.classes[self.label[s.start]], s) for s in spans]
 
-    def digests(self, field: str, with_parts: bool, with_groups: bool = False) -> dict[str, tuple[int, str]]:
-        """For each "domain/class", how many images it has and a digest of their headers' `field`. No path is in it."""
+    def digests(self, of: str, with_parts: bool, with_groups: bool = False) -> dict[str, tuple[int, str]]:
+        """For each "domain/class", how many images it has and a digest of one field `of` their headers."""
         digests = {f"{domain}/": (0, "not in use") for domain in set(self.domains) - set(self.counts())}
         for domain, name, rows in self.class_spans():
-            digest = hashlib.sha256(self.headers[field][rows].tobytes())
+            digest = hashlib.sha256(self.headers[of][rows].tobytes())
             for column, is_wanted in ((self.part, with_parts), (self.group, with_groups)):
                 if is_wanted and column[rows].any():
                     digest.update(column[rows].tobytes())
@@ -143,8 +141,10 @@ class Index:
         """With these rows moved to `skipped`, and without the classes that had no others."""
         if not reasons:
             return self
-        skipped = [Skipped(self.files[row], reasons[row], self.domains[self.domain[row]]) for row in sorted(reasons)]
-        labels = [self.classes[self.label[row]] for row in sorted(reasons)]
+        skipped = [
+            Skipped(self.files[row], reasons[row], self.domains[self.domain[row]], self.classes[self.label[row]])
+            for row in sorted(reasons)
+        ]
         kept = np.ones(len(self.files), bool)
         kept[list(reasons)] = False
         present = np.bincount(self.label[kept], minlength=len(self.classes)) > 0
@@ -159,7 +159,6 @@ class Index:
             region=None if self.region is None else self.region[kept],
             headers=self.headers[kept],
             skipped=self.skipped + skipped,
-            skipped_labels=(*self.skipped_labels, *zip(labels, skipped, strict=True)),
         )
 
     def place_of(self, row: int) -> dict[str, Any]:
@@ -167,7 +166,7 @@ class Index:
         names = {"domain": self.domains[self.domain[row]], "class": self.classes[self.label[row]]}
         if self.region is not None:
             names["region"] = str(self.region[row])
-        digests = {field: int(self.headers[field][row]) for field in ("digest", "content")}
+        digests = {name: int(self.headers[name][row]) for name in ("digest", "content")}
         return names | {"row": row, "part": int(self.part[row]), "group": int(self.group[row])} | digests
 
     def with_places(self, places: dict[str, dict[str, Any]]) -> "Index":

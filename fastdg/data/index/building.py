@@ -1,5 +1,13 @@
-"""Builds the index: lists the data, and reads the headers of what is new or has changed."""
+"""Builds the index: lists the data, and reads the headers of what is new or has changed.
 
+Two caches lie outside the data, and losing one costs only time. The catalogue is kept until a folder, list or table
+that it came from changes, and a header until its file's stamp does.
+"""
+
+import json
+import logging
+import time
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -7,50 +15,103 @@ import numpy as np
 from fastdg.common.errors import MOST_NAMED, UserError
 from fastdg.common.paths import user_path
 from fastdg.config.schema import DataConfig
-from fastdg.data.index import Index, Ints
-from fastdg.data.index.caches import cached_headers, stamped_catalogue
-from fastdg.data.index.catalogue import Catalogue
-from fastdg.data.index.headers import NO_STAMP
+from fastdg.data.index import NO_GROUP, Index, Ints
+from fastdg.data.index.catalogue import domains_in_use, make_catalogue
+from fastdg.data.index.files import Files
+from fastdg.data.index.headers import HEADER, NO_STAMP, read_headers, stamp_files
+from fastdg.data.index.storage import WORTH_CACHING, cache_path, load_arrays, look_up, remember, save_arrays
+from fastdg.data.layouts import list_images
+from fastdg.data.layouts.listing import lines_of, log_notes
+
+READING_KEYS = ("layout", "columns", "parts", "legend", "encoding", "multilabel", "separator", "uncertain")
+MATCHING_KEYS = ("group_pattern", "rename", "sources", "min_domain_size", "small_domains")
+FACTS = ("layout", "domains", "classes", "ignored", "doubts", "annotations")  # of a catalogue, beside its arrays
+SETTLED = 2 * 10**9  # nanoseconds. A later change might not move the times of something newer than this
 
 
 def build_index(root: str | Path, config: DataConfig | None = None) -> Index:
     """Unreadable files are in `skipped`. What should stop a run is left to `fastdg.data.index.vetting`."""
-    config = config or DataConfig()
-    found, stamps = stamped_catalogue(user_path(root).absolute(), config)
-    listing, files = found.listing, found.files
+    root, config = user_path(root).absolute(), config or DataConfig()
     plain = config.pixels == "plain"
-    if listing.annotations:
-        _refuse_conflicts(found, stamps)
-    headers, problems = cached_headers(listing.root, files, stamps, plain, whole=config.sources is None)
+    cache = cache_path("catalogue", root, plain)
+    index, stamps = _cached_catalogue(cache, root, config) or _new_catalogue(cache, root, config)
+
+    cache = cache_path("headers", index.root, plain)
+    headers, unknown = look_up(cache, stamps, HEADER)
+    headers[unknown], problems = read_headers(index.root, index.files, unknown, plain)
+    if len(unknown) > len(problems) and len(stamps) >= WORTH_CACHING:
+        good = stamps != NO_STAMP
+        good[list(problems)] = False
+        remember(cache, stamps[good], headers[good], keep_others=config.sources is not None)
     for row in sorted(problems)[:MOST_NAMED]:
-        problems[row] += listing.where(files[row])
-    index = Index(
-        root=listing.root,
-        layout=listing.layout,
-        reading=config.pixels,
-        pixel_range=config.pixel_range,
-        domains=found.domains,
-        classes=found.classes,
-        files=files,
-        domain=found.domain,
-        label=found.label,
-        part=found.part,
-        group=found.group,
-        headers=headers,
-        skipped=[],
-        ignored=listing.ignored,
-        doubts=listing.doubts,
-        multilabel=config.multilabel,
-        region=found.region,
-    )
-    return index.without(problems)
+        problems[row] += lines_of(index.files[row], index.annotations, config)
+    index = replace(index, reading=config.pixels, pixel_range=config.pixel_range, multilabel=config.multilabel)
+    return replace(index, headers=headers).without(problems)
 
 
-def _refuse_conflicts(found: Catalogue, stamps: Ints) -> None:
+def _cached_catalogue(cache: Path, root: Path, config: DataConfig) -> tuple[Index, Ints] | None:
+    """With each file's stamp. If a file is missing it may have moved, so the data must be listed again."""
+    if not (arrays := load_arrays(cache)):
+        return None
+    about = json.loads(arrays.pop("about").tobytes())
+    # Which spelling of a class is kept depends on the targets, and a merge always leaves a warning.
+    fits = about["targets"] == config.targets or all(level < logging.WARNING for level, _ in about["notes"])
+    if not (fits and about["keys"] == _keys(root, config) and about["times"] == _times(list(about["times"]))):
+        return None
+    files = Files([arrays.pop("files").data])
+    arrays["group"] = np.broadcast_to(arrays["group"], len(files))
+    index = Index(root=Path(about["root"]), files=files, **about["facts"] | arrays)
+    if NO_STAMP in (stamps := stamp_files(index.root, files)):
+        return None
+    domains_in_use(index.domains, config, index.root, index.layout)
+    log_notes(about["notes"])
+    return index, stamps
+
+
+def _new_catalogue(cache: Path, root: Path, config: DataConfig) -> tuple[Index, Ints]:
+    began, listing = time.time_ns(), list_images(root, config)
+    try:
+        index = make_catalogue(listing)
+    finally:
+        log_notes(listing.notes)
+    stamps = stamp_files(index.root, index.files)
+    if listing.annotations:
+        _refuse_conflicts(index, stamps, config)
+    if len(stamps) >= WORTH_CACHING and not listing.containers and NO_STAMP not in stamps:
+        times = _times([str(path) for path in (root, listing.legend, *listing.annotations, *listing.watched) if path])
+        if all(stamp and stamp[-1] < began - SETTLED for stamp in times.values()):
+            about = {"keys": _keys(root, config), "targets": config.targets, "notes": listing.notes, "times": times}
+            text = json.dumps(about | {"root": str(index.root), "facts": {key: getattr(index, key) for key in FACTS}})
+            arrays = {key: vars(index)[key] for key in ("domain", "label", "part", "region")}
+            group = index.group if index.group.any() else NO_GROUP
+            save_arrays(cache, about=bytearray(text.encode()), files=index.files.buffer, group=group, **arrays)
+    return index, stamps
+
+
+def _keys(root: Path, config: DataConfig) -> dict[str, object]:
+    targets = config.targets if config.sources or config.min_domain_size else None  # or else every domain is listed
+    return {key: getattr(config, key) for key in READING_KEYS + MATCHING_KEYS} | {"root": str(root), "targets": targets}
+
+
+def _times(paths: list[str]) -> dict[str, list[int]]:
+    """A folder's times move when a name in it comes or goes."""
+    times = {}
+    for path in paths:
+        try:
+            status = Path(path).stat()
+            times[path] = [status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns]
+        except OSError:
+            times[path] = []
+    return times
+
+
+def _refuse_conflicts(index: Index, stamps: Ints, config: DataConfig) -> None:
     """Refuses a path that is listed under two classes or domains. Equal paths have equal stamps, which finds them."""
     ordered = np.sort(stamps[stamps != NO_STAMP])
     for stamp in ordered[1:][ordered[1:] == ordered[:-1]]:
-        first, second = (found.files[row] for row in np.flatnonzero(stamps == stamp)[:2])
+        first, second = (index.files[row] for row in np.flatnonzero(stamps == stamp)[:2])
         if first == second:
-            cure = "Keep one. If an image may have several labels, set data.multilabel=true"
-            raise UserError(f"{first} is listed with two labels or two domains{found.listing.where(first)}. {cure}.")
+            raise UserError(
+                f"{first} is listed with two labels or two domains{lines_of(first, index.annotations, config)}. "
+                "Keep one. If an image may have several labels, set data.multilabel=true."
+            )

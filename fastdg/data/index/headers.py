@@ -17,7 +17,7 @@ from PIL import Image
 from fastdg.data.depth import is_deep, is_unusual_tiff
 from fastdg.data.images import JPEG_END, Unreadable, open_image, open_rgb, orientation_of, pages_of, reading
 from fastdg.data.index.files import Files
-from fastdg.data.index.workers import in_chunks
+from fastdg.data.index.workers import for_each_file, in_chunks
 
 Headers = NDArray[Any]
 
@@ -135,17 +135,4 @@ def stamp_files(root: Path, files: Files) -> NDArray[np.int64]:
 
 def read_headers(root: Path, files: Files, rows: NDArray[np.int64], plain: bool) -> tuple[Headers, dict[int, str]]:
     """The headers of `rows`, and by row the reason why a file is unreadable."""
-
-    def read_chunk(part: slice) -> tuple[Headers, dict[int, str]]:
-        headers = np.zeros(len(rows[part]), HEADER)
-        problems = {}
-        for position, row in enumerate(rows[part].tolist()):
-            try:
-                headers[position] = read_header(files.path(root, row), plain)
-            except Unreadable as error:
-                problems[row] = str(error)
-        return headers, problems
-
-    chunks = [(np.zeros(0, HEADER), {}), *in_chunks("reading headers", len(rows), 250, read_chunk)]
-    problems = {row: why for _, some in chunks for row, why in some.items()}
-    return np.concatenate([headers for headers, _ in chunks]), problems
+    return for_each_file("reading headers", rows, 250, HEADER, lambda row: read_header(files.path(root, row), plain))

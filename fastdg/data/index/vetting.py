@@ -1,7 +1,7 @@
 """What a run should say about its data before it starts, and what it should refuse."""
 
 import logging
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Collection, Iterator
 
 import numpy as np
@@ -70,15 +70,17 @@ def _unreadable_classes(index: Index, config: DataConfig) -> Iterator[str]:
     """data.bad_limit counts by domain, where the loss of a small class would pass."""
     readable = index.counts()
     everywhere = set(index.classes_of())
-    lost = {(file.domain, name): file for label, file in index.skipped_labels for name in index.classes_in(label)}
-    counts = Counter((file.domain, name) for label, file in index.skipped_labels for name in index.classes_in(label))
-    for (domain, name), count in counts.items():
-        size, file = count + readable.get(domain, {}).get(name, 0), lost[domain, name]
-        if count > max(0.5, config.bad_limit) * size and (count > ALWAYS_ALLOWED or name not in everywhere):
+    lost: dict[tuple[str, str], list[Skipped]] = defaultdict(list)
+    for file in index.skipped:
+        for name in index.classes_in(file.label):
+            lost[file.domain, name].append(file)
+    for (domain, name), bad in lost.items():
+        size = len(bad) + readable.get(domain, {}).get(name, 0)
+        if len(bad) > max(0.5, config.bad_limit) * size and (len(bad) > ALWAYS_ALLOWED or name not in everywhere):
             yield (
-                f"{count:,} of the {size:,} files of the class '{name}' in '{domain}' cannot be read. One is "
-                f"{index.root / file.path}: {file.reason}. Restore them, or leave the class out with "
-                f"{rename_key(name, NULL)}. To go on without just those files, set data.bad_limit=1."
+                f"{len(bad):,} of the {size:,} files of the class '{name}' in '{domain}' cannot be read. "
+                f"{_example(index, bad)} Restore them, or leave the class out with {rename_key(name, NULL)}. To go on "
+                "without just those files, set data.bad_limit=1."
             )
 
 

@@ -12,10 +12,13 @@ from concurrent.futures import Executor, ProcessPoolExecutor, ThreadPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
 from typing import Any, TypeVar
 
+import numpy as np
+from numpy.typing import DTypeLike, NDArray
 from threadpoolctl import threadpool_limits
 
 from fastdg.common.errors import TrainingError
 from fastdg.common.tracking import tracked
+from fastdg.data.images import Unreadable
 
 T = TypeVar("T")
 
@@ -45,6 +48,24 @@ def in_chunks(what: str, count: int, chunk: int, work: Callable[[slice], T]) -> 
         raise TrainingError(f"a process was killed while {what}. The machine may be out of memory.") from None
     finally:
         pool.shutdown(cancel_futures=True)
+
+
+def for_each_file(
+    what: str, rows: NDArray[np.int64], chunk: int, dtype: DTypeLike, work: Callable[[int], Any]
+) -> tuple[NDArray[Any], dict[int, str]]:
+    """`work`'s result for each of `rows`, and by row the reason why a file is unreadable."""
+
+    def work_on(part: slice) -> tuple[NDArray[Any], dict[int, str]]:
+        results, problems = np.zeros(len(rows[part]), dtype), {}
+        for position, row in enumerate(rows[part].tolist()):
+            try:
+                results[position] = work(row)
+            except Unreadable as error:
+                problems[row] = str(error)
+        return results, problems
+
+    results, problems = zip(work_on(slice(0)), *in_chunks(what, len(rows), chunk, work_on), strict=True)
+    return np.concatenate(results), {row: why for some in problems for row, why in some.items()}
 
 
 def _start(work: Callable[[slice], Any], parent: int) -> None:

@@ -1,6 +1,5 @@
 """What training would see of a data set, and what is wrong with it."""
 
-import logging
 from collections import defaultdict
 from dataclasses import replace
 from typing import Any
@@ -12,18 +11,16 @@ from fastdg.config.schema import DataConfig
 from fastdg.data import caveats
 from fastdg.data.benchmarks import differences, recognise
 from fastdg.data.copies import copy_sets
-from fastdg.data.images import Unreadable, is_cut_before_its_end_marker
+from fastdg.data.images import is_cut_before_its_end_marker
 from fastdg.data.index import Index, Ints
 from fastdg.data.index.headers import Encoding
 from fastdg.data.index.vetting import missing_classes, refuse_doubts, refuse_unfit, truncated, warn_of_pixels
-from fastdg.data.index.workers import in_chunks
+from fastdg.data.index.workers import for_each_file
 from fastdg.data.layouts.parts import SplitPart
 from fastdg.data.pixels import misreading, range_for
 from fastdg.data.split import Split, source_domains, split_index
 from fastdg.data.wilds import WILDS
 from fastdg.data.wilds_split import rows_by_set
-
-log = logging.getLogger(__name__)
 
 
 def check(index: Index, config: DataConfig, seed: int = 0) -> dict[str, Any]:
@@ -72,17 +69,13 @@ def check(index: Index, config: DataConfig, seed: int = 0) -> dict[str, Any]:
         "skipped": [{"path": file.path, "reason": file.reason} for file in index.skipped],
         "truncated": truncated(index),
         "ignored": index.ignored,
-        "duplicates": [_describe(index, rows) for rows in identical_files(index)],
+        "duplicates": [_describe(index, rows) for rows in _sets(index.headers["content"])],
         "near_copies": [_describe(index, rows) for rows in near_copies(index, config)],
         "benchmark": benchmark,
         "caveats": caveats.as_json(found),
         "refusal": refusal,
         **wilds,
     }
-
-
-def identical_files(index: Index) -> list[list[int]]:
-    return _sets(index.headers["content"])
 
 
 def near_copies(index: Index, config: DataConfig) -> list[list[int]]:
@@ -106,23 +99,14 @@ def _sets(numbers: Ints) -> list[list[int]]:
 def after_decoding(index: Index) -> Index:
     """Without the files that fail past their headers, and with every JPEG that is cut short marked as that."""
 
-    def decode(part: slice) -> tuple[dict[int, str], list[int]]:
-        problems, cut = {}, []
-        for row in range(part.start, part.stop):
-            try:
-                index.picture(row)
-                if is_cut_before_its_end_marker(index.path(row)):
-                    cut.append(row)
-            except Unreadable as error:
-                problems[row] = str(error)
-        return problems, cut
+    def is_cut(row: int) -> bool:
+        index.picture(row)
+        return is_cut_before_its_end_marker(index.path(row))
 
-    chunks = list(in_chunks("decoding", len(index.files), 50, decode))
+    cut, problems = for_each_file("decoding", np.arange(len(index.files)), 50, bool, is_cut)
     headers = index.headers.copy()
-    headers["encoding"][[row for _, cut in chunks for row in cut]] = Encoding.TRUNCATED
-    return replace(index, headers=headers).without(
-        {row: why for problems, _ in chunks for row, why in problems.items()}
-    )
+    headers["encoding"][cut] = Encoding.TRUNCATED
+    return replace(index, headers=headers).without(problems)
 
 
 def _sizes(index: Index, rows: Ints) -> dict[str, int]:

@@ -5,173 +5,161 @@ from contextlib import suppress
 from pathlib import Path
 
 from fastdg.common.errors import UserError, listed
-from fastdg.config.schema import DataConfig
-from fastdg.data.layouts.annotations import NAME
 from fastdg.data.layouts.folders import read_folders
-from fastdg.data.layouts.label_files import LISTS, LabelFiles
 from fastdg.data.layouts.listing import Listing
 from fastdg.data.layouts.lists import find_lists, first_image_line, read_lists
-from fastdg.data.layouts.parquet import holds_images, read_parquet
-from fastdg.data.layouts.parts import PARTS, SplitPart, are_parts, part_in
-from fastdg.data.layouts.shards import SHARDS, is_shard, read_shards
-from fastdg.data.layouts.survey import Survey
-from fastdg.data.layouts.table import read_tables
-from fastdg.data.layouts.table_header import Table
-from fastdg.data.layouts.unread import Concern, Reason
+from fastdg.data.layouts.packed import holds_images, is_shard, read_packed
+from fastdg.data.layouts.parts import PART_FILE, PARTS, SplitPart, are_parts, part_in
+from fastdg.data.layouts.survey import LISTS, SHARDS, TABLES, Survey
+from fastdg.data.layouts.tables import TextTable, read_tables
+from fastdg.data.layouts.unread import Concern, Reason, is_one_to_one
 
 MOST_LISTS = 10  # that are compared with the folders
 DOMAIN, CLASS = 0, 1  # in a `Place`
 MOSTLY = 0.75
 LABELS_BY_CONVENTION = ("metadata", "_classes")  # what Hugging Face and Roboflow call the file
+TO_USE, TO_KEEP = "To use it, set data.layout=table", "To take the folders for the classes, set data.layout=folders"
 
 
-def read_best(files: LabelFiles, config: DataConfig, reasons: dict[Path, Reason]) -> Listing:
-    """A file that plainly describes the images wins over the folders that they lie in.
+class Choice:
+    """A file that plainly describes the images wins over the folders that they lie in. docs/data.md has the order."""
 
-    A file that is tried and put aside gets its reason in `reasons`.
-    """
-    survey, layout = files.survey, config.layout
-    root, tables = survey.root, files.usable_tables()
-    if layout in ("auto", "dassl", "lists") and (lists := find_lists(survey, any_name=layout == "lists")):
-        return read_lists(survey, lists, config.multilabel)
-    if layout in ("auto", "table") and (plain := [table for table in tables if _is_plain(table, root)]):
-        return read_tables(survey, _foremost(plain), config)
-    parquet = sorted(path for path in files.ending_in((".parquet",)) if path.parent in (root, root / "data"))
-    if layout == "auto" and parquet and holds_images(parquet[0], files.chosen):
-        return read_parquet(survey, parquet, config)
-    if layout in ("lists", "table", "parquet", "webdataset"):
-        return _from_any_file(files, config) or _from_unknown_table(files, config, insist=True) or Listing(root, layout)
+    def __init__(self, survey: Survey) -> None:
+        self.survey, self.layout = survey, survey.config.layout
+        self.tables = [TextTable(survey, path, survey.chosen) for path in survey.to_open(TABLES)]
+        self.parquet = sorted(survey.ending_in((".parquet",)))
+        self.reasons: dict[Path, Reason] = {}  # for the files that were tried, and put aside
+        for path in (table.path for table in self.tables if "submission" in table.path.name.lower()):
+            if "sample" in path.name.lower() or len(self.tables) > 1:
+                self.reasons[path] = Concern.NONE, "by its name it holds a competition's answers, and no true labels"
+        self.candidates = [table for table in self.tables if table.path not in self.reasons]
+        self.usable = [table for table in self.candidates if {"path", "label"} <= set(table.columns)]
 
-    folders, lacks_a_level = read_folders(survey, config)
-    if layout != "auto":
-        return folders
-    sizes = folders.class_sizes()
-    has_no_classes = len({name.lower() for name in sizes} - set(PARTS)) < 2 or are_parts(set(sizes))
-    if config.columns or has_no_classes or lacks_a_level:
-        if listing := _from_any_file(files, config):
+    def read(self) -> Listing:
+        survey, layout = self.survey, self.layout
+        if listing := self._from_the_top():
             return listing
-        if not lacks_a_level or folders.layout == "single" or config.columns:
-            return _from_unknown_table(files, config, insist=has_no_classes or bool(config.columns)) or folders
-    reasons |= _lists_that_agree(files, folders)
-    rivals = _rivals(files, folders)
-    outcome = _against_the_folders(survey, rivals, config, folders) if rivals else folders
-    if isinstance(outcome, Listing):
-        return outcome
-    reasons |= dict.fromkeys((table.path for table in rivals), outcome)
-    return folders
+        if layout in ("lists", "table", "parquet", "webdataset"):
+            listing = self._from_anywhere() or self._from_unknown_table(insist=True)
+            return listing or Listing(survey.root, layout, survey.config)
+        folders, lacks_a_level = read_folders(survey)
+        if layout != "auto":
+            return folders
+        classes = set(folders.class_sizes())
+        needs_a_file = bool(survey.chosen) or len(set(map(str.lower, classes)) - set(PARTS)) < 2 or are_parts(classes)
+        if needs_a_file or lacks_a_level:
+            if listing := self._from_anywhere():
+                return listing
+            if not lacks_a_level or folders.layout == "single" or survey.chosen:
+                return self._from_unknown_table(insist=needs_a_file) or folders
+        self._pass_over_lists_that_agree(folders)
+        return self._from_rivals(folders) or folders
 
-
-def _is_plain(table: Table, root: Path) -> bool:
-    return table.path.parent == root and bool(table.delimiter) and not (table.is_guessed or table.holds_confidences)
-
-
-def _from_any_file(files: LabelFiles, config: DataConfig) -> Listing | None:
-    """Wherever it lies, and whatever it is called."""
-    survey, layout = files.survey, config.layout
-    parquet, tables = sorted(files.ending_in((".parquet",))), _foremost(files.usable_tables())
-    if layout in ("auto", "parquet") and parquet and holds_images(parquet[0], files.chosen):
-        return read_parquet(survey, parquet, config)
-    if layout in ("auto", "webdataset") and (shards := sorted(filter(is_shard, files.ending_in(SHARDS)))):
-        return read_shards(survey.root, shards, config)
-    if layout == "auto" and not config.columns and (lists := find_lists(survey, any_name=True)):
-        return read_lists(survey, lists, config.multilabel)
-    if layout in ("auto", "table") and tables:
-        return read_tables(survey, tables, config)
-    if layout in ("auto", "parquet") and parquet:
-        return read_parquet(survey, parquet, config)  # which says what it lacks
-    return None
-
-
-def _from_unknown_table(files: LabelFiles, config: DataConfig, insist: bool) -> Listing | None:
-    """Tries the likeliest table, so that the error shows its columns."""
-    survey = files.survey
-
-    def promise(table: Table) -> tuple[object, ...]:
-        is_for_training = part_in(table.path.name) == SplitPart.TRAIN
-        return table.describes(survey), len(table.names) > 1, len(table.columns), is_for_training, table.length
-
-    tables = [table for table in files.tables if not files.is_submission(table)]
-    tables = [table for table in tables if table.describes(survey) or (insist and table.path.parent == survey.root)]
-    if config.layout not in ("auto", "table") or not tables:
+    def _from_the_top(self) -> Listing | None:
+        survey, layout, root = self.survey, self.layout, self.survey.root
+        if layout in ("auto", "dassl", "lists") and (lists := find_lists(survey, any_name=layout == "lists")):
+            return read_lists(survey, lists)
+        tables = [table for table in self.usable if table.path.parent == root and table.delimiter]
+        plain = [table for table in tables if not (table.is_guessed or table.holds_confidences)]
+        if layout in ("auto", "table") and plain:
+            return read_tables(survey, _foremost(plain))
+        parquet = [path for path in self.parquet if path.parent in (root, root / "data")]
+        if layout == "auto" and parquet and holds_images(parquet[0], survey.chosen):
+            return read_packed(survey, "parquet", parquet)
         return None
-    return read_tables(survey, [max(tables, key=promise)], config)
+
+    def _from_anywhere(self) -> Listing | None:
+        """Wherever a file lies, and whatever it is called."""
+        survey, layout = self.survey, self.layout
+        parquet = self.parquet if layout in ("auto", "parquet") else []
+        if parquet and holds_images(parquet[0], survey.chosen):
+            return read_packed(survey, "parquet", parquet)
+        if layout in ("auto", "webdataset") and (shards := sorted(filter(is_shard, survey.ending_in(SHARDS)))):
+            return read_packed(survey, "webdataset", shards)
+        if layout == "auto" and not survey.chosen and (lists := find_lists(survey, any_name=True)):
+            return read_lists(survey, lists)
+        if layout in ("auto", "table") and self.usable:
+            return read_tables(survey, _foremost(self.usable))
+        return read_packed(survey, "parquet", parquet) if parquet else None  # which says what it lacks
+
+    def _from_unknown_table(self, insist: bool) -> Listing | None:
+        """Tries the likeliest table, so that the error shows its columns."""
+
+        def promise(table: TextTable) -> tuple[object, ...]:
+            is_for_training = part_in(table.path.name) == SplitPart.TRAIN
+            return table.describes_images, len(table.names) > 1, len(table.columns), is_for_training, table.length
+
+        root = self.survey.root
+        tables = [each for each in self.candidates if each.describes_images or (insist and each.path.parent == root)]
+        is_wanted = tables and self.layout in ("auto", "table")
+        return read_tables(self.survey, [max(tables, key=promise)]) if is_wanted else None
+
+    def _pass_over_lists_that_agree(self, folders: Listing) -> None:
+        for path in self.survey.to_open(LISTS)[:MOST_LISTS]:
+            with suppress(UserError):  # it is then named as any other file is
+                if first_image_line(self.survey, path) and _agree(read_lists(self.survey, [path]), folders, CLASS):
+                    self.reasons[path] = Concern.NONE, "it says what the folders say"
+
+    def _from_rivals(self, folders: Listing) -> Listing | None:
+        """The folders could be classes. Tables beside the images may win all the same, unless they are a model's."""
+        classes = {name.casefold() for name in folders.class_sizes()}
+
+        def is_rival(table: TextTable) -> bool:
+            predicts = table.holds_confidences and classes & set(map(str.casefold, table.cells(table.columns["label"])))
+            return not predicts and self.survey.images_beside(table.path) > 0
+
+        if not (tables := _foremost(list(filter(is_rival, self.usable)))):
+            return None
+        try:
+            listing = read_tables(self.survey, tables)
+            reason = _why_folders_win(tables[0], listing, folders)
+        except UserError as error:
+            if tables[0].path.stem in LABELS_BY_CONVENTION:
+                raise UserError(f"{error} {TO_KEEP}.") from None
+            reason = Concern.DOUBT, str(error).removesuffix(".")
+        if reason:
+            self.reasons |= {table.path: reason for table in tables}
+            return None
+        if tables[0].holds_confidences:
+            raise UserError(
+                f"{tables[0].path} has a confidence column, so it may hold a model's predictions. But its labels, "
+                f"{listed(sorted(listing.class_sizes()))}, are not the folders' names. To train on them, set "
+                f"data.layout=table. {TO_KEEP}."
+            )
+        return listing
 
 
-def _foremost(tables: list[Table]) -> list[Table]:
+def _foremost(tables: list[TextTable]) -> list[TextTable]:
     """Those nearest to the root, the parts' own if there are several, and predictions only if there is nothing else."""
     tables = [table for table in tables if not table.holds_confidences] or tables
     tables = [table for table in tables if len(table.path.parts) == len(tables[0].path.parts)]
-    of_parts = [table for table in tables if NAME.fullmatch(table.path.stem)]
+    of_parts = [table for table in tables if PART_FILE.fullmatch(table.path.stem)]
     return of_parts if len(of_parts) > 1 else tables
 
 
-def _lists_that_agree(files: LabelFiles, folders: Listing) -> dict[Path, Reason]:
-    agreeing = []
-    for path in files.ending_in(LISTS)[:MOST_LISTS]:
-        with suppress(UserError, OSError):  # it is then named as any other file is
-            is_a_list = path.is_file() and first_image_line(path, files.survey.texts)
-            if is_a_list and _agree(read_lists(files.survey, [path], False), folders, with_domains=False):
-                agreeing.append(path)
-    return dict.fromkeys(agreeing, (Concern.NONE, "it says what the folders say"))
-
-
-def _rivals(files: LabelFiles, folders: Listing) -> list[Table]:
-    """The tables that lie beside their images, and are not a model's predictions of the folders' classes."""
-    survey, classes = files.survey, {name.casefold() for name in folders.class_sizes()}
-
-    def is_rival(table: Table) -> bool:
-        folder = table.path.parent.relative_to(survey.root).parts
-        predicts = table.holds_confidences and classes & {label.casefold() for label in table.values("label")}
-        return not predicts and any(each[: len(folder)] == folder for each in survey.sizes)
-
-    return _foremost(list(filter(is_rival, files.usable_tables())))
-
-
-def _against_the_folders(survey: Survey, tables: list[Table], config: DataConfig, folders: Listing) -> Listing | Reason:
-    """The folders could be classes. Gives the tables' listing if that should win all the same, or else why not."""
-    to_keep_folders = "To take the folders for the classes, set data.layout=folders"
-    is_conventional = tables[0].path.stem in LABELS_BY_CONVENTION
-    try:
-        listing = read_tables(survey, tables, config)
-    except UserError as error:
-        if is_conventional:
-            raise UserError(f"{error} {to_keep_folders}.") from None
-        return Concern.DOUBT, str(error).removesuffix(".")
-    if _agree(listing, folders, with_domains="domain" in tables[0].columns):
+def _why_folders_win(table: TextTable, listing: Listing, folders: Listing) -> Reason | None:
+    if _agree(listing, folders, CLASS) and ("domain" not in table.columns or _agree(listing, folders, DOMAIN)):
         return Concern.NONE, "it says what the folders say. To use its names and parts, set data.layout=table"
     named, present = listing.class_sizes().total(), folders.class_sizes().total()
     if 2 * named < present:
-        return Concern.DOUBT, f"it has only {named:,} of the {present:,} images. To use it, set data.layout=table"
-    if tables[0].one_hot and not is_conventional:
-        return Concern.DOUBT, "its columns of 0 and 1 may or may not be classes. To use them, set data.layout=table"
-    if _resembles(listing, folders) and not is_conventional:
-        return Concern.DOUBT, "it may hold predictions or corrections of the folders. To use it, set data.layout=table"
-    if tables[0].holds_confidences:
-        raise UserError(
-            f"{tables[0].path} has a confidence column, so it may hold a model's predictions. But its labels, "
-            f"{listed(sorted(listing.class_sizes()))}, are not the folders' names. To train on them, set "
-            f"data.layout=table. {to_keep_folders}."
-        )
-    return listing
-
-
-def _agree(listing: Listing, folders: Listing, with_domains: bool) -> bool:
-    """Whether the two sort the images alike, even if one has numbers where the other has names."""
-    for role in (DOMAIN, CLASS) if with_domains else (CLASS,):
-        pairs = _pairs(listing, folders, role)
-        ours, theirs = ({pair[side] for pair in pairs} for side in (0, 1))
-        is_swapped = any(own != other and own in theirs for own, other in pairs)
-        if not pairs or is_swapped or not len(pairs) == len(ours) == len(theirs):
-            return False
-    return True
-
-
-def _resembles(listing: Listing, folders: Listing) -> bool:
-    """Whether the labels are the folders' classes, by their names or because most images are sorted alike."""
+        return Concern.DOUBT, f"it has only {named:,} of the {present:,} images. {TO_USE}"
+    if table.path.stem in LABELS_BY_CONVENTION:
+        return None
+    if table.one_hot:
+        return Concern.DOUBT, f"its columns of 0 and 1 may or may not be classes. {TO_USE}"
     pairs = _pairs(listing, folders, CLASS)
     commonest_last = sorted(pairs.items(), key=lambda item: item[1])
-    alike = [sum({pair[side]: count for pair, count in commonest_last}.values()) for side in (0, 1)]
-    return min(alike) >= MOSTLY * pairs.total() or set(listing.class_sizes()) <= set(folders.class_sizes())
+    alike = min(sum({pair[side]: count for pair, count in commonest_last}.values()) for side in (0, 1))
+    if alike >= MOSTLY * pairs.total() or set(listing.class_sizes()) <= set(folders.class_sizes()):
+        return Concern.DOUBT, f"it may hold predictions or corrections of the folders. {TO_USE}"
+    return None
+
+
+def _agree(listing: Listing, folders: Listing, role: int) -> bool:
+    """Whether the two sort the images alike, even if one has numbers where the other has names."""
+    pairs = _pairs(listing, folders, role)
+    theirs = {other for _, other in pairs}
+    return bool(pairs) and is_one_to_one(pairs) and not any(own != other and own in theirs for own, other in pairs)
 
 
 def _pairs(listing: Listing, folders: Listing, role: int) -> Counter[tuple[str, str]]:

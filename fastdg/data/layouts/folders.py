@@ -1,17 +1,13 @@
 """Layouts in which folders name the classes: DomainBed's, Dassl's with a folder for each part, and a single domain."""
 
 from collections import Counter, defaultdict
-from copy import deepcopy
-from dataclasses import replace
 from itertools import chain
 
 from fastdg.common.errors import listed
-from fastdg.config.schema import DataConfig
-from fastdg.data.layouts.listing import ONE_DOMAIN, Listing, folder_and_size
+from fastdg.data.layouts.listing import DETECTED, ONE_DOMAIN, Listing, folder_and_size
 from fastdg.data.layouts.parts import PARTS, SplitPart
-from fastdg.data.layouts.survey import Survey
-from fastdg.data.layouts.unlabelled import leave_out_unlabelled
-from fastdg.data.layouts.walk import Folder, extensions_for
+from fastdg.data.layouts.survey import LIKE_LABELS, TABLES, TEXTS, Survey
+from fastdg.data.layouts.walk import Folder
 
 Tree = dict[Folder, list[str]]  # the images of each folder that has any
 Roles = tuple[str, ...]  # what the folders on the way to an image stand for. Any further ones are inside the class
@@ -23,36 +19,44 @@ NO_DOMAIN = "images"
 DOMAINBED, DASSL = ("domain", "class"), ("domain", "part", "class")
 SINGLE, SINGLE_IN_PARTS, PARTS_FIRST = ("class",), ("part", "class"), ("part", "domain", "class")
 
+CODE = (".py", ".ipynb", ".sh", ".m", ".r", ".js", ".css", ".html", ".md", ".rst", ".tex", ".toml", ".cfg", ".log")
+DOCUMENTS = (".pdf", ".doc", ".docx", ".ppt", ".pptx", ".odt", ".zip", ".tar", ".tgz", ".7z", ".rar", ".xmp")
+NO_IMAGES = (*TABLES, *TEXTS, *CODE, *DOCUMENTS, ".pt", ".pth", ".ckpt", ".safetensors", ".onnx")
 
-def read_folders(survey: Survey, config: DataConfig) -> tuple[Listing, bool]:
+
+def read_folders(survey: Survey) -> tuple[Listing, bool]:
     """Also says whether there were classes only after a level had been passed over."""
-    if config.layout == "folders":  # as they are detected, of which the user has no doubt
-        return replace(read_folders(survey, replace(config, layout="auto"))[0], doubts=[]), False
-    listing = Listing(survey.root, config.layout)
-    tree = _images_by_folder(listing, survey, extensions_for(config.pixels))
-    if config.layout == "nested":
-        leave_out_unlabelled(_nested(listing, tree), config)
-        return listing, False
-    had_classes = len(_placed(deepcopy(listing), tree).class_sizes()) > 1
-    if config.layout == "auto" and len(_main_folders(tree)) > 1 and all(name[:1] == name[1:2] for name in tree):
-        listing.tell("each folder holds only another of its own name, as after unpacking, so the two count as one")
+    tree: Tree = {}
+    ignored, layout = 0, survey.config.layout
+    for folder, names in survey:
+        prefix = "".join(f"{name}/" for name in folder)
+        if images := [prefix + name for name in names if name.lower().endswith(survey.extensions)]:
+            tree[folder] = images
+        if images or len(folder) > 1:
+            ignored += len(names) - len(images)
+    listing = as_they_lie = (_nested if layout == "nested" else _placed)(survey, tree)
+    if layout in DETECTED and len(_main_folders(tree)) > 1 and all(name[:1] == name[1:2] for name in tree):
         tree = {folder[1:]: images for folder, images in tree.items()}
-    listing = _without_constant_levels(listing, tree, {*config.targets, *(config.sources or ())})
-    leave_out_unlabelled(listing, config)
-    return listing, not had_classes and len(listing.class_sizes()) > 1
+        listing = _without_constant_levels(survey, _placed(survey, tree), tree)
+        listing.tell("each folder holds only another of its own name, as after unpacking, so the two count as one")
+    elif layout != "nested":
+        listing = _without_constant_levels(survey, listing, tree)
+    listing.ignored = ignored
+    listing.leave_out_unlabelled()
+    return listing, len(as_they_lie.class_sizes()) <= 1 < len(listing.class_sizes())
 
 
-def _without_constant_levels(empty: Listing, tree: Tree, named_domains: set[str]) -> Listing:
+def _without_constant_levels(survey: Survey, listing: Listing, tree: Tree) -> Listing:
     """A level that is the same everywhere, such as `images`, tells no classes and no domains apart."""
-    listing = _placed(deepcopy(empty), tree)
-    domains, classes = {domain for domain, _, _ in listing.paths}, set(listing.class_sizes())
-    if NO_DOMAIN in classes and listing.class_sizes().total() - listing.class_sizes()[NO_DOMAIN] < LIKE_A_CLASS:
+    config, sizes = survey.config, listing.class_sizes()
+    classes, names_domains = set(sizes), config.targets or config.sources
+    if NO_DOMAIN in classes and sizes.total() - sizes[NO_DOMAIN] < LIKE_A_CLASS:
         classes = {NO_DOMAIN}  # the others are a few stray pictures
-    is_exact = empty.layout == "domainbed"  # the user has said what the levels are
+    is_exact = config.layout == "domainbed"  # the user has said what the levels are
     if len(classes) == 1 and (not is_exact or classes == {NO_DOMAIN}):
         (constant,) = classes
-    elif empty.layout == "auto" and [name.lower() for name in domains] == [NO_DOMAIN] and not named_domains:
-        (constant,) = domains
+    elif config.layout in DETECTED and [name.lower() for name in listing.domains] == [NO_DOMAIN] and not names_domains:
+        (constant,) = listing.domains
     else:
         return listing
     if constant.lower() in PARTS:
@@ -62,7 +66,7 @@ def _without_constant_levels(empty: Listing, tree: Tree, named_domains: set[str]
         if constant in folder:
             at = folder.index(constant)
             shorter[folder[:at] + folder[at + 1 :]] += images
-    without = _without_constant_levels(empty, shorter, named_domains)
+    without = _without_constant_levels(survey, _placed(survey, shorter), shorter)
     if len(without.class_sizes()) < 2:
         return listing
     _warn_of_strays(without, [images for folder, images in tree.items() if constant not in folder])
@@ -71,10 +75,9 @@ def _without_constant_levels(empty: Listing, tree: Tree, named_domains: set[str]
     return without
 
 
-def _placed(listing: Listing, tree: Tree) -> Listing:
-    """Fills a listing that has no paths yet, and whose layout may be "auto"."""
-    is_guessed = listing.layout == "auto"
-    if listing.layout in ("auto", "dassl"):
+def _placed(survey: Survey, tree: Tree) -> Listing:
+    listing = Listing(survey.root, survey.config.layout, survey.config)
+    if listing.layout in (*DETECTED, "dassl"):
         tree = _unwrapped(tree, listing, ())
     listing.layout, roles_below = _roles(tree, listing.layout)
 
@@ -99,7 +102,7 @@ def _placed(listing: Listing, tree: Tree) -> Listing:
         listing.paths[domain, name, part] += images
     if places:
         _warn_of_strays(listing, strays)
-    if is_guessed:
+    if survey.config.layout == "auto":
         _doubt_deeper_classes(listing, below)
     return listing
 
@@ -120,8 +123,9 @@ def _doubt_deeper_classes(listing: Listing, below: dict[str, set[str]]) -> None:
         )
 
 
-def _nested(listing: Listing, tree: Tree) -> Listing:
+def _nested(survey: Survey, tree: Tree) -> Listing:
     """An image's own folder is its class, and the folders above that are its domain and its part."""
+    listing = Listing(survey.root, "nested", survey.config)
     for folder, images in tree.items():
         if folder:
             part = next((PARTS[name.lower()] for name in folder[:-1] if name.lower() in PARTS), SplitPart.NONE)
@@ -129,17 +133,6 @@ def _nested(listing: Listing, tree: Tree) -> Listing:
             listing.paths[domain or ONE_DOMAIN, folder[-1], part] += images
     _warn_of_strays(listing, [tree[()]] if () in tree else [])
     return listing
-
-
-def _images_by_folder(listing: Listing, survey: Survey, extensions: tuple[str, ...]) -> Tree:
-    tree: Tree = {}
-    for folder, names in survey:
-        prefix = "".join(f"{name}/" for name in folder)
-        if images := [prefix + name for name in names if name.lower().endswith(extensions)]:
-            tree[folder] = images
-        if images or len(folder) > 1:
-            listing.ignored += len(names) - len(images)
-    return tree
 
 
 def _main_folders(tree: Tree) -> set[str]:
@@ -166,7 +159,7 @@ def _roles(tree: Tree, layout: str) -> tuple[str, dict[str, Roles]]:
         return "dassl", dict.fromkeys(branches, PARTS_FIRST)
     if parts_on_top and _most_fit(tree, SINGLE_IN_PARTS):
         return "single", dict.fromkeys(branches, SINGLE_IN_PARTS)
-    if layout == "single" or (layout == "auto" and not _most_fit(tree, DOMAINBED)):
+    if layout == "single" or (layout in DETECTED and not _most_fit(tree, DOMAINBED)):
         return "single", dict.fromkeys(branches, SINGLE)
     roles: dict[str, Roles] = {name: DASSL if _in_parts(branch) else DOMAINBED for name, branch in branches.items()}
     return "dassl" if DASSL in roles.values() else "domainbed", roles
@@ -197,3 +190,32 @@ def _most_fit(tree: Tree, roles: Roles) -> bool:
 
 def _fits(folder: Folder, roles: Roles) -> bool:
     return len(folder) >= len(roles) and ("part" not in roles or folder[roles.index("part")].lower() in PARTS)
+
+
+def doubt_other_formats(listing: Listing, survey: Survey) -> None:
+    """Finds a class or a domain that the listing lacks, because its files are not named like images."""
+    above: set[Folder] = {()}  # the folders that hold classes' folders
+    for (_, name, _), paths in listing.paths.items():
+        for used in {path.rpartition("/")[0] for path in paths}:
+            above.update(tuple(used.split("/")[:depth]) for depth in range(used.split("/").index(name) + 1))
+    images: Counter[Folder] = Counter()
+    others: dict[Folder, list[str]] = defaultdict(list)
+    for folder, names in survey:
+        rest = [name for name in names if not name.lower().endswith(survey.extensions)]
+        if folder in above:
+            for link in (survey.root.joinpath(*folder, name) for name in rest if "." not in name):
+                if not link.exists():
+                    listing.doubt_class(link.name, f"the link {link} leads nowhere, as to a missing disk")
+                    listing.watched.append(link)
+            continue
+        top = next(folder[:depth] for depth in range(len(folder) + 1) if folder[:depth] not in above)
+        images[top] += len(names) - len(rest)
+        if rest and not ("metrics.jsonl" in rest or LIKE_LABELS.search("/".join(folder))):
+            stems = {name.partition(".")[0] for name in set(names) - set(rest)}  # a RAW file lies beside its JPEG
+            unpaired = (name for name in rest if name.partition(".")[0] not in stems)
+            others[top] += ["/".join([*folder, name]) for name in unpaired if not name.lower().endswith(NO_IMAGES)]
+    enough = max(2, min([LIKE_A_CLASS, *listing.class_sizes().values()]))
+    for top, files in others.items():
+        if len(files) >= enough and len(files) > images[top] and listing.paths:
+            cause = f"{'/'.join(top)} holds {len(files):,} files that are not named like images, such as {min(files)}"
+            listing.doubt_class(top[-1], f"{cause}. If they are images, convert them to PNG")

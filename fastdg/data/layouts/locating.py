@@ -3,25 +3,27 @@
 import os
 import re
 import unicodedata
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from functools import cache, partial
 from pathlib import Path
 
 from fastdg.common.errors import UserError
 from fastdg.data.layouts.listing import Place
 from fastdg.data.layouts.parts import SplitPart, part_in
-from fastdg.data.layouts.survey import Survey, is_image, stem_of
+from fastdg.data.layouts.survey import Survey, stem_of
+from fastdg.data.layouts.walk import is_image
 
 PROBED = 200  # paths
 ABSOLUTE = re.compile(r"[/~]|\.\./|\w+:/")  # also with a drive, or as a URL
 
 Locate = Callable[[list[str], Place], list[str]]  # it makes paths count from the root
+Move = Callable[[str], str]  # from a path on another machine to the one here
 
 
 def locator(
     survey: Survey,
     file: Path,
-    bases: list[Path],
+    bases: Sequence[Path],
     lists: Iterable[list[str]],
     source: str,
     needed: bool = True,
@@ -55,7 +57,7 @@ def locator(
     return locate
 
 
-def _from_elsewhere(survey: Survey, bases: list[Path], sample: list[str], needed: bool) -> Callable[[str], str] | None:
+def _from_elsewhere(survey: Survey, bases: Sequence[Path], sample: list[str], needed: bool) -> Move | None:
     """For paths that were written on another machine, and end as those of the images here do."""
     below = [base.relative_to(survey.root).parts for base in bases if base.is_relative_to(survey.root)]
 
@@ -76,22 +78,20 @@ def _from_elsewhere(survey: Survey, bases: list[Path], sample: list[str], needed
         found = [own for own in found if not part or part_in(Path(own).parent) in (part, SplitPart.NONE)]
         return found[0] if len(found) == 1 else path
 
-    ways: list[Callable[[str], str]] = [by_folder]
+    ways: list[Move] = [by_folder]
     if needed and ABSOLUTE.match(sample[0]):
         ways += [partial(by_last, count) for count in range(sample[0].count("/"), 0, -1)]
     return next((way for way in ways if 2 * sum(_is_file(survey.root / way(p)) for p in sample) >= len(sample)), None)
 
 
-def _one_to_one(moved: Callable[[str], str], file: Path) -> Locate:
+def _one_to_one(moved: Move, file: Path) -> Locate:
     origins: dict[str, str] = {}
 
     def locate(path: str) -> str:
         here = moved(path)
         if origins.setdefault(here, path) != path:
-            cure = "Make the paths count from that file's folder"
-            raise UserError(
-                f"{file}: '{origins[here]}' and '{path}' are not here, and both end as {here} does. {cure}."
-            )
+            cause = f"'{origins[here]}' and '{path}' are not here, and both end as {here} does"
+            raise UserError(f"{file}: {cause}. Make the paths count from that file's folder.")
         return here
 
     return lambda paths, _: [locate(_tidy(path)) for path in paths]

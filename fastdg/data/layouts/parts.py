@@ -21,6 +21,7 @@ class SplitPart(IntFlag):
 PARTS = {"train": SplitPart.TRAIN, "training": SplitPart.TRAIN, "test": SplitPart.TEST, "testing": SplitPart.TEST}
 PARTS |= dict.fromkeys(["val", "valid", "validation", "crossval"], SplitPart.VALIDATION)
 PARTS |= dict.fromkeys(["full", "all"], SplitPart.NONE)
+PART_FILE = re.compile(rf"(?:(?P<domain>.+)[_-])?(?P<part>{'|'.join(PARTS)})(?:_kfold)?", re.IGNORECASE)
 WILDS_PARTS = {
     wilds.TRAIN: SplitPart.TRAIN,
     wilds.ID_VAL: SplitPart.ID_VALIDATION,
@@ -43,6 +44,12 @@ def part_in(path: Path | str) -> SplitPart:
     """By the last word of the path that is a part's name."""
     words = re.split(r"[-_./]", str(path).lower())
     return next((PARTS[word] for word in reversed(words) if word in PARTS), SplitPart.NONE)
+
+
+def domain_and_part(path: Path) -> tuple[str | None, SplitPart]:
+    """From a name such as `photo_train.txt`, `train.csv` or `photo.txt`."""
+    match = PART_FILE.fullmatch(path.stem)
+    return (match["domain"], PARTS[match["part"].lower()]) if match else (path.stem, SplitPart.NONE)
 
 
 def are_parts(names: set[str]) -> bool:

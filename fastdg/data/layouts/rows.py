@@ -1,62 +1,56 @@
-"""Adds rows to a listing. A table, a parquet file and a shard differ only in where their rows come from."""
+"""Adds the rows of any kind of table to a listing."""
 
 import json
 import re
 import shlex
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterator, Sequence
 from operator import itemgetter
-from typing import NamedTuple
+from pathlib import Path
 
 from fastdg.common.errors import UserError, listed
 from fastdg.common.tracking import tracked
-from fastdg.config.schema import DataConfig
+from fastdg.config.names import NULL
 from fastdg.data.label_sets import NO_CLASS
-from fastdg.data.layouts.columns import column_of, simplified, whole_number
-from fastdg.data.layouts.flags import as_digit, as_flag, meanings
+from fastdg.data.layouts.columns import Table
+from fastdg.data.layouts.labels import SEVERAL, as_answer, meanings, whole_number
 from fastdg.data.layouts.listing import Listing
-from fastdg.data.layouts.locating import Locate
-from fastdg.data.layouts.parts import SplitPart
-from fastdg.data.layouts.table_header import FIELD, Table
+from fastdg.data.layouts.locating import locator
+from fastdg.data.layouts.parts import PARTS, SplitPart
 
 ROWS_PER_ADVANCE = 10_000
-SEVERAL = "If an image may have any number of classes, set data.multilabel=true."
+FIELD = re.compile(r"\{([^{}]+)\}")  # in a table's pattern
 LIKE_PRESENCE = re.compile(r"confidence|presen[tc]|exists|answer|^(is)?positive$|^value$|^haslabel$")
 
 Cells = tuple[str, ...]  # those of a row that say where its image belongs
 
 
-class Rows(NamedTuple):
-    table: Table
-    each: Callable[[], Iterable[tuple[int, list[str]]]]  # every row, with its number
-    where: Callable[[int], str]  # the file and the row of that number, for a message
-    locator: Callable[[Iterable[list[str]], str], Locate] | None = None  # None if the paths are those of copies
+def add_rows(listing: Listing, table: Table, domain: str, part: SplitPart, bases: Sequence[Path] = ()) -> None:
+    """`domain` and `part` count where there is no column for them. Several labels are left to `gather_labels`.
 
-
-def add_rows(listing: Listing, rows: Rows, config: DataConfig, domain: str, part: SplitPart) -> None:
-    """`domain` and `part` count where there is no column for them. Several labels are left to `gather_labels`."""
-    table = rows.table
-    if "present" in table.columns and table.one_hot:
+    The paths may count from any of `bases`. Without those, they are the absolute paths of copies.
+    """
+    config, columns = listing.config, table.columns
+    if "present" in columns and table.one_hot:
         raise UserError(f"{table.path} has a column for each class, so data.columns.present has no use. Remove it.")
-    roles = [role for role in table.columns if role not in ("path", "label", "present")]
-    by_cells, lines = _read_rows(rows, roles)
-    if not by_cells:
-        raise UserError(f"{table.path} has no row below its header, which is line {table.line}.")
-    if not (table.one_hot or "present" in (config.columns or ())):
+    roles = [role for role in columns if role not in ("path", "present")]
+    flagged = [columns["present"]] if "present" in columns else table.one_hot
+    by_cells, lines = _read_rows(table, [*map(columns.__getitem__, roles), *flagged])
+    if not (table.one_hot or "present" in table.chosen):
         paths = [path for some in by_cells.values() for path in some] if config.multilabel else []
-        listing.doubts += _denials(rows, repeats_images=len(set(paths)) < len(paths))
-    first_flag = len(roles) + (not table.one_hot)
-    gives = meanings((cell for cells in by_cells for cell in cells[first_flag:-1]), config.uncertain, str(table.path))
-    locate = rows.locator(by_cells.values(), rows.where(min(lines.values()))) if rows.locator else None
+        listing.doubts += _denials(table, repeats_images=len(set(paths)) < len(paths))
+    gives = meanings((cell for cells in by_cells for cell in cells[len(roles) : -1]), config.uncertain, table.path)
+    first, column = table.where(min(lines.values())), table.names[columns["path"]]
+    locate = locator(table.survey, table.path, bases, by_cells.values(), first, column=column) if bases else None
     for cells, paths in by_cells.items():
-        source = rows.where(lines[cells])
+        source, flags = table.where(lines[cells]), cells[len(roles) : -1]
         values = {role: whole_number(cell.strip()) for role, cell in zip(roles, cells, strict=False)}
-        own_part = listing.part_named(values["split"], config.parts, source) if "split" in values else part
+        own_part = _part(listing, values["split"], source) if "split" in values else part
         if own_part is None:
             continue
-        if odd := [cell for cell in cells[first_flag:-1] if cell not in gives]:
+        if odd := [cell for cell in flags if cell not in gives]:
             raise UserError(f"{source}: a column of flags holds '{odd[0]}', and must hold 0 or 1.")
-        label = _label(table, cells[-1], [gives[cell] for cell in cells[first_flag:-1]], source, config.multilabel)
+        label = _label(table, values["label"], [gives[cell] for cell in flags], source, config.multilabel)
         if label is None:
             continue
         if listing.containers:  # a file's name gives the part of a row that has none
@@ -67,6 +61,21 @@ def add_rows(listing: Listing, rows: Rows, config: DataConfig, domain: str, part
         if values.get("group"):
             listing.group_of |= dict.fromkeys(located, values["group"])
         paths.clear()
+
+
+def _part(listing: Listing, name: str, source: str) -> SplitPart | None:
+    """For a cell of the split's column. None leaves the row out."""
+    listing.split_names.add(name)
+    if (given := (listing.config.parts or {}).get(name)) == NULL:
+        return None
+    usual = given or re.sub(r"^(id|ood)[-_ ]", "", name.lower())  # as WILDS has `id_val`
+    if name and usual not in PARTS:
+        key = shlex.quote(f"data.parts.{name}=train")
+        raise UserError(
+            f"{source}: the split is '{name}'. Say which part that is, as in {key}. It may be train, val, test, "
+            "or null to leave those rows out. To ignore the column, set data.columns.split=null."
+        )
+    return PARTS.get(usual, SplitPart.NONE)
 
 
 def _label(table: Table, cell: str, flags: list[bool | None], source: str, multilabel: bool) -> str | None:
@@ -81,10 +90,9 @@ def _label(table: Table, cell: str, flags: list[bool | None], source: str, multi
         return json.dumps(names) if multilabel else names[0]
     if not all(flags):
         return NO_CLASS if multilabel else None
-    label = whole_number(cell.strip())
-    if not (multilabel or table.delimiter) and label.startswith(("[", "{")):
-        raise UserError(f"{source}: the label is {label[:40]}, and must be one name or number. {SEVERAL}")
-    return _checked("label", label or (NO_CLASS if multilabel else ""), source)
+    if not (multilabel or table.delimiter) and cell.startswith(("[", "{")):
+        raise UserError(f"{source}: the label is {cell[:40]}, and must be one name or number. {SEVERAL}")
+    return _checked("label", cell or (NO_CLASS if multilabel else ""), source)
 
 
 def _checked(role: str, name: str, source: str) -> str:
@@ -95,19 +103,16 @@ def _checked(role: str, name: str, source: str) -> str:
     return name
 
 
-def _denials(rows: Rows, repeats_images: bool) -> Iterator[str]:
+def _denials(table: Table, repeats_images: bool) -> Iterator[str]:
     """A column of flags may say that a row's class is absent: by its name, or if an image's rows differ in it."""
-    table = rows.table
+    path = table.columns["path"]
     for at, name in enumerate(table.names):
-        is_named = LIKE_PRESENCE.search(simplified(name))
-        if at in table.columns.values() or not (is_named or repeats_images):
-            continue
-        flags = [as_flag(as_digit(cell)) for cell in column_of(table.sample, at)]
-        if 2 * flags.count(None) < len(flags):
+        is_named, flags = LIKE_PRESENCE.search(table.headings[at]), list(map(as_answer, table.cells(at)))
+        if at not in table.columns.values() and (is_named or repeats_images) and 2 * flags.count(None) < len(flags):
             images: dict[int | None, set[str]] = defaultdict(set)
-            for _, row in rows.each():
-                if len(row) > max(at, table.columns["path"]) and row[table.columns["path"]].strip():
-                    images[as_flag(as_digit(row[at]))].add(row[table.columns["path"]])
+            for _, row in table.rows():
+                if len(row) > max(at, path) and row[path].strip():
+                    images[as_answer(row[at])].add(row[path])
             if (denied := images[0] | images[-1]) and (is_named or denied & images[1]):
                 yield (
                     f"{table.path}: the column '{name}' may say that an image does not have its row's class. If so, "
@@ -115,31 +120,28 @@ def _denials(rows: Rows, repeats_images: bool) -> Iterator[str]:
                 )
 
 
-def _read_rows(rows: Rows, roles: list[str]) -> tuple[dict[Cells, list[str]], dict[Cells, int]]:
-    """The paths by their cells, and the first row that has those: of `roles`, the label, any flags and the label."""
-    table = rows.table
+def _read_rows(table: Table, wanted: list[int]) -> tuple[dict[Cells, list[str]], dict[Cells, int]]:
+    """The paths by their cells in these columns, and the first row that has those cells."""
     by_cells: dict[Cells, list[str]] = defaultdict(list)
     lines: dict[Cells, int] = {}
     at = table.columns["path"]
-    label = table.one_hot or [table.columns[role] for role in ("label", "present") if role in table.columns]
     fields = {name: table.names.index(name) for name in FIELD.findall(table.pattern)}
     width = max(number for number, name in enumerate(table.names, 1) if name)
-    needed = max(*table.columns.values(), *label, *fields.values()) + 1
-    cells_of = itemgetter(*[*(table.columns[role] for role in roles), *label, label[0]])  # always a tuple
+    needed = max(at, *wanted, *fields.values()) + 1
+    cells_of = itemgetter(*wanted, wanted[0])  # one more, so that it is always a tuple
 
     def refuse(cause: str) -> UserError:
-        return UserError(f"{rows.where(line)}: {cause}")
+        return UserError(f"{table.where(line)}: {cause}")
 
     def put_together(row: list[str]) -> str:
         return FIELD.sub(lambda match: row[fields[match[1]]].strip(), table.pattern)
 
     with tracked(f"reading {table.path.name}", unit="rows") as advance:
-        for line, row in rows.each():
+        for line, row in table.rows():
             file = row[at].strip() if len(row) >= needed else ""
             if len(row) > width and "".join(row[width:]).strip():
-                raise refuse(
-                    f"it has {len(row)} cells and the header {width}. Put quotes around a '{table.delimiter}'."
-                )
+                cure = f"Put quotes around a '{table.delimiter}'"
+                raise refuse(f"it has {len(row)} cells and the header {width}. {cure}.")
             if file and file != table.names[at]:  # joined files repeat their header
                 cells, file = cells_of(row), put_together(row) if fields else file
                 if "\n" in file or "\0" in file or (cells not in lines and "\n" in "".join(cells).strip()):
@@ -152,4 +154,6 @@ def _read_rows(rows: Rows, roles: list[str]) -> tuple[dict[Cells, list[str]], di
                 raise refuse("the path is empty.")
             if line % ROWS_PER_ADVANCE == 0:
                 advance(ROWS_PER_ADVANCE)
+    if not by_cells:
+        raise UserError(f"{table.path} has no row below its header, which is line {table.line}.")
     return by_cells, lines

@@ -15,9 +15,8 @@ LITTER_FILES = {"Thumbs.db", "desktop.ini", "Desktop.ini"}
 Folder = tuple[str, ...]  # the names that lead to it from the root
 
 
-def extensions_for(pixels: str) -> tuple[str, ...]:
-    """`pixels` is data.pixels."""
-    return PLAIN_EXTENSIONS if pixels == "plain" else EXTENSIONS
+def is_image(name: str) -> bool:
+    return name.lower().endswith(EXTENSIONS)
 
 
 def walk(root: Path) -> Iterator[tuple[Folder, list[str]]]:
@@ -38,32 +37,21 @@ def walk(root: Path) -> Iterator[tuple[Folder, list[str]]]:
 def image_paths(paths: list[Path]) -> Iterator[str]:
     """The files among `paths`, and the images in the folders, a folder at a time."""
 
-    def below(path: Path) -> Iterator[str]:
-        if not path.is_dir():
-            yield str(path)
-            return
+    def below(path: Path) -> Iterator[Path]:
         for folder, names in walk(path):
-            for name in sorted(names):
-                if name.lower().endswith(EXTENSIONS):
-                    yield str(path.joinpath(*folder, name))
+            yield from (path.joinpath(*folder, name) for name in sorted(filter(is_image, names)))
 
     if missing := [str(path) for path in paths if not os.path.lexists(path)]:
         raise UserError(f"there is no {listed(missing)}.")
-    return (file for path in paths for file in below(path))
+    return (str(file) for path in paths for file in (below(path) if path.is_dir() else [path]))
 
 
 def contents(folder: Path) -> tuple[list[str], list[str]]:
     """The names of the files, and of the folders."""
-    files: list[str] = []
-    folders: list[str] = []
-    try:
-        with os.scandir(folder) as entries:
-            for entry in entries:
-                try:
-                    (folders if entry.is_dir() else files).append(entry.name)
-                except OSError:  # a link to itself
-                    files.append(entry.name)
-    except OSError as error:
-        raise UserError(f"cannot list {folder}: {error.strerror}.") from None
+
+    def refuse(error: OSError) -> None:
+        raise UserError(f"cannot list {folder}: {error.strerror}.")
+
+    _, folders, files = next(os.walk(folder, onerror=refuse))
     files = [name for name in files if name[0] != "." and name not in LITTER_FILES]
     return files, [name for name in folders if name[0] != "." and name.lower() not in LITTER]
