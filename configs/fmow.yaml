@@ -18,7 +18,7 @@ irm: {lam: 1}
 
 rows:
   # WILDS shuffles all the images together, or for a method that compares domains, draws a few of those.
-  - when: {objective.name: [erm, mixup, mixstyle, rsc, sagnet, jigen, eisnet], dcaug.reward: [none, label]}
+  - when: {objective.name: [erm, <sampling:any>], dcaug.reward: [none, label]}
     set: {data.sampling: images, data.batch_per_domain: 32}
-  - when: {objective.name: [coral, mmd, irm, mldg, masf, ccsa, mmd_aae], dcaug.reward: [none, label]}
+  - when: {objective.name: [<sampling:by_domain>], dcaug.reward: [none, label]}
     set: {data.domains_per_step: 8, data.batch_per_domain: 4}

@@ -33,8 +33,7 @@ rows:
   - when: {data.target: VOC2007, method: erm}
     set: {optim.lr: 3e-5, model.dropout: 0.5, optim.weight_decay: 1e-6}
   # The other papers' methods have DomainBed's defaults.
-  - when: {method: [coral, mmd, irm, groupdro, dann, mixup, mixstyle, rsc, sagnet, swad,
-        ddaig, eisnet, mdsdi, crossgrad, jigen, mldg, cdann, epi_fcr, masf, l2a_ot, metareg, ccsa, mmd_aae]}
+  - when: {method: [<baselines>, swad]}
     set: {optim.lr: 5e-5, model.dropout: 0, optim.weight_decay: 0}
   - when: {method: mdsdi}
     set: {model.dropout: 0.5}

@@ -4,10 +4,11 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 __version__ = "0.1.0"
-__all__ = ["SFA", "Algorithm", "Objective", "augment", "data", "load", "select_views"]
+__all__ = ["SFA", "Algorithm", "Needs", "Objective", "augment", "data", "load", "select_views"]
 
 if TYPE_CHECKING:
     from fastdg import augment, data
+    from fastdg.config.fields import Needs
     from fastdg.methods.algorithm import Algorithm
     from fastdg.methods.dcaug import select_views
     from fastdg.methods.objective import Objective
@@ -17,6 +18,7 @@ if TYPE_CHECKING:
 _HOMES = {
     "SFA": "methods.sfa",
     "Algorithm": "methods.algorithm",
+    "Needs": "config.fields",
     "Objective": "methods.objective",
     "select_views": "methods.dcaug",
     "load": "run.model_file",

@@ -134,7 +134,7 @@ def test_the_reference_has_every_public_name():
 
 def test_every_method_has_a_row():
     rows = re.findall(r"^\| `(\w+)` \|.*\| [\d.]+ \|$", (CHECKOUT / "docs/methods.md").read_text(), re.MULTILINE)
-    assert rows == list(PRESETS)
+    assert sorted(rows) == sorted(PRESETS)
 
 
 @pytest.mark.slow

@@ -13,9 +13,10 @@ from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from fastdg.common.errors import UserError, suggest
+from fastdg.config.declared import BASELINES
 from fastdg.config.names import NULL, checked_names
-from fastdg.config.presets import BASELINES, Settings
-from fastdg.config.sampling import check_sampling
+from fastdg.config.needs import check_methods
+from fastdg.config.presets import Settings
 from fastdg.config.schema import Config, DataConfig, Size, as_shape
 from fastdg.config.sizing import AUTO, AUTO_KEYS, RANGE_KEY, is_left_to_the_run, with_steps
 from fastdg.config.spelling import spelled
@@ -40,14 +41,6 @@ SIZE_KEY = "data.image_size"
 RETIRED = {"train.reuse_scoring"}  # keys that only stored runs still have
 COLUMN_ROLES = ("path", "label", "domain", "split", "group", "present")
 PART_NAMES = ("train", "val", "test", NULL)
-NEED_ONE_CLASS = {
-    "rsc": "RSC",
-    "sagnet": "SagNet",
-    "eisnet": "EISNet",
-    "cdann": "CDANN",
-    "masf": "MASF",
-    "ccsa": "CCSA",
-}
 MOST_PIXELS = 2**31  # in one domain's share of a batch
 
 
@@ -84,8 +77,8 @@ def types_of(key: str) -> tuple[Any, ...]:
 
 
 @cache
-def _holder_for(key: str) -> type:
-    return make_dataclass("Holder", [("value", int if key == SIZE_KEY else KEYS[key].type)])
+def _holder_for(kind: Any) -> type:
+    return make_dataclass("Holder", [("value", kind)])
 
 
 def checked(key: str, value: object) -> Any:
@@ -99,15 +92,7 @@ def checked(key: str, value: object) -> Any:
         return None if value in (None, AUTO) else _checked_range(value)
     if key == SIZE_KEY and isinstance(value, list):
         return _checked_rectangle(value)
-    typed = _typed(key, value, (int,) if key == SIZE_KEY else types)
-    limits = KEYS[key].metadata
-    if "choices" in limits and typed not in limits["choices"]:
-        choices = (spelled(key, choice) for choice in limits["choices"])
-        raise UserError(f"unknown {key} '{typed}'. {suggest(str(typed), choices)}")
-    if "range" in limits and typed is not None:
-        wording, holds = limits["range"]
-        if not (-math.inf < typed < math.inf and holds(typed)):
-            raise UserError(f"{key}={value} is out of range: it must be {wording}.")
+    typed = checked_as(key, value, int if key == SIZE_KEY else KEYS[key].type, KEYS[key].metadata)
     if key == "model.tune":
         parse_tuning(typed)
     if typed == "":
@@ -115,15 +100,28 @@ def checked(key: str, value: object) -> Any:
     return typed
 
 
-def _typed(key: str, value: object, types: tuple[Any, ...]) -> Any:
+def checked_as(key: str, value: object, kind: Any, limits: Mapping[str, Any]) -> Any:
+    typed = _typed(key, value, kind)
+    if "choices" in limits and typed not in limits["choices"]:
+        choices = (spelled(key, choice) for choice in limits["choices"])
+        raise UserError(f"unknown {key} '{typed}'. {suggest(str(typed), choices)}")
+    if "range" in limits and typed is not None:
+        wording, holds = limits["range"]
+        if not (-math.inf < typed < math.inf and holds(typed)):
+            raise UserError(f"{key}={value} is out of range: it must be {wording}.")
+    return typed
+
+
+def _typed(key: str, value: object, kind: Any) -> Any:
+    types = get_args(kind) or (kind,)
     if str in types and isinstance(value, str):
         return value  # as it is. OmegaConf would take a ${…} in it for a reference
-    holder = OmegaConf.structured(_holder_for(key))
+    holder = OmegaConf.structured(_holder_for(kind))
     try:
         OmegaConf.update(holder, "value", value)
         return holder.value
     except OmegaConfBaseException:
-        allowed = [TYPE_WORDS[t] for t in types]
+        allowed = [TYPE_WORDS.get(each, str(each)) for each in types]
         if key in AUTO_KEYS:
             allowed.append(AUTO)
         raise UserError(f"{key} must be {' or '.join(allowed)}, not {value!r}.") from None
@@ -166,8 +164,7 @@ def check_combination(config: Config) -> None:
     _check_data(config.data)
     _check_tuning(config)
     _check_labels(config)
-    _check_baseline(config)
-    check_sampling(config)
+    check_methods(config)
     if augment.quarter_turns and len(set(as_shape(config.data.image_size))) > 1:
         raise UserError(
             "augment.quarter_turns needs a square data.image_size. Make it square, or set that key to false."
@@ -181,15 +178,6 @@ def check_combination(config: Config) -> None:
         raise UserError(
             f"augment.policy={augment.policy} needs a space with magnitude steps, and the wider one is continuous. "
             "Set augment.space=default or wide."
-        )
-    if config.swad.enabled and config.teacher.final:
-        raise UserError(
-            "swad.enabled and teacher.final each name the model to keep. Turn one off: with teacher.final=false, "
-            "DCAug's teacher still scores the views."
-        )
-    if config.swad.enabled and config.train.retrain:
-        raise UserError(
-            "SWAD follows the validation loss, and train.retrain=true leaves no images for it. Turn one off."
         )
     if config.objective.is_own and not {":", "."} & set(config.objective.name):
         raise UserError(
@@ -206,30 +194,10 @@ def _check_labels(config: Config) -> None:
         if select_by == "mean_average_precision":
             raise UserError(f"train.select_by={select_by} is for data.multilabel=true. Try balanced_accuracy.")
         return
-    if config.sfa.enabled and config.sfa.adaptive:
-        name, cure = "SFA's ξ", "Set sfa.adaptive=false"
-    elif config.objective.name in NEED_ONE_CLASS:
-        name, cure = NEED_ONE_CLASS[config.objective.name], "Choose another method"
-    elif select_by in ("balanced_accuracy", "present_macro_f1", "worst_region"):
-        name, cure = f"train.select_by={select_by}", "Select by mean_average_precision or macro_f1"
-    else:
-        return
-    raise UserError(f"{name} needs one class for each image, and data.multilabel=true allows any number. {cure}.")
-
-
-def _check_baseline(config: Config) -> None:
-    name = config.objective.name
-    if name == "mdsdi" and (config.model.backbones, config.model.tune) != (2, "all"):
-        raise UserError("mDSDI trains two whole backbones. Set model.backbones=2 and model.tune=all.")
-    if name == "mmd_aae" and (config.probe.enabled or config.model.init):
-        key = "probe.enabled=false" if config.probe.enabled else "model.pretrained in place of model.init"
-        raise UserError(f"MMD-AAE makes the head from its own layers, and would discard a trained one. Set {key}.")
-    if name == "metareg" and config.swad.enabled:
-        raise UserError("the classifier stands still during metareg.warmup, and SWAD would take that for its valley.")
-    if name == "metareg" and 0 < config.train.head_warmup <= config.metareg.warmup:
+    if select_by in ("balanced_accuracy", "present_macro_f1", "worst_region"):
         raise UserError(
-            f"train.head_warmup={config.train.head_warmup} ends before the classifier starts to train. It counts from "
-            f"the first step, so add metareg.warmup, which is {config.metareg.warmup}, to it."
+            f"train.select_by={select_by} needs one class for each image, and data.multilabel=true allows any number. "
+            "Select by mean_average_precision or macro_f1."
         )
 
 
@@ -238,19 +206,10 @@ def _check_tuning(config: Config) -> None:
         raise UserError("model.init and model.pretrained each name the weights to start from. Keep one.")
     if not (config.train.steps or config.probe.enabled):
         raise UserError("train.steps=0 trains nothing. Raise it, or set probe.enabled=true for a linear probe alone.")
-    if config.model.tune == "head" and config.miro.enabled:
-        raise UserError(
-            "MIRO acts on the backbone, and model.tune=head freezes all of it. Tune more, or leave MIRO out."
-        )
     if "model.name" in config.unsized and config.model.pretrained is not True and not config.model.init:
         raise UserError(f"model.pretrained={config.model.pretrained} needs a model.name, which is auto here. Name one.")
     if "optim.lr" in config.unsized and config.optim.name == "sgd":
         raise UserError("optim.lr=auto knows only Adam's rates. Give optim.name=sgd a rate of its own.")
-    if config.wise.enabled and not (config.probe.enabled or config.train.head_warmup or config.model.init):
-        raise UserError(
-            "WiSE-FT blends the trained model with the one that it began as, whose head would be random. "
-            "Set probe.enabled=true, or train.head_warmup."
-        )
 
 
 def _check_data(data: DataConfig) -> None:
@@ -270,6 +229,10 @@ def _check_data(data: DataConfig) -> None:
         "".encode(data.encoding or "utf-8")
     except (LookupError, ValueError):
         raise UserError(f"data.encoding={data.encoding} is no text encoding, as cp1252 and shift_jis are.") from None
+    if data.sampling == "images" and data.domains_per_step:
+        raise UserError(
+            "data.sampling=images draws no domains. Set data.sampling=domains, or data.domains_per_step=null."
+        )
     if data.separator and not data.multilabel:
         raise UserError("data.separator parts the classes of one image, so it needs data.multilabel=true.")
     if data.pixel_range and data.pixels == "plain":

@@ -33,6 +33,7 @@ from fastdg.config.checks import (
     value_of,
     whole_key,
 )
+from fastdg.config.declared import BASELINES
 from fastdg.config.limits import MOST_COMBINATIONS, MOST_LEVELS, check_references, read_yaml_text
 from fastdg.config.names import parse_names, quote_names
 from fastdg.config.plugin_files import COPIES
@@ -221,9 +222,17 @@ def _condition(when: dict[str, Any]) -> Settings:
 def _choices(row: dict[str, Any]) -> dict[str, list[Any]]:
     """In `when`, a list stands for any of its values, unless the key's own value is a list."""
     return {
-        key: value if isinstance(value, list) and value and key not in LIST_KEYS else [value]
+        key: _in_full(value) if isinstance(value, list) and value and key not in LIST_KEYS else [value]
         for key, value in flatten(row["when"]).items()
     }
+
+
+def _in_full(values: list[Any]) -> list[Any]:
+    """So that no shipped config has to list the baselines."""
+    groups = {"<baselines>": list(BASELINES)}
+    for name, method in BASELINES.items():
+        groups.setdefault(f"<sampling:{method.needs.sampling}>", []).append(name)
+    return [each for value in values for each in groups.get(str(value), [value])]
 
 
 def _is_row(row: object) -> bool:

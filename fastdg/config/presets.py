@@ -2,15 +2,10 @@
 
 from collections.abc import Mapping
 
+from fastdg.config.declared import ADDONS, BASELINES, SWITCHES
 from fastdg.config.spelling import named
 
 Settings = dict[str, object]
-
-BASELINES = (
-    *("coral", "mmd", "irm", "groupdro", "dann", "mixup", "mixstyle", "rsc", "sagnet"),
-    *("ddaig", "eisnet", "mdsdi", "crossgrad", "jigen", "mldg", "cdann", "epi_fcr", "masf", "l2a_ot", "metareg"),
-    *("ccsa", "mmd_aae"),
-)
 
 _WIDER: Settings = {"augment.policy": "trivial", "augment.space": "wider"}
 _TEACH_DCAUG: Settings = {**_WIDER, "dcaug.reward": "label", "teacher.final": True}
@@ -28,16 +23,9 @@ PRESETS: dict[str, Settings] = {
     "sfa_s": {"sfa.enabled": True},
     "sfa_a": _SFA_A,
     "teach_dcaug_sfa": {**_TEACH_DCAUG, **_SFA_A},
-    **{name: {"objective.name": name} for name in BASELINES},
-    "swad": {"swad.enabled": True},
-    "sam": {"sam.kind": "sam"},
-    "sagm": {"sam.kind": "sagm"},
-    "miro": {"miro.enabled": True},
+    **{name: {"objective.name": name, **method.presets.get(name, {})} for name, method in BASELINES.items()},
+    **{name: keys for addon in ADDONS.values() for name, keys in addon.presets.items()},
 }
-_TWO_PLAYERS: Settings = {"optim.beta1": 0.5, "optim.beta2": 0.9}  # as DomainBed steadies them
-PRESETS["dann"] |= _TWO_PLAYERS
-PRESETS["cdann"] |= _TWO_PLAYERS
-PRESETS["mdsdi"] |= {"model.backbones": 2}
 
 METHOD_KEYS = frozenset(key for preset in PRESETS.values() for key in preset if not key.startswith("optim."))
 
@@ -48,8 +36,8 @@ METHOD_PARTS: Settings = {
     "sfa.enabled": False,
     "objective.name": "erm",
 }
-METHOD_PARTS |= {"teacher.final": False, "swad.enabled": False, "train.retrain": False}
-METHOD_PARTS |= {"sam.kind": "none", "miro.enabled": False, "wise.enabled": False}
+METHOD_PARTS |= {"teacher.final": False, "train.retrain": False}
+METHOD_PARTS |= {f"{name}.{switch.name}": switch.default for name, switch in SWITCHES.items()}
 METHOD_PARTS |= {"model.backbones": 1}
 METHOD_PARTS |= dict.fromkeys(["hooks.operations", "hooks.reward", "hooks.loss"])
 

@@ -3,12 +3,14 @@
 import math
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any, TypeVar
 
-from fastdg.config import baselines
-from fastdg.config.fields import at_least, auto_or_bool, below_one, between, bounded, one_of, positive
-from fastdg.config.presets import BASELINES, PRESETS
+from fastdg.config.declared import BASELINES, METHODS, SWITCHES
+from fastdg.config.fields import at_least, auto_or_bool, below_one, between, bounded, one_of, only_with, positive, share
+from fastdg.config.presets import METHOD_PARTS, PRESETS
 from fastdg.config.tuning import Tuning, parse_tuning
 
+T = TypeVar("T")
 Size = int | list[int]  # a square's side, or [height, width]
 
 LAYOUTS = ("domainbed", "dassl", "lists", "table", "parquet", "webdataset", "single", "nested")  # for any data
@@ -154,9 +156,9 @@ class OptimConfig:
     beta2: float = below_one(0.999)
     schedule: str = one_of("constant", "cosine", "step")
     warmup: int = at_least(0, default=0)
-    layer_decay: float = bounded(1.0, "above 0 and at most 1", lambda value: 0 < value <= 1)
-    step_size: int = at_least(1, default=1000)
-    step_factor: float = bounded(0.1, "above 0 and at most 1", lambda value: 0 < value <= 1)
+    layer_decay: float = share(1.0)
+    step_size: int = only_with("schedule", "step", at_least(1, default=1000))
+    step_factor: float = only_with("schedule", "step", share(0.1))
 
 
 @dataclass
@@ -178,34 +180,6 @@ class DCAugConfig:
 class TeacherConfig:
     decay: float = below_one(0.999)
     final: bool = False
-
-
-@dataclass
-class SWADConfig:
-    enabled: bool = False
-    converge: int = between(1, 16, default=3)
-    patience: int = at_least(1, default=6)
-    ratio: float = at_least(1, default=1.3)
-    ratio_to: str = one_of("mean", "best")
-
-
-@dataclass
-class SAMConfig:
-    kind: str = one_of("none", "sam", "sagm")
-    rho: float = at_least(0, default=0.05)
-    alpha: float = at_least(0, default=1e-3)
-
-
-@dataclass
-class MIROConfig:
-    enabled: bool = False
-    lam: float = at_least(0, default=0.1)
-
-
-@dataclass
-class WiSEConfig:
-    enabled: bool = False
-    alpha: float = between(0, 1, default=0.5)
 
 
 @dataclass
@@ -246,7 +220,15 @@ class SFAConfig:
     noisy_updates_bn: bool = False
 
 
+def _with_each_methods_keys(schema: type[T]) -> type[T]:
+    for name, method in METHODS.items():
+        schema.__annotations__[name] = method.Keys
+        setattr(schema, name, field(default_factory=method.Keys))
+    return schema
+
+
 @dataclass
+@_with_each_methods_keys
 class Config:
     method: str = one_of(*PRESETS)
     seed: int = between(0, 2**32 - 1, default=0)
@@ -260,35 +242,9 @@ class Config:
     optim: OptimConfig = field(default_factory=OptimConfig)
     dcaug: DCAugConfig = field(default_factory=DCAugConfig)
     teacher: TeacherConfig = field(default_factory=TeacherConfig)
-    swad: SWADConfig = field(default_factory=SWADConfig)
     sfa: SFAConfig = field(default_factory=SFAConfig)
-    sam: SAMConfig = field(default_factory=SAMConfig, kw_only=True)
-    miro: MIROConfig = field(default_factory=MIROConfig, kw_only=True)
-    wise: WiSEConfig = field(default_factory=WiSEConfig, kw_only=True)
     objective: ObjectiveConfig = field(default_factory=ObjectiveConfig)
     hooks: HooksConfig = field(default_factory=HooksConfig)
-    coral: baselines.Alignment = field(default_factory=baselines.Alignment)
-    mmd: baselines.Alignment = field(default_factory=baselines.Alignment)
-    irm: baselines.IRM = field(default_factory=baselines.IRM)
-    groupdro: baselines.GroupDRO = field(default_factory=baselines.GroupDRO)
-    dann: baselines.DANN = field(default_factory=baselines.DANN)
-    mixup: baselines.Mixup = field(default_factory=baselines.Mixup)
-    mixstyle: baselines.MixStyle = field(default_factory=baselines.MixStyle)
-    rsc: baselines.RSC = field(default_factory=baselines.RSC)
-    sagnet: baselines.SagNet = field(default_factory=baselines.SagNet)
-    ddaig: baselines.DDAIG = field(default_factory=baselines.DDAIG)
-    eisnet: baselines.EISNet = field(default_factory=baselines.EISNet)
-    mdsdi: baselines.MDSDI = field(default_factory=baselines.MDSDI)
-    crossgrad: baselines.CrossGrad = field(default_factory=baselines.CrossGrad)
-    jigen: baselines.JiGen = field(default_factory=baselines.JiGen)
-    mldg: baselines.MLDG = field(default_factory=baselines.MLDG)
-    cdann: baselines.CDANN = field(default_factory=baselines.CDANN)
-    epi_fcr: baselines.EpiFCR = field(default_factory=baselines.EpiFCR)
-    masf: baselines.MASF = field(default_factory=baselines.MASF)
-    l2a_ot: baselines.L2AOT = field(default_factory=baselines.L2AOT)
-    metareg: baselines.MetaReg = field(default_factory=baselines.MetaReg)
-    ccsa: baselines.CCSA = field(default_factory=baselines.CCSA)
-    mmd_aae: baselines.MMDAAE = field(default_factory=baselines.MMDAAE)
 
     def __post_init__(self) -> None:
         self.unsized: tuple[str, ...] = ()  # the keys that are `auto` and wait for the data. Not a key itself
@@ -304,8 +260,7 @@ class Config:
     @property
     def method_warmup(self) -> int:
         """The steps before a baseline starts, for those that wait."""
-        name = self.objective.name
-        return getattr(getattr(self, name), "warmup", 0) if name in BASELINES else 0
+        return getattr(self.keys_of(self.objective.name), "warmup", 0)
 
     @property
     def tied_to_length(self) -> str | None:
@@ -325,32 +280,39 @@ class Config:
     def plugins_that_train(self) -> list[str]:
         return [self.objective.name] * self.objective.is_own + [name for _, name in self.hooks_in_use]
 
+    def keys_of(self, method: str) -> Any:
+        return getattr(self, method) if method in METHODS else None
+
+    def has(self, method: str) -> bool:
+        """Whether the run has that baseline or add-on."""
+        if switch := SWITCHES.get(method):
+            return bool(getattr(self.keys_of(method), switch.name) != switch.default)
+        return method == self.objective.name
+
     def ignores(self, key: str) -> bool:
         """Whether the key belongs to a part that this run does not have."""
-        if key.endswith(".enabled") or key in ("dcaug.reward", "teacher.final", "sam.kind", "objective.name"):
+        section, _, name = key.partition(".")
+        if key.endswith(".enabled") or (key in METHOD_PARTS and section != "hooks"):
             return False  # these decide which parts it has
         if key.startswith("hooks.options"):
             return not self.hooks_in_use
+        keys = getattr(self, section, None)
+        if (item := getattr(keys, "__dataclass_fields__", {}).get(name)) and "only_with" in item.metadata:
+            other, value = item.metadata["only_with"]
+            return bool(getattr(keys, other) != value)
+        if section in METHODS:
+            return not self.has(section)
         has_dcaug = self.dcaug.reward != "none"
         has = {
             "data.added": bool(self.data.added),
             "augment.exclude": self.augment.policy != "none",
-            "optim.step_size": self.optim.schedule == "step",
-            "optim.step_factor": self.optim.schedule == "step",
             "dcaug": has_dcaug,
             "teacher": has_dcaug or self.teacher.final or bool(self.hooks.loss),
             "sfa": self.sfa.enabled,
-            "swad": self.swad.enabled,
             "lora": self.model.tuning.kind == "lora",
             "probe": self.probe.enabled,
-            "sam": self.sam.kind != "none",
-            "sam.alpha": self.sam.kind == "sagm",
-            "miro": self.miro.enabled,
-            "wise": self.wise.enabled,
             "objective": self.objective.is_own,
             "hooks.operations": self.augment.policy in ("trivial", "randaugment"),
             "hooks.reward": has_dcaug,
-            **{baseline: baseline == self.objective.name for baseline in BASELINES},
         }
-        section = key.partition(".")[0]
         return not has.get(key, has.get(section, True))

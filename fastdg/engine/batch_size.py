@@ -11,6 +11,7 @@ from fastdg.common.errors import UserError
 from fastdg.config import Config
 from fastdg.engine.learner import Learner
 from fastdg.methods.dcaug import Task
+from fastdg.methods.objective import needs_of
 from fastdg.runtime.ranks import Shard
 
 log = logging.getLogger(__name__)
@@ -55,7 +56,7 @@ def check_batch_size(config: Config, learners: Mapping[Task, Learner], shard: Sh
         )
     if not any(norm.training for learner in learners.values() for norm in learner.model.batch_norms()):
         return
-    by_source = getattr(learners["label"].objective, "_passes_single_sources", False)
+    by_source = needs_of(learners["label"].objective).sources_apart
     if (config.data.batch_per_domain if by_source else shard.total) == 1:
         raise UserError(
             "batch norm cannot train on one image. Raise data.batch_per_domain or set model.freeze_bn=true."

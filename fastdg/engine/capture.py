@@ -20,7 +20,7 @@ from fastdg.engine.trials import (
     tolerance_for,
     trial_batch,
 )
-from fastdg.methods.objective import is_capturable
+from fastdg.methods.objective import needs_of
 from fastdg.runtime.checks import agree
 from fastdg.runtime.graphs import Graph, Recorder
 from fastdg.runtime.ways import Problem
@@ -30,7 +30,7 @@ log = logging.getLogger(__name__)
 CAPTURE = "a CUDA graph"
 # The same kernels run both ways, but a weight's gradient is summed in no fixed order. Adam turns the rounding of a
 # gradient near zero into a whole step, so the weights get more room than the moments and the metrics do.
-TOLERANCES = {"metrics": 1e-3, "choices": 0.0, "model": 0.3, "objective": 0.3, "teacher": 0.3, "": 0.05}
+TOLERANCES = {"metrics": 1e-3, "choices": 0.0, "weights": 0.3, "": 0.05}
 
 
 def capture(trainer: Trainer, steps: range) -> None:
@@ -59,15 +59,13 @@ def capture(trainer: Trainer, steps: range) -> None:
 
 def why_not_capturable(trainer: Trainer) -> str | None:
     config = trainer.config
-    if trainer.learners["label"].has_own_update:
-        return f"a replay would not run the Python of {config.objective.name}'s own update"
-    if not is_capturable(trainer.learners["label"].objective):
-        what = "may depend" if config.objective.is_own else "depends"
-        return f"{config.objective.name} {what} on the step's number, or on what the host draws during the step"
-    if config.hooks_in_use:
-        return f"a replay would not run the Python of {config.hooks_in_use[0][0]}"
-    if config.objective.name != "erm" and config.train.micro_batch:
-        return f"with train.micro_batch, {config.objective.name} winds the random numbers back to run each part again"
+    learner, name = trainer.learners["label"], config.objective.name
+    if plugins := ["objective.name"] * config.objective.is_own + [key for key, _ in config.hooks_in_use]:
+        return f"a replay would not run the Python of {plugins[0]}"
+    if not needs_of(learner.objective).same_work:
+        return f"the draws of {name} decide what work a step does"
+    if config.train.micro_batch and not learner.is_mean_over_samples:
+        return f"with train.micro_batch, {name} winds the random numbers back to run each part again"
     if config.train.profile and config.train.cuda_graphs == "auto":
         return "train.profile=true names the stages of the step, which a graph would hide"
     return None

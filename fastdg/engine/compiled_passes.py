@@ -18,7 +18,7 @@ log = logging.getLogger(__name__)
 
 # Compiled code rounds at other places. Adam turns the rounding of a gradient near zero into a whole step, so the
 # weights get more room than the moments do.
-TOLERANCES = {"metrics": 0.01, "model": 0.3, "objective": 0.3, "teacher": 0.3, "miro": 0.3, "": 0.05}
+TOLERANCES = {"metrics": 0.01, "weights": 0.3, "": 0.05}
 ROUNDINGS = 2  # how many times the effect of one rounding of the weights is allowed on top
 
 

@@ -1,7 +1,8 @@
-"""A model that a run trains, with its objective, its feature noise, its optimiser and its teacher."""
+"""A model that a run trains, with its objective, its add-ons, its feature noise, its optimiser and its teacher."""
 
 from collections.abc import Collection, Mapping
 from dataclasses import replace
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -12,18 +13,16 @@ from fastdg.config import Config
 from fastdg.config.schema import OptimConfig
 from fastdg.data.split import Split
 from fastdg.engine.frozen import find_cuts
-from fastdg.engine.gradients import GradientSum
 from fastdg.engine.optimizers import Group, backbone_groups, build_optimizer, build_own_optimizer
 from fastdg.engine.passes import Passes, Places
-from fastdg.methods.algorithm import Algorithm, OwnOptimizer
+from fastdg.methods.algorithm import has_own_update, is_mean_over_samples, optimizers_of
 from fastdg.methods.dcaug import SCORERS, Scorer, Task
 from fastdg.methods.ema import EMA
 from fastdg.methods.hooks import ViewLoss
-from fastdg.methods.lookup import build_objective
-from fastdg.methods.miro import MIRO, RATE_SCALE, find_taps
+from fastdg.methods.lookup import build_addons, build_objective
 from fastdg.methods.objective import Objective, Setup, overrides
 from fastdg.methods.sfa import SFA, build_sfa
-from fastdg.methods.update import CLASSIFIER
+from fastdg.methods.step import CLASSIFIER
 from fastdg.models.classifier import Classifier, domain_model_config
 from fastdg.models.transforms.cutting import Layer, default_layers, find_layer
 from fastdg.models.transforms.folding import fold_frozen_bn
@@ -46,18 +45,18 @@ class Learner:
         domains, per_domain = config.data.domains_in_step(len(split.train)), config.data.batch_per_domain
         self.setup = setup = Setup(model.head.in_features, len(model.classes), domains, per_domain, model)
         self.objective = self.new_objective()
-        self.has_own_update = isinstance(self.objective, Algorithm)
+        self.is_mean_over_samples = is_mean_over_samples(self.objective)
+        self.addons = build_addons(config, model) if task == "label" else {}
 
         places = _places(task, model, self.objective, config)
+        places = places._replace(taps=[tap for addon in self.addons.values() for tap in addon.taps])
         _prepare(model, runtime, keep=[layer.module for layer in places.all_layers])
-        needs_images = overrides(self.objective, "mix") or self.has_own_update or self.view_loss is not None
+        needs_images = overrides(self.objective, "mix") or has_own_update(self.objective) or self.view_loss is not None
         self.cuts = find_cuts(model, places.changed_layers, needs_images) if config.train.share_frozen else None
         start = self.cuts.start if self.cuts else None
         self.passes = Passes(model, runtime, places._replace(start=start), config.sfa.noisy_updates_bn)
 
-        self.miro: MIRO | None = None
         if places.taps:
-            self.miro = MIRO(places.taps, config.miro.lam).to(runtime.device)
             pretrained = model.copy().eval().requires_grad_(False)
             self.pretrained_passes = Passes(pretrained, runtime, Places(taps=places.taps, start=start))
 
@@ -70,16 +69,13 @@ class Learner:
 
         self.linear = model.head.linear()
         self.own_optimizers = self.optimizers_for(self.objective)
-        apart = {parameter for own in _wanted_optimizers(self.objective).values() for parameter in own.parameters}
+        apart = {parameter for own in optimizers_of(self.objective).values() for parameter in own.parameters}
         beside = [*model.head.parameters(), *(p for p in self.objective.parameters() if p not in apart)]
-        self.beside_backbone = [parameter for parameter in beside if parameter.requires_grad]
         optim = _optim_config(task, config)
-        groups = [*backbone_groups(model, optim), Group(self.beside_backbone, 1.0)]
-        if self.miro:
-            groups.append(Group(list(self.miro.parameters()), RATE_SCALE))
+        groups = [*backbone_groups(model, optim), Group([each for each in beside if each.requires_grad], 1.0)]
+        for addon in self.addons.values():
+            groups.append(Group(list(addon.weights.to(runtime.device).parameters()), addon.rate_scale))
         self.optimizer = build_optimizer(groups, optim)
-        self.trained = [parameter for group in groups for parameter in group.parameters]
-        self.gradients = GradientSum([] if self.has_own_update else self.trained, runtime.ranks)
 
     def new_objective(self) -> Objective:
         objective = build_objective(self.config, self.setup) if self.task == "label" else Objective(self.setup)
@@ -90,11 +86,15 @@ class Learner:
 
     def optimizers_for(self, objective: Objective) -> dict[str, Optimizer]:
         networks, optim = [self.model, *_networks(objective).values()], self.config.optim
-        return {name: build_own_optimizer(own, networks, optim) for name, own in _wanted_optimizers(objective).items()}
+        return {name: build_own_optimizer(own, networks, optim) for name, own in optimizers_of(objective).items()}
 
     @property
     def optimizers(self) -> dict[str, Optimizer]:
         return {CLASSIFIER: self.optimizer, **self.own_optimizers}
+
+    @property
+    def groups(self) -> list[dict[str, Any]]:
+        return [group for optimizer in self.optimizers.values() for group in optimizer.param_groups]
 
     def for_inference(self, averaged: bool) -> Classifier:
         """The model or its teacher, in eval mode. It follows the weights as they train."""
@@ -110,6 +110,8 @@ class Learner:
         """In place, because a graph holds the addresses."""
         for part, module in self._modules().items():
             module.load_state_dict(_frozen_state(module) | tensors_under(f"{part}/", state))
+        for part, addon in self.addons.items():
+            addon.load_state_dict(tensors_under(f"{part}/", state))
         moments = self._moments()
         for name, value in state.items():
             if name.startswith(("optimizer/", "optimizers/")):
@@ -120,6 +122,8 @@ class Learner:
         for part, module in self._modules().items():
             frozen = _frozen_names(module)
             state |= {f"{part}/{name}": value for name, value in module.state_dict().items() if name not in frozen}
+        for part, addon in self.addons.items():
+            state |= {f"{part}/{name}": value for name, value in addon.state_dict().items()}
         return state
 
     def _moments(self) -> dict[str, Tensor]:
@@ -133,18 +137,12 @@ class Learner:
 
     def _modules(self) -> dict[str, nn.Module]:
         teacher = self.teacher.model if self.teacher else None
-        modules = {
-            "model": self.model,
-            "objective": self.objective,
-            "teacher": teacher,
-            "sfa": self.sfa,
-            "miro": self.miro,
-        }
+        modules = {"model": self.model, "objective": self.objective, "teacher": teacher, "sfa": self.sfa}
         return {part: module for part, module in modules.items() if module is not None}
 
     def _parameters(self) -> dict[str, nn.Parameter]:
-        variances = self.miro.named_parameters(prefix="miro") if self.miro else ()
-        return dict([*self.model.named_parameters(), *self.objective.named_parameters(prefix="objective"), *variances])
+        parts = {"": self.model, "objective": self.objective} | {name: a.weights for name, a in self.addons.items()}
+        return {name: value for part, module in parts.items() for name, value in module.named_parameters(part)}
 
 
 def build_learners(config: Config, split: Split, runtime: Runtime, view_loss: ViewLoss | None) -> dict[Task, Learner]:
@@ -191,10 +189,6 @@ def _prepare(model: Classifier, runtime: Runtime, keep: Collection[nn.Module] = 
         unstride_narrow_convolutions(model)
 
 
-def _wanted_optimizers(objective: Objective) -> dict[str, OwnOptimizer]:
-    return objective.optimizers() if isinstance(objective, Algorithm) else {}
-
-
 def _networks(module: nn.Module) -> dict[str, Classifier]:
     """Those that it is or holds, each by the prefix of its tensors' names."""
     return {f"{name}.".lstrip("."): each for name, each in module.named_modules() if isinstance(each, Classifier)}
@@ -222,12 +216,11 @@ def _places(task: Task, model: Classifier, objective: Objective, config: Config)
     return Places(
         layers=_objective_layers(model, objective, config),
         sfa_layer=find_layer(model, config.sfa.layer) if config.sfa.enabled else None,
-        taps=find_taps(model) if config.miro.enabled else (),
     )
 
 
 def _objective_layers(model: Classifier, objective: Objective, config: Config) -> list[Layer]:
-    key = "mixstyle.layers" if config.objective.name == "mixstyle" else "objective layer"
+    key = "objective layer" if config.objective.is_own else f"{config.objective.name}.layers"
     names = default_layers(model, key) if objective.layers is None else objective.layers
     if bool(names) != overrides(objective, "at_layer"):
         raise UserError(f"{type(objective).__name__} has only one of `layers` and `at_layer`, so neither would act.")

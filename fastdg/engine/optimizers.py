@@ -4,7 +4,7 @@ import math
 from collections import defaultdict
 from dataclasses import replace
 from itertools import chain
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -87,15 +87,10 @@ def rate_factor(config: OptimConfig, step: int, steps: int) -> float:
     return 1.0
 
 
-def set_rates(optimizer: Optimizer, rates: Tensor) -> None:
-    """One for each group, on the device, where a replayed graph reads each step's own."""
-    for group, rate in zip(optimizer.param_groups, rates, strict=True):
+def set_rates(groups: list[dict[str, Any]], rates: Tensor) -> None:
+    """On the device, where a replayed graph reads each step's own."""
+    for group, rate in zip(groups, rates, strict=True):
         group["lr"] = rate
-
-
-def scale_rates(optimizer: Optimizer, factor: float) -> None:
-    for group in optimizer.param_groups:
-        group["lr"] = factor * group["initial_lr"]
 
 
 def restart(optimizer: Optimizer) -> None:

@@ -35,7 +35,7 @@ class Places(NamedTuple):
 
     layers: Sequence[Layer] = ()  # the objective's
     sfa_layer: Layer | None = None
-    taps: Sequence[Layer] = ()  # MIRO's
+    taps: Sequence[Layer] = ()  # the add-ons'
     start: str | None = None  # the passes take this module's output, from a frozen part. With None, they take images
 
     @property
@@ -91,6 +91,10 @@ class Passes:
                 changed = at_layer(z.flatten(2)).to(z.dtype).unflatten(2, z.shape[2:])
                 values = [changed.movedim(1, layer.channel_dim), *values[1:]]
         return values
+
+
+def unchanged(z: Tensor) -> Tensor:
+    return z
 
 
 def _pieces(model: Classifier, names: set[str], start: str | None, runtime: Runtime) -> Pieces:

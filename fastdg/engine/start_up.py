@@ -32,5 +32,8 @@ def start_up(trainer: Trainer, steps: range) -> int:
 
 def _fullest_trial(trainer: Trainer, steps: range, start: State) -> Trial:
     """Of the last phase, in which the warm-ups are over."""
-    *_, (phase, step) = trainer.planner.phases(steps).items()
-    return Trial(phase, start, trial_batch(trainer, max(step, trainer.config.method_warmup + 1)), is_first=True)
+    phases = trainer.planner.phases(steps)
+    phase, step = max(phases.items(), key=lambda each: (not each[0].head_only, each[0][1:3], -each[1]))
+    step = max(step, trainer.config.method_warmup + 1)
+    phase = phase._replace(of_method=trainer.learners["label"].objective.phase_of(step))
+    return Trial(phase, start, trial_batch(trainer, step), is_first=True)

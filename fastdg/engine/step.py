@@ -15,12 +15,11 @@ from torch.amp import GradScaler
 
 from fastdg.augment.views import Views
 from fastdg.common.tracking import tracked
-from fastdg.engine.backward import Losses, backward
 from fastdg.engine.frozen import FrozenPart
 from fastdg.engine.learner import Learner
 from fastdg.engine.metrics import Totals, add_up
-from fastdg.engine.own_update import own_update
 from fastdg.engine.plan import Plan
+from fastdg.engine.update import Images, Losses, update
 from fastdg.methods.dcaug import DCAug, select_views
 
 
@@ -59,13 +58,7 @@ def step(
 
     losses: Losses = {}
     for learner in learners:
-        if learner.has_own_update:
-            losses |= own_update(learner, chosen, plan, scaler)
-        else:
-            learner.optimizer.zero_grad()
-            losses |= backward(learner, chosen, start, (weak, wider), plan, scaler)  # backbone, SFA and objective
-            with tracked("optimiser"):
-                scaler.step(learner.optimizer)
+        losses |= update(learner, Images(chosen, start, weak, wider), plan, scaler)  # SFA, objective and optimiser
         if learner.teacher:
             with tracked("EMA"):
                 learner.teacher.update()

@@ -28,7 +28,6 @@ from fastdg.engine.step import step
 from fastdg.evaluation import Evaluation
 from fastdg.methods import dcaug, sfa
 from fastdg.methods.hooks import load_hooks
-from fastdg.methods.swad import SWAD
 from fastdg.run.checkpoints import Checkpoint, tensors_under
 from fastdg.run.model_file import origin, pretrained_digest
 from fastdg.runtime.device import Runtime
@@ -63,7 +62,7 @@ class Trainer:
         if classifier.cuts:
             student = classifier.for_inference(averaged=False)
             self.frozen = FrozenPart(student, classifier.cuts, runtime, self.inference_batch)
-        self.swad = SWAD(classifier.model, config.swad) if config.swad.enabled else None
+        self.addons = list(classifier.addons.values())
         self.scaler = torch.amp.GradScaler(runtime.device.type, enabled=runtime.precision == "fp16")
 
         self.views = Views(config, runtime, self.shard, hooks.operations)
@@ -82,10 +81,10 @@ class Trainer:
         began_as = origin(classifier.model, config, seen or {}, runtime.precision)
         self.selection = Selection(self.final_model, config.data.pixels, began_as)
         self.start: dict[str, Tensor] = {}  # the model before its backbone trained, if the run needs that at its end
-        if config.model.init and (config.wise.enabled or self.swad):
+        if config.model.init:
             self._keep_start()
-        # A checkpoint holds neither frozen weights nor MIRO's copy of the backbone, so a resume needs the same again.
-        self._needs_pretrained = bool(classifier.model.frozen_tensors) or config.miro.enabled
+        # A checkpoint holds neither frozen weights nor the taps' copy of the backbone, so a resume needs those again.
+        self._needs_pretrained = bool(classifier.model.frozen_tensors) or any(addon.taps for addon in self.addons)
         self.pretrained = pretrained_digest(classifier.model) if self._needs_pretrained or config.probe.enabled else ""
         self._saved = self.step, self.evaluated  # as they are in the newest checkpoint
 
@@ -102,16 +101,16 @@ class Trainer:
         self.runtime.ranks.copy_from_first(classifier.linear.parameters())
         if classifier.teacher:
             classifier.teacher.copy_student()
-        if self.config.wise.enabled or self.swad:
-            self._keep_start()
+        self._keep_start()
 
     def _keep_start(self) -> None:
-        state = self.learners["label"].model.moving_state()
-        self.start = {name: value.to("cpu", copy=True) for name, value in state.items()}
+        if any(addon.overrides("final") for addon in self.addons):
+            state = self.learners["label"].model.moving_state()
+            self.start = {name: value.to("cpu", copy=True) for name, value in state.items()}
 
     @property
     def steps_left(self) -> range:
-        ended_early = self.swad is not None and self.swad.ended
+        ended_early = any(addon.ended for addon in self.addons)
         return range(self.step + 1, 1 + (self.step if ended_early else self.last_step))
 
     def fit(self, batches: Iterable[Batch], validate: Validate | None, output: Output) -> None:
@@ -151,10 +150,10 @@ class Trainer:
         for learner in self.learners.values():
             if learner.teacher and batch.step == 1:
                 learner.teacher.copy_student()
-        if self.swad:
-            with tracked("SWAD"):
-                self.swad.update(batch.step)
-        if self.config.wise.enabled and not self.start and batch.step == self.config.train.head_warmup:
+        for addon in self.addons:
+            with tracked(type(addon).__name__):
+                addon.after_step(batch.step)
+        if not self.start and batch.step == self.config.train.head_warmup:
             self._keep_start()
         self.step = batch.step
         self.metrics.add_step(batch.step, totals, policy, batch.shard.total)
@@ -166,7 +165,7 @@ class Trainer:
 
     def compute(self, images: Tensor, plan: Plan) -> Totals:
         """The device's part of a step, which is what a graph records."""
-        set_rates(self.learners["label"].optimizer, plan.rates)
+        set_rates(self.learners["label"].groups, plan.rates)
         return step(images, plan, self.views, self.frozen, self.dcaug, self.learners.values(), self.scaler)
 
     def _review(self, validate: Validate | None, output: Output, closing: bool = False) -> None:
@@ -186,8 +185,8 @@ class Trainer:
             if self.step == 0:
                 self.selection.start_score = scores.score
                 self.selection.probe_accuracy = scores.accuracy if self.config.probe.enabled else None
-            elif self.swad:
-                self.swad.observe(scores.loss)
+            for addon in self.addons if self.step else ():
+                addon.after_evaluation(scores.loss)
             if self.selection.is_beaten_by(scores):
                 output.save_model(self.selection.take(self.step, scores))
 
@@ -232,8 +231,6 @@ class Trainer:
             state |= learner.state_dict(f"{task}/")
         for scorer, model in self.scorers.items():
             state |= model.state_dict(prefix=f"{scorer.task}/scoring/{scorer.part}/")
-        if self.swad:
-            state |= self.swad.state_dict("label/swad/")
         if scaler := self.scaler.state_dict():
             state["loss_scale/scale"] = torch.tensor(scaler["scale"])
             state["loss_scale/good_steps"] = torch.tensor(scaler["_growth_tracker"])
@@ -245,8 +242,6 @@ class Trainer:
         for scorer, model in self.scorers.items():
             # Another device may have scored in another way, which keeps no state.
             model.load_state_dict(tensors_under(f"{scorer.task}/scoring/{scorer.part}/", state), strict=False)
-        if self.swad:
-            self.swad.load_state_dict(tensors_under("label/swad/", state))
         if saved := tensors_under("loss_scale/", state):
             values = {"scale": saved["scale"].item(), "_growth_tracker": saved["good_steps"].item()}
             self.scaler.load_state_dict(self.scaler.state_dict() | values)  # ignored unless this process uses fp16 too

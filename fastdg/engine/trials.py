@@ -77,7 +77,8 @@ def begin(trainer: Trainer, trial: Trial) -> Plan:
     # The schedule may give next to nothing here, or the same rate twice.
     rates = torch.tensor(trainer.planner.full_rates) / (1 if trial.is_first else 2)
     is_copy = torch.tensor(trial.is_first)
-    return plan._replace(head_only=trial.phase.head_only, noise=noise, rates=rates, teacher_is_copy=is_copy)
+    plan = plan._replace(head_only=trial.phase.head_only, method_phase=trial.phase.of_method)
+    return plan._replace(noise=noise, rates=rates, teacher_is_copy=is_copy)
 
 
 def outcome(trainer: Trainer, trial: Trial, replay: Replay | None = None) -> State:
@@ -103,12 +104,13 @@ def first_of_any_rank(trainer: Trainer, problem: Problem | None) -> Problem | No
 
 
 def _kind(name: str) -> str:
-    """Such as label/teacher, label/optimizer/exp_avg or label/sfa/window."""
+    """Such as label/teacher/weights, label/optimizer/exp_avg or label/sfa/window."""
     task, part, *rest = name.split("/")
     if part in ("optimizer", "optimizers", "sfa"):
         return f"{task}/{part}/{rest[-1]}"
-    is_statistic = name.endswith(("running_mean", "running_var", "num_batches_tracked"))
-    return f"{task}/{part}/{name.rpartition('.')[2]}" if is_statistic else f"{task}/{part}"
+    if name.endswith(("running_mean", "running_var", "num_batches_tracked")):
+        return f"{task}/{part}/{name.rpartition('.')[2]}"
+    return f"{task}/{part}" if part == "scoring" or not rest else f"{task}/{part}/weights"
 
 
 def _sample(tensor: Tensor) -> Tensor:

@@ -1,5 +1,6 @@
 """What a classifier minimises. This class is ERM. A baseline, or a user's own method, overrides a part of it."""
 
+from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -9,6 +10,8 @@ from numpy.typing import ArrayLike
 from torch import Tensor, nn
 
 from fastdg.common.errors import UserError
+from fastdg.config import Config
+from fastdg.config.fields import Needs
 from fastdg.methods.loss import classification_loss
 from fastdg.models.classifier import Classifier
 from fastdg.runtime.ranks import Shard
@@ -34,6 +37,8 @@ class Setup:
     domains: int
     per_domain: int
     classifier: Classifier = field(default=None, repr=False, compare=False)  # type: ignore[assignment]
+    config: Config = field(default_factory=Config, repr=False, compare=False)
+    hparams: Any = None  # the values of the objective's `Keys`
 
     def network(self, outputs: int) -> Classifier:
         """A second network: a copy of the untrained backbone, with a new head of that many outputs."""
@@ -73,11 +78,8 @@ class Samples:
     rng: np.random.Generator
     shard: Shard
     multilabel: bool = False
-
-    @property
-    def share(self) -> Shard:
-        """Another name for `shard`."""
-        return self.shard
+    drawn: Mapping[str, Tensor] = field(default_factory=dict)  # what `draw_step` gave, on the device
+    phase: Any = None  # what `phase_of` gave
 
     def by_domain(self, values: Tensor) -> Tensor:
         """Reshapes `[B, …]` to `[domains, per_domain, …]`."""
@@ -85,9 +87,10 @@ class Samples:
             raise UserError("by_domain needs the whole batch. Set `_mean_over_samples = False` in the objective.")
         return torch.unflatten(values, 0, (-1, self.per_domain))
 
-    def rows_of(self, *domains: int) -> Tensor:
+    def rows_of(self, *domains: int | Tensor) -> Tensor:
         """The numbers of those domains' rows."""
-        return self.tensor((np.array(domains)[:, None] * self.per_domain + np.arange(self.per_domain)).ravel())
+        rows = torch.arange(self.per_domain, device=self.labels.device)
+        return torch.cat([rows + domain * self.per_domain for domain in domains])
 
     def cross_entropy(self, logits: Tensor, rows: Tensor | None = None) -> Tensor:
         """The mean class loss of the whole batch's logits, or of the logits of those rows."""
@@ -101,8 +104,12 @@ class Samples:
 
     def tensor(self, drawn: ArrayLike) -> Tensor:
         """Sends something that was drawn from `rng` to the device."""
-        values = np.asarray(drawn)
-        return upload(values.astype(np.float32) if values.dtype.kind == "f" else values, self.labels.device)
+        return upload(as_tensor(drawn), self.labels.device)
+
+
+def as_tensor(drawn: ArrayLike) -> Tensor:
+    values = torch.as_tensor(np.asarray(drawn))
+    return values.to(torch.get_default_dtype()) if values.is_floating_point() else values
 
 
 class Objective(nn.Module):
@@ -112,16 +119,18 @@ class Objective(nn.Module):
 
     Attributes:
         setup: The sizes that it was built from.
+        hparams: The values of its keys, if it declares them in a class `Keys`.
         layers: The modules of the backbone at which `at_layer` is called. `None` means the backbone's default ones.
     """
 
-    layers: list[str] | None = []  # noqa: RUF012
-    _capturable = False  # true promises that it reads neither `batch.step` nor `batch.rng`, which a replay would repeat
+    layers: list[str] | None = []
     _mean_over_samples = True  # so `loss` can be given a part of the batch at a time, and no features are exchanged
 
     def __init__(self, setup: Setup) -> None:
         super().__init__()
         self.setup = setup
+        if setup.hparams:
+            self.hparams: Any = setup.hparams
 
     def loss(self, features: Tensor, head: nn.Linear, batch: Samples) -> Loss:
         """Gives the loss: a scalar, or a dict of named scalars, which are added up and each logged.
@@ -158,16 +167,21 @@ class Objective(nn.Module):
         """Whether to clear the optimiser's moments before that step."""
         return False
 
+    # A replay of a CUDA graph runs no Python. So a baseline reads neither `batch.rng` nor `batch.step`, and has these.
 
-def is_capturable(objective: Objective) -> bool:
-    """Whether it asks the device for the same work at every step. A subclass does not inherit the promise."""
-    return type(objective) is Objective or bool(vars(type(objective)).get("_capturable"))
+    def draw_step(self, rng: np.random.Generator) -> Mapping[str, ArrayLike]:
+        """A step's draws on the host, which become `batch.drawn`. Their shapes are the same at every step."""
+        return {}
+
+    def phase_of(self, step: int) -> Hashable:
+        """What makes that step's work differ from another's. It becomes `batch.phase`, and has a graph of its own."""
+        return None
 
 
-def is_mean_over_samples(objective: Objective) -> bool:
-    """A subclass with a loss or with parameters of its own does not inherit the promise."""
-    has_own = overrides(objective, "loss") or overrides(objective, "risk") or bool(list(objective.parameters()))
-    return objective._mean_over_samples and not has_own
+def needs_of(objective: object) -> Needs:
+    """A user's class may have the name for something else."""
+    needs = getattr(objective, "needs", None)
+    return needs if isinstance(needs, Needs) else Needs()
 
 
 def named_terms(loss: object, source: str) -> dict[str, Tensor]:

@@ -22,7 +22,7 @@ def advise(config: Config) -> None:
         )
     if not steps:
         return
-    if config.swad.enabled and config.train.select_by != "accuracy" and "train.select_by" not in config.chosen:
+    if config.has("swad") and config.train.select_by != "accuracy" and "train.select_by" not in config.chosen:
         log.warning("SWAD follows the validation loss, so train.select_by does not choose its steps")
     _check_rate(config)
     untrained = decay ** (steps - 1)
@@ -36,8 +36,6 @@ def advise(config: Config) -> None:
         log.warning(
             "train.head_warmup=%d covers all %d steps, so only the head trains", config.train.head_warmup, steps
         )
-    if config.objective.name == "irm" and config.irm.anneal >= steps:
-        log.warning("irm.anneal=%d covers all %d steps, so irm.lam never applies", config.irm.anneal, steps)
     name, warmup = config.objective.name, config.method_warmup
     if warmup >= steps:
         log.warning("%s.warmup=%d covers all %d steps, so the method never starts. Lower it", name, warmup, steps)

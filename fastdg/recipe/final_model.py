@@ -9,7 +9,6 @@ from safetensors.torch import load as deserialize
 from fastdg.engine.output import Output
 from fastdg.engine.trainer import Trainer, Validate
 from fastdg.evaluation import Evaluation
-from fastdg.methods.wise import blend
 from fastdg.run.formats import POOLED_FIGURES
 from fastdg.run.model_file import named_weights, set_weights
 
@@ -31,13 +30,12 @@ def select_final_model(
         selection.probe_accuracy = earlier.get("probe_val_accuracy")
         selection.start_score = earlier.get("start_score")
         select(trainer.step)
-    if trainer.swad and trainer.step:
-        stretch = trainer.swad.give_to_student()
-        span = [stretch.first, stretch.last]
-        select(stretch.last)
-    if initial and trainer.config.wise.enabled:
-        set_weights(model, blend(initial, deserialize(selection.file), trainer.config.wise.alpha))
-        select(selection.step)
+    for addon in trainer.addons if trainer.step else ():
+        if addon.overrides("final") and (final := addon.final(deserialize(selection.file), initial)):
+            if final.weights:
+                set_weights(model, final.weights)
+            span = final.steps or span
+            select(span[-1] if span else selection.step)
     if initial and selection.is_below_start:
         start = "the probe" if trainer.config.probe.enabled else "model.init"
         log.info("%s is better on source validation than the averaged model, so it is kept instead", start)

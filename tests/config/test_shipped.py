@@ -3,8 +3,9 @@
 import pytest
 
 from fastdg.config import load_config
+from fastdg.config.declared import BASELINES
 from fastdg.config.loading import shipped_names
-from fastdg.config.presets import BASELINES, PRESETS
+from fastdg.config.presets import PRESETS
 from tests.support.wilds import VERSIONS
 
 # target: rate, dropout, weight decay, λ for the label reward, λ for the domain reward
@@ -118,7 +119,7 @@ def test_a_method_sets_its_keys_in_any_config():
     assert set(shipped_names()) == {*DCAUG, "demo", "auto", "custom", "digits_sfa", "pacs_sfa", "vlcs_sfa", *VERSIONS}
     for number, method in enumerate(PRESETS):
         name = shipped_names()[number % len(shipped_names())]
-        config = load_config(name, [f"method={method}"])
+        config = load_config(name, [f"method={method}", "probe.enabled=false"])
         assert config.sfa.enabled == ("sfa" in method)
         assert (config.dcaug.reward != "none") == ("dcaug" in method)
         assert config.teacher.final == method.startswith("teach") and config.swad.enabled == (method == "swad")

@@ -1,6 +1,7 @@
 """Each baseline against a case worked out by hand, and against its paper's equations written slowly."""
 
 import math
+from dataclasses import replace
 from itertools import combinations
 
 import numpy as np
@@ -10,10 +11,9 @@ import torch.nn.functional as F
 from torch import nn
 
 from fastdg.config import load_config
-from fastdg.config.presets import BASELINES
-from fastdg.methods.baselines import BY_NAME
+from fastdg.config.declared import BASELINES
 from fastdg.methods.lookup import build_objective
-from fastdg.methods.objective import Samples, Setup
+from fastdg.methods.objective import Samples, Setup, as_tensor
 from fastdg.runtime.ranks import ALONE
 
 
@@ -25,7 +25,12 @@ def case(name, features, labels, per_domain, keys="", step=1, classes=2):
     objective = build_objective(load_config("demo", [f"method={name}", *keys.split()]), setup)
     domains = torch.arange(count) // per_domain
     batch = Samples(step, torch.as_tensor(labels), domains, per_domain, np.random.default_rng(7), ALONE.shard(count))
-    return objective, nn.Linear(width, classes), features, batch
+    return objective, nn.Linear(width, classes), features, planned(objective, batch)
+
+
+def planned(objective, batch):
+    drawn = {name: as_tensor(each) for name, each in objective.draw_step(batch.rng).items()}
+    return replace(batch, drawn=drawn, phase=objective.phase_of(batch.step))
 
 
 def random_case(name, keys="", step=1, scale=1.0):
@@ -53,7 +58,9 @@ def test_the_defaults_are_domainbeds():
     assert (c.dann.lam, c.dann.width, c.dann.depth, c.optim.beta1, c.optim.beta2) == (1, 256, 3, 0.5, 0.9)
     assert (c.mixup.alpha, c.rsc.feature_drop, c.rsc.batch_drop, c.sagnet.lam) == (0.2, 1 / 3, 1 / 3, 0.1)
     assert (c.mixstyle.p, c.mixstyle.alpha, c.swad.converge, c.swad.patience, c.swad.ratio) == (0.5, 0.1, 3, 6, 1.3)
-    assert [BY_NAME[name].__name__.lower() for name in BASELINES] == [name.replace("_", "") for name in BASELINES]
+    assert [BASELINES[name].load().__name__.lower() for name in BASELINES] == [
+        name.replace("_", "") for name in BASELINES
+    ]
 
 
 def test_coral_by_hand():
@@ -149,7 +156,8 @@ def test_mixup_blends_each_domain_with_one_other(domains):
 
 def test_mixups_lambda_has_the_beta_distribution():
     mixup, _, _, batch = case("mixup", torch.zeros(2, 1), [0, 1], 1)
-    lam = torch.stack([mixup.mix(torch.zeros(2, 3, 1, 1, dtype=torch.uint8), batch)[1].diagonal() for _ in range(500)])
+    images = torch.zeros(2, 3, 1, 1, dtype=torch.uint8)
+    lam = torch.stack([mixup.mix(images, planned(mixup, batch))[1].diagonal() for _ in range(500)])
     assert (lam.mean().item(), lam.var().item()) == pytest.approx((0.5, 1 / (4 * (2 * 0.2 + 1))), rel=0.08)
 
 

@@ -13,7 +13,7 @@ from fastdg.cli import main
 from fastdg.config import load_config
 from fastdg.engine import capture
 from tests.support.jobs import Job, last_state
-from tests.support.runs import make_batch, make_trainer, metrics, python, short_run, train
+from tests.support.runs import gradients_seen, make_batch, make_trainer, metrics, python, short_run, train
 from tests.support.weights import relative_error
 from tests.training.test_ranks import assert_same_job, smooth
 
@@ -146,8 +146,10 @@ def test_a_reward_decides_the_choice(device, use_kernels):
 
 @pytest.mark.parametrize(("name", "logged"), [("agree", "loss_views"), ("Agree", "loss_agreement")])
 @pytest.mark.parametrize("micro_batch", ["null", 4])
-def test_a_loss_on_both_views_against_the_same_written_by_hand(name, logged, micro_batch):
-    keys = f"method=trivial_wider {SMALL} hooks.loss=mine.py:{name} hooks.options.weight=3 teacher.decay=0.5"
+@pytest.mark.parametrize("objective", ["erm", "ddaig ddaig.width=4"])  # during its warm-up, DDAIG's risk is ERM's
+def test_a_loss_on_both_views_against_the_same_written_by_hand(name, logged, micro_batch, objective):
+    keys = f"method=trivial_wider objective.name={objective} {SMALL} teacher.decay=0.5"
+    keys += f" hooks.loss=mine.py:{name} hooks.options.weight=3"
     _, trainer = make_trainer(CPU, f"{keys} train.micro_batch={micro_batch}")
     for number in (1, 2):
         trainer.train_step(make_batch(number, 16, CPU))
@@ -157,9 +159,10 @@ def test_a_loss_on_both_views_against_the_same_written_by_hand(name, logged, mic
     loss = F.cross_entropy(student(wider), batch.labels) + term
     gradients = torch.autograd.grad(loss, list(student.parameters()))
 
+    seen = gradients_seen(trainer.learners["label"])
     found = trainer.train_step(batch).metrics
     assert (found["loss"].item(), found[logged].item()) == pytest.approx((loss.item(), term.item()), rel=1e-4)
-    assert relative_error([parameter.grad for parameter in student.parameters()], gradients) < 1e-4
+    assert relative_error(seen, gradients) < 1e-4
 
 
 HOOKS = "hooks.operations=mine.py:paint hooks.reward=mine.py:even_classes hooks.loss=mine.py:agree"

@@ -46,6 +46,13 @@ class Zero(fastdg.Objective):
     def risk(self, features, head, batch):
         return 0 * features.sum()
 
+class Declared(fastdg.Objective):
+    class Keys:
+        gamma: float = 1.0
+        steps: int = 3
+
+    needs = fastdg.Needs(domains=2, one_label=True)
+
 class Gain(fastdg.Objective):
     def __init__(self, setup):
         super().__init__(setup)
@@ -85,11 +92,21 @@ def test_options_get_their_types_from_a_file_and_from_the_command_line(tmp_path)
         ("other.py:Mine", "not a file"),
         ("no.such.module:Mine", "is not found"),
         ("mine.py:Mine objective.options.e=1", "Its options are: a, b, c, d"),
+        ("mine.py:Declared objective.options.gama=1", "Did you mean 'gamma'"),
+        ("mine.py:Declared objective.options.steps=many", "objective.options.steps must be a whole number"),
+        ("mine.py:Declared data.multilabel=true sfa.adaptive=false", "Declared needs one class for each image"),
     ],
 )
 def test_mistakes(keys, message):
     with pytest.raises(UserError, match=message):
         build(*f"objective.name={keys}".split())
+
+
+def test_a_plugin_declares_its_keys_and_needs_as_a_baseline_does():
+    hparams = build("objective.name=mine.py:Declared", "objective.options.gamma=2").hparams
+    assert (hparams.gamma, type(hparams.gamma), hparams.steps) == (2, float, 3)
+    with pytest.raises(UserError, match="needs 2 and there is 1"):
+        build_objective(load_config("demo", ["objective.name=mine.py:Declared"]), Setup(4, 2, 1, 2))
 
 
 def test_an_error_in_the_users_code_is_shown_with_its_place():

@@ -4,10 +4,12 @@ from statistics import fmean
 import pytest
 import torch
 
-from fastdg.config.schema import ModelConfig, SWADConfig
-from fastdg.methods.swad import SWAD
+from fastdg.config.declared import ADDONS
+from fastdg.config.schema import ModelConfig
+from fastdg.methods.addons.swad import SWAD
 from fastdg.models.classifier import Classifier
 
+SWADConfig = ADDONS["swad"].Keys
 EVERY = 3  # steps between evaluations
 
 
@@ -21,16 +23,16 @@ def follow(model, losses, config):
     swad = SWAD(model, config)
     for step in range(1, EVERY * len(losses) + 1):
         model.head.bias.data.fill_(step**2)
-        swad.update(step)
+        swad.after_step(step)
         if step % EVERY == 0:
-            swad.observe(losses[step // EVERY - 1])
-        state, swad = swad.state_dict(""), SWAD(model, config)
+            swad.after_evaluation(losses[step // EVERY - 1])
+        state, swad = swad.state_dict(), SWAD(model, config)
         swad.load_state_dict(state)
         if swad.ended:
             break
-    stretch = swad.give_to_student()
-    assert model.head.bias[0].item() == pytest.approx(fmean(n**2 for n in range(stretch.first, stretch.last + 1)))
-    return (stretch.first - 1) // EVERY, stretch.last // EVERY - 1, step // EVERY - 1
+    first, last = swad.final({}, None).steps
+    assert model.head.bias[0].item() == pytest.approx(fmean(n**2 for n in range(first, last + 1)))
+    return (first - 1) // EVERY, last // EVERY - 1, step // EVERY - 1
 
 
 def algorithm_1(losses, converge, patience, ratio):
@@ -75,7 +77,7 @@ def test_statistics_are_averaged_when_they_move():
     swad, variance = SWAD(model, SWADConfig()), model.batch_norms()[0].running_var
     for step in (1, 2):
         variance.fill_(step)
-        swad.update(step)
-    swad.observe(1.0)
-    swad.give_to_student()
+        swad.after_step(step)
+    swad.after_evaluation(1.0)
+    swad.final({}, None)
     torch.testing.assert_close(variance, torch.full_like(variance, 1.5))

@@ -23,7 +23,7 @@ SMALL += f" sfa.warmup=3 sfa.update_every=2 teacher.decay=0.5 irm.anneal=1 {SMAL
 SMALL += " data.resident=false"
 SMALL += " l2a_ot.warmup=1"  # cuDNN waits while it tunes a new convolution, which must be over by step 3
 RESNET = "model.name=test_resnet dcaug.domain_model=test_resnet model.dropout=0.1"
-FROM_THE_HOST = ("irm", "mixup", "mixstyle", "sagnet")  # the objectives that cannot be captured
+UNCAPTURED = ("mixstyle", "epi_fcr")
 LAUNCHES = ("kernel_launches", "device_to_device", "memsets", "collectives")
 
 pytestmark = [
@@ -94,11 +94,11 @@ def test_every_method_runs_eagerly_and_never_waits(measure):
 
 def test_every_method_is_captured_by_default_or_says_why_not(measure):
     for name, report in measure({name: f"method={name}" for name in PRESETS}).items():
-        if name not in (*FROM_THE_HOST, *OWN_UPDATE):
+        if name not in UNCAPTURED:
             assert_captured(name, report)
             continue
         assert not report["result"]["cuda_graphs"] and steady(report)["synchronizations"] == 0, name
-        reason = f"a replay would not run the Python of {name}'s" if name in OWN_UPDATE else f"{name} depends on"
+        reason = f"the draws of {name} decide"
         assert f"INFO the step is not captured as a CUDA graph: {reason}" in " ".join(report["messages"])
 
 
@@ -123,10 +123,10 @@ def test_combinations_are_captured(measure):
 
 
 def test_the_main_methods_are_compiled_and_captured_with_both_kernels_and_fused_scoring(measure):
-    methods = ("erm", "dcaug_label", "dcaug_domain", "sfa_a", "teach_dcaug_sfa", "irm")
+    methods = ("erm", "dcaug_label", "dcaug_domain", "sfa_a", "teach_dcaug_sfa", "irm", "mixstyle")
     reports = measure({name: f"method={name} train.compile=auto {RESNET}" for name in methods})
     assert all(report["result"]["compiled"] for report in reports.values())
-    assert steady(reports.pop("irm"))["launches"] <= 400
+    assert steady(reports.pop("mixstyle"))["launches"] <= 400
     for name, report in reports.items():
         assert_captured(name, report)
         assert bool(report["in_graph"].get("select_triton")) == ("dcaug" in name)

@@ -30,6 +30,17 @@ def make_trainer(device, settings, precision="fp32", compiled=False, **options):
     return config, Trainer(config, split, Runtime(device, precision, compiled, **options))
 
 
+def gradients_seen(learner):
+    """A list that holds, after each step, the gradients with which the model's parameters stepped."""
+    seen = []
+
+    def note(*_):
+        seen[:] = [parameter.grad for parameter in learner.model.parameters()]
+
+    learner.optimizer.register_step_post_hook(note)
+    return seen
+
+
 def make_batch(step, size, device, ranks=ALONE):
     count = len(DOMAINS) * PER_DOMAIN
     images = as_batch([picture(100 * step + i, size, size) for i in range(count)])

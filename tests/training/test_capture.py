@@ -6,11 +6,12 @@ from dataclasses import replace
 import pytest
 import torch
 
-from fastdg.engine import backward, capture
+from fastdg.config.declared import BASELINES
+from fastdg.engine import capture, plan
 from fastdg.engine import trainer as trainer_module
 from fastdg.runtime import graphs
 from tests.support.graphs import Taping
-from tests.support.runs import make_batch, make_trainer
+from tests.support.runs import SMALL_METHODS, make_batch, make_trainer
 
 SMALL = "data.image_size=16 augment.jitter=0 sfa.warmup=2 sfa.update_every=2 dcaug.lam=0.3 teacher.decay=0.7"
 SCHEDULED = "optim.schedule=cosine optim.warmup=2 train.steps=7 train.head_warmup=1 model.dropout=0.2"
@@ -47,6 +48,8 @@ def references(device, keys, precision="fp32"):
         ("method=teach_dcaug", "fp16", 2),
         ("method=teach_dcaug_sfa model.name=test_vit model.tune=lora:2 optim.layer_decay=0.5", "fp32", 4),
         ("method=sagm miro.enabled=true objective.name=groupdro model.tune=last:2", "fp16", 2),
+        (f"method=cdann sam.kind=sam miro.enabled=true sfa.enabled=true {SMALL_METHODS}", "fp16", 4),
+        ("method=mixup train.micro_batch=4", "fp32", 2),
         ("method=sam sfa.enabled=true model.name=test_resnet model.freeze_bn=false model.tune=last:3", "fp32", 3),
     ],
 )
@@ -94,7 +97,7 @@ def stale_plan(monkeypatch, trainer):
 
 def rates_on_the_host(monkeypatch, trainer):
     set_rates = trainer_module.set_rates
-    monkeypatch.setattr(trainer_module, "set_rates", lambda optimizer, rates: set_rates(optimizer, rates.tolist()))
+    monkeypatch.setattr(trainer_module, "set_rates", lambda groups, rates: set_rates(groups, rates.tolist()))
 
 
 def a_moved_teacher(monkeypatch, trainer):
@@ -140,19 +143,22 @@ def test_a_faulty_graph_is_noticed_and_leaves_no_trace(fault, monkeypatch, caplo
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["coral", "mmd", "groupdro", "dann", "rsc"])
-def test_an_objective_that_is_captured_reads_nothing_from_the_host(name, monkeypatch):
-    _, trainer = make_trainer(torch.device("cpu"), f"{SMALL} method={name}", cuda_graphs=True)
-    samples = backward.samples
-    monkeypatch.setattr(backward, "samples", lambda *given: replace(samples(*given), step=None, rng=None))
-    capture.capture(trainer, range(1, 3))
-    assert trainer.graphs
+@pytest.mark.parametrize("name", sorted(BASELINES.keys() - {"mixstyle", "epi_fcr"}))
+def test_each_baselines_replays_train_as_its_step_does_and_read_nothing_from_the_host(name, monkeypatch):
+    keys = f"method={name} {SMALL_METHODS} irm.anneal=2 optim.schedule=cosine train.steps=4 augment.flip=0"
+    captured, plain = references(torch.device("cpu"), keys)
+    samples = plan.Plan.samples
+    monkeypatch.setattr(plan.Plan, "samples", lambda *given: replace(samples(*given), step=None, rng=None))
+    capture.capture(captured, range(1, 5))
+    assert len(captured.graphs) == {"irm": 2, "cdann": 2, "ddaig": 2, "metareg": 2, "l2a_ot": 3}.get(name, 1)
+    torch.testing.assert_close(*(train(trainer, range(1, 5)) for trainer in (captured, plain)), atol=0, rtol=0)
+    torch.testing.assert_close(snapshot(captured), snapshot(plain), atol=0, rtol=0)
 
 
 @pytest.mark.parametrize(
     ("keys", "reason"),
     [
-        *((f"method={name}", f"{name} depends on the step's number") for name in ("irm", "mixup", "sagnet")),
+        *((f"method={name}", f"the draws of {name} decide") for name in ("mixstyle", "epi_fcr")),
         ("method=coral train.micro_batch=4", "with train.micro_batch"),
         ("method=erm train.profile=true", "train.profile=true names the stages"),
     ],

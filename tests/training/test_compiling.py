@@ -14,7 +14,7 @@ from fastdg.engine import compiled_passes, passes
 from fastdg.engine.start_up import start_up
 from fastdg.kernels import convolution
 from tests.support.jobs import last_state
-from tests.support.runs import SMALL_METHODS, make_batch, make_trainer, train
+from tests.support.runs import SMALL_METHODS, gradients_seen, make_batch, make_trainer, train
 from tests.support.weights import relative_error
 
 pytestmark = pytest.mark.slow
@@ -116,11 +116,11 @@ def test_the_faster_passes_are_taken_if_they_give_the_eager_values(
     assert ours.runtime.ways.taken == {passes.PASSES: taken}
     assert [problem.wrong_values for problem in ours.runtime.ways.given_up.values()] == [True] * is_wrong
     calls.clear()
+    gradients = [gradients_seen(trainer.learners["label"]) for trainer in (ours, eager)]
     for trainer in (ours, eager):
         trainer.train_step(make_batch(1, 32, cpu))
     relus = sum(isinstance(module, torch.nn.ReLU) for module in eager.final_model.modules())
     assert sum(calls) == (relus if taken == "fused" else 0)
-    gradients = ([each.grad for each in trainer.learners["label"].trained] for trainer in (ours, eager))
     assert relative_error(*gradients) < 1e-4
 
 

@@ -15,7 +15,7 @@ from fastdg.methods import dcaug, sfa
 from fastdg.models.backbones import create_backbone
 from tests.support import papers
 from tests.support.graphs import RunningAgain
-from tests.support.runs import CLASSES, make_batch, make_trainer
+from tests.support.runs import CLASSES, gradients_seen, make_batch, make_trainer
 from tests.support.weights import relative_error
 
 ROUNDING = 1e-3  # relative
@@ -137,6 +137,7 @@ def compare(config, trainer, layer, seen, device):
     covariance = papers.DenseCovariance(len(CLASSES), config.sfa.update_every, config.sfa.discount)
     decided = []
 
+    gradients = {task: gradients_seen(learner) for task, learner in trainer.learners.items()}
     for number in range(1, 3 if config.model.name == "alexnet" else 6):
         batch = make_batch(number, config.data.image_size, device)
         for record in seen.values():
@@ -177,7 +178,7 @@ def compare(config, trainer, layer, seen, device):
         for task, learner in trainer.learners.items():
             name = "loss" if task == "label" else "domain_loss"
             assert logged[name].item() == pytest.approx(losses[task].item(), rel=1e-4)
-            ours, theirs = [p.grad for p in learner.model.parameters()], slow[task].gradients(losses[task])
+            ours, theirs = gradients[task], slow[task].gradients(losses[task])
             assert relative_error(ours, theirs) < ROUNDING
             # Adam turns the rounding in a gradient near zero into a whole step, so it gets the one just checked.
             slow[task].learn(theirs if optims[task].name == "sgd" else ours)

@@ -6,8 +6,8 @@ import timm
 import torch
 import torch.distributed as dist
 
-from fastdg.engine.gradients import GradientSum
 from fastdg.runtime.device import Runtime
+from fastdg.runtime.gradients import halving
 from fastdg.runtime.ranks import Ranks
 from tests.support.runs import make_batch, make_trainer
 
@@ -23,13 +23,14 @@ def test_every_rank_decodes_as_many_files_of_each_domain(domains, per_domain, co
 
 def test_a_resnet_50s_last_bucket_is_under_2_percent():
     with torch.device("meta"):
-        buckets = GradientSum(list(timm.create_model("resnet50").parameters()), Ranks(0, 8)).buckets
-    sizes = [len(bucket.flat) for bucket in buckets]
+        buckets = halving(list(timm.create_model("resnet50").parameters())[::-1])
+    sizes = [sum(map(torch.numel, bucket)) for bucket in buckets]
     assert len(sizes) <= 8 and sizes[-1] < 0.02 * sum(sizes)
 
 
 @pytest.mark.slow
-def test_a_compiled_backbones_exchange_begins_before_its_backward_pass_ends(monkeypatch):
+@pytest.mark.parametrize("method", ["erm", "jigen"])
+def test_a_compiled_backbones_exchange_begins_before_its_backward_pass_ends(monkeypatch, method):
     """One rank of two, whose exchanges are noted and not made."""
     torch.compiler.reset()
     events = []
@@ -50,7 +51,7 @@ def test_a_compiled_backbones_exchange_begins_before_its_backward_pass_ends(monk
     monkeypatch.setattr(
         dist, "all_reduce", lambda values, **options: events.extend([len(values)] * len(options.keys() & {"async_op"}))
     )
-    keys = "method=erm model.name=resnet10t augment.jitter=0 augment.gray=0 augment.flip=0"
+    keys = f"method={method} model.name=resnet10t augment.jitter=0 augment.gray=0 augment.flip=0"
     _, trainer = make_trainer(torch.device("cpu"), keys, compiled=True, ranks=Ranks(0, 2))
     trainer.train_step(make_batch(1, 32, torch.device("cpu"), Ranks(0, 2)))
     last_piece = max(place for place, event in enumerate(events) if event == "backward")

@@ -10,7 +10,6 @@ import torch.nn.functional as F
 from scipy.optimize import linear_sum_assignment
 from torch import nn
 
-from fastdg.engine.backward import samples
 from fastdg.methods.baselines import l2a_ot
 from fastdg.methods.baselines.generators import Perturbation, Translator
 from fastdg.methods.baselines.jigen import distant_orders, jigsaw
@@ -345,7 +344,9 @@ def test_masfs_global_loss_by_hand():
     batch.labels.copy_(torch.tensor([0, 0, 1, 0, 2, 2, 3, 3, 3]))  # only class 0 is in two sources
     logits = torch.zeros(9, 4)
     logits[0, 0] = 4 * np.log(3)  # so the first source's soft labels are ½, ⅙, ⅙, ⅙, and the second's are even
-    found = trainer.learners["label"].objective.global_loss(logits, samples("label", trainer.planner.plan(batch)[0]), 0)
+    found = trainer.learners["label"].objective.global_loss(
+        logits, trainer.planner.plan(batch)[0].samples(), torch.tensor([0])
+    )
     divergence = ((1 / 2 - 1 / 4) * np.log(2) + 3 * (1 / 6 - 1 / 4) * np.log(2 / 3)) / 2
     assert found.item() == pytest.approx(divergence / 4 / 2, rel=1e-5)
 

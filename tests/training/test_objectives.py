@@ -12,11 +12,19 @@ import torch.nn.functional as F
 from safetensors.torch import load_file, save_file
 
 from fastdg.cli import main
-from fastdg.config.presets import BASELINES
-from fastdg.engine import backward
+from fastdg.config.declared import BASELINES
 from fastdg.runtime.ranks import Ranks
 from tests.support.jobs import Job, last_state, untimed_metrics
-from tests.support.runs import OWN_UPDATE, SMALL_METHODS, make_batch, make_trainer, metrics, short_run, train
+from tests.support.runs import (
+    OWN_UPDATE,
+    SMALL_METHODS,
+    gradients_seen,
+    make_batch,
+    make_trainer,
+    metrics,
+    short_run,
+    train,
+)
 from tests.support.weights import relative_error
 from tests.training.test_ranks import assert_same_job, by_part, smooth
 
@@ -96,13 +104,15 @@ def test_micro_batches_replay_their_noise_and_hold_one_part_at_a_time(monkeypatc
         z.register_hook(lambda _: events.append("backward"))
 
     trainer.learners["label"].model.backbone.blocks[0].register_forward_hook(note)
+    replayed = gradients_seen(trainer.learners["label"])
     trainer.train_step(make_batch(1, 16, CPU))
     assert events == ["forward"] * 3 + ["forward", "backward"] * 3
 
-    monkeypatch.setattr("fastdg.engine.backward.checkpoint", lambda run, *part, **_: run(*part))
+    monkeypatch.setattr("fastdg.methods.step.checkpoint", lambda run, *part, **_: run(*part))
     _, stored = make_trainer(CPU, keys)
+    kept = gradients_seen(stored.learners["label"])
     stored.train_step(make_batch(1, 16, CPU))
-    assert relative_error(*([p.grad for p in s.learners["label"].model.parameters()] for s in (trainer, stored))) < 1e-6
+    assert relative_error(replayed, kept) < 1e-6
 
 
 @pytest.mark.slow
@@ -170,7 +180,7 @@ def test_mixstyle_in_the_network_is_mixstyle_after_three_stages():
     _, trainer = make_trainer(CPU, f"method=mixstyle {SMALL} mixstyle.p=1 model.name=test_resnet data.image_size=32")
     _, plain = make_trainer(CPU, f"method=erm {SMALL} model.name=test_resnet data.image_size=32")
     batch, model, mixstyle = make_batch(1, 32, CPU), plain.learners["label"].model, trainer.learners["label"].objective
-    samples = backward.samples("label", trainer.planner.plan(batch)[0])
+    samples = trainer.planner.plan(batch)[0].samples()
     for stage in (model.backbone.layer1, model.backbone.layer2, model.backbone.layer3):
         stage.register_forward_hook(lambda _m, _i, z: mixstyle.at_layer(z.flatten(2), samples).view(z.shape))
     expected = F.cross_entropy(model(trainer.views(batch)[0]), batch.labels)
@@ -219,14 +229,12 @@ def test_a_sample_of_combinations_trains(digits, tmp_path, number, objective):
         ("method=mixstyle mixstyle.layers=blocks.3 data.image_size=16", "gives a single pixel"),
         ("method=mixstyle mixstyle.layers=block.1", "unknown mixstyle.layers 'block.1'"),
         ("objective.name=mixstyle sfa.layer=blocks.2.0", "is inside 'blocks.2'"),
-        ("method=mldg sam.kind=sam", "so sam.kind cannot act"),
-        ("method=jigen miro.enabled=true", "so miro.enabled cannot act"),
-        ("objective.name=mdsdi", "Set model.backbones=2"),
+        ("objective.name=mdsdi", "needs model.backbones=2"),
         ("model.backbones=2 model.tune=last:1", "needs the stages of one backbone"),
-        ("method=mmd_aae probe.enabled=true", "would discard a trained one"),
-        ("method=metareg train.head_warmup=500", "ends before the classifier starts"),
+        ("method=mmd_aae probe.enabled=true", "would discard a trained head"),
+        ("method=metareg train.head_warmup=500", "beyond its own warm-up"),
         ("method=mldg model.name=test_resnet model.freeze_bn=false data.batch_per_domain=1", "on one image"),
-        ("method=metareg swad.enabled=true", "would take that for its valley"),
+        ("method=metareg swad.enabled=true", "would take its warm-up for the valley"),
         *((f"method={name} data.multilabel=true", "needs one class") for name in ("eisnet", "cdann", "masf", "ccsa")),
         ("swad.enabled=true", "each name the model to keep"),
         ("method=swad train.retrain=true", "leaves no images"),

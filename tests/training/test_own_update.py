@@ -19,6 +19,7 @@ from tests.training.test_objectives import WITH_XI, snapshot
 from tests.training.test_ranks import by_part, smooth
 
 CPU = torch.device("cpu")
+PLAIN = "risk = step.risk(step.images); step.descend(risk); return risk"
 SMALL = f"data.image_size=16 augment.jitter=0 {SMALL_METHODS}"
 
 
@@ -54,11 +55,12 @@ def trained(keys, steps=4, precision="fp32", device=CPU):
         f"{WITH_XI} model.name=test_resnet model.freeze_bn=false data.image_size=32 sfa.layer=layer2",
         f"{WITH_XI} sfa.alpha=false sfa.beta=false train.micro_batch=4 model.tune=last:2",
         "dcaug.reward=label augment.policy=trivial dcaug.lam=0.2 optim.layer_decay=0.5",
+        "sam.kind=sagm miro.enabled=true sfa.enabled=true sfa.warmup=1 sfa.sigma=0 train.micro_batch=4",
     ],
 )
 def test_the_plain_update_is_the_usual_step(plugin, keys):
     keys += " optim.name=sgd optim.lr=0.01"
-    ours, usual = (snapshot(trained(f"{method} {keys}")) for method in (plugin(), "method=erm"))
+    ours, usual = (snapshot(trained(f"{method} {keys}")) for method in (plugin(PLAIN), "method=erm"))
     for part, values in by_part(usual).items():
         if any(value.any() for value in values):
             assert relative_error(by_part({name: ours[name] for name in usual})[part], values) < 1e-4, part
@@ -201,6 +203,25 @@ def test_a_model_of_two_backbones_is_saved_used_and_trained_on(digits, tmp_path,
     assert "set model.backbones=2" in capsys.readouterr().err
 
 
+def test_an_algorithm_trains_on_what_its_mix_gives(plugin):
+    darker = "def mix(self, images, batch): return images / 510, batch.labels"
+    own, default, usual = (
+        snapshot(trained(each(), 2))
+        for each in (partial(plugin, PLAIN, darker), partial(plugin, "", darker), partial(plugin, ""))
+    )
+    name = "label/model/head.weight"
+    assert torch.equal(own[name], default[name]) and not torch.equal(own[name], usual[name])
+
+
+def test_the_gradient_of_a_learned_view_leaves_its_graph_whole(plugin):
+    update = "x = step.run(self.view, step.images); loss = step.risk(x); slope = step.gradient(loss, x)[x]"
+    update += "; step.descend((x * slope).sum(), 'view'); return loss"
+    direct = "loss = step.risk(step.run(self.view, step.images)); step.descend(loss, 'view'); return loss"
+    ours, expected = (snapshot(trained(plugin(each, VIEW % ""), 1)) for each in (update, direct))
+    name = "label/optimizers/view/objective.view.0.weight/exp_avg"
+    assert relative_error([ours[name]], [expected[name]]) < 1e-5
+
+
 def test_an_objective_may_still_have_helpers_of_these_names(tmp_path):
     (tmp_path / "old.py").write_text(
         "import fastdg\nclass Old(fastdg.Objective):\n    optimizers = 3\n    def update(self): raise ValueError\n"
@@ -221,7 +242,7 @@ VIEW = "def optimizers(self): return {'view': self.optimizer_for(self.view%s)}"
         ("return super().update(step)", VIEW % ", rate=1", "", "has no key 'rate'"),
         ("return super().update(step)", VIEW % ", lr=-1", "", "optim.lr=-1 is out of range"),
         ("return super().update(step)", "def optimizers(self): return {'view': None}", "", "from `optimizer_for`"),
-        ("return super().update(step)", "def mix(self, *given): pass", "", "`mix` would not be called"),
+        ("loss = step.domain_risk(0); step.descend(loss); return loss", "", "miro.enabled=true", "or MIRO's term"),
         ("step.descend(step.risk(step.images), 'veiw')", VIEW % "", "", "Did you mean 'view'"),
         ("step.descend(step.risk(step.images), 'view')", VIEW % "", "", "for none of its parameters"),
         ("super().update(step); super().update(step)", "", "", "steps twice"),

@@ -9,14 +9,14 @@ from torch.overrides import TorchFunctionMode
 
 from fastdg.augment import OPERATIONS
 from fastdg.augment.stages import Stage, run_dense, run_grouped
-from fastdg.config.presets import BASELINES
+from fastdg.config.declared import BASELINES
 from fastdg.data.loading.batches import Batch
 from fastdg.engine.start_up import start_up
 from fastdg.methods.ema import EMA
 from fastdg.runtime.device import Runtime
 from fastdg.runtime.ranks import ALONE
 from fastdg.runtime.transfer import upload_together
-from tests.support.runs import SMALL_METHODS, make_batch, make_trainer
+from tests.support.runs import SMALL_METHODS, gradients_seen, make_batch, make_trainer
 from tests.support.weights import relative_error
 
 CPU = torch.device("cpu")
@@ -155,13 +155,12 @@ def test_half_precision_follows_fp32(precision, optimizer, device):
     learner, dtypes = half.learners["label"], []
     learner.model.backbone.register_forward_hook(lambda _m, _i, features: dtypes.append(features.dtype))
     half.scaler = torch.amp.GradScaler(device.type, init_scale=256, enabled=half.scaler.is_enabled())
-    batch = make_batch(1, 32, device)
+    batch, gradients = make_batch(1, 32, device), [gradients_seen(each.learners["label"]) for each in (half, full)]
     assert half.train_step(batch).metrics["loss"].item() == pytest.approx(
         full.train_step(batch).metrics["loss"].item(), rel=2e-2
     )
     assert dtypes == [{"bf16": torch.bfloat16, "fp16": torch.float16}[precision]]
     assert half.scaler.is_enabled() == (precision == "fp16")
-    gradients = [[p.grad for p in trainer.learners["label"].model.parameters()] for trainer in (half, full)]
     assert relative_error(*gradients) < 0.3
     assert {p.dtype for p in (*learner.model.parameters(), *learner.teacher.model.parameters())} == {torch.float32}
 

@@ -8,7 +8,7 @@ import timm
 import torch
 import torch.nn.functional as F
 
-from tests.support.runs import CLASSES, make_batch, make_trainer
+from tests.support.runs import CLASSES, OWN_UPDATE, SMALL_METHODS, gradients_seen, make_batch, make_trainer
 from tests.support.weights import relative_error
 
 CPU = torch.device("cpu")
@@ -40,6 +40,12 @@ def moves(network, start):
         ("method=sam model.name=test_vit", 0.05, 0),
         ("method=sam sam.rho=0.3 model.name=test_vit train.micro_batch=4", 0.3, 0),
         ("method=sagm sam.alpha=0.02 model.name=test_vit", 0.05, 0.02),
+        (
+            "method=sagm model.name=test_vit objective.name=jigen jigen.weight=0 jigen.ordered=1 jigen.gray=0",
+            0.05,
+            1e-3,
+        ),
+        ("method=sam model.name=test_vit objective.name=ddaig ddaig.width=4 train.micro_batch=4", 0.05, 0),
         ("method=sagm model.name=test_efficientnet model.freeze_bn=false data.image_size=64", 0.05, 1e-3),
     ],
 )
@@ -75,6 +81,7 @@ def test_sam_and_sagm(keys, rho, alpha, loss_scale):
         "method=groupdro groupdro.eta=1",
         "method=mixstyle mixstyle.p=0.7",
         "method=sagnet",
+        *(f"method={name} {SMALL_METHODS} sfa.enabled=true sfa.adaptive=true" for name in OWN_UPDATE),
     ],
 )
 def test_a_second_pass_at_the_same_point_changes_nothing(keys):
@@ -108,6 +115,7 @@ def tapped(network, x, names):
         ("model.name=test_vit", ["patch_embed", "blocks.0", "blocks.2", "blocks.3", "blocks.5"]),
         ("model.name=test_vit model.tune=last:3 train.micro_batch=4", ["blocks.3", "blocks.5"]),
         ("model.name=test_vit model.tune=last:3 objective.name=coral coral.gamma=0", ["blocks.3", "blocks.5"]),
+        ("model.name=test_vit model.tune=last:3 objective.name=ddaig ddaig.width=4", ["blocks.3", "blocks.5"]),
         ("model.name=test_resnet model.pretrained={weights}", ["maxpool", "layer1", "layer2", "layer3", "layer4"]),
     ],
 )
@@ -117,7 +125,7 @@ def test_miro(keys, taps, weights):
     pretrained, start = copy.deepcopy(network), copy.deepcopy(network.state_dict())
     trained = [p for name, p in network.named_parameters() if f"backbone.{name}" not in learner.model.frozen_tensors]
     first_b = math.log(math.exp(0.1 - 1e-5) - 1)
-    b = [torch.full((len(ours),), first_b, requires_grad=True) for ours in learner.miro.b]
+    b = [torch.full((len(ours),), first_b, requires_grad=True) for ours in learner.addons["miro"].b]
 
     for number in (1, 2, 3):
         batch = make_batch(number, 32, CPU)
@@ -135,17 +143,18 @@ def test_miro(keys, taps, weights):
         logged = trainer.train_step(batch).metrics
         assert [logged["loss"], logged["loss_miro"]] == pytest.approx([loss.item(), term.item()], rel=1e-3)
     assert relative_error(moves(plain_copy(trainer), start), moves(network, start)) < 1e-2
-    assert relative_error([own - first_b for own in learner.miro.b], [own - first_b for own in b]) < 1e-2
+    assert relative_error([own - first_b for own in learner.addons["miro"].b], [own - first_b for own in b]) < 1e-2
 
 
 def test_each_stage_has_a_share_of_the_rate_above_it():
     keys = "method=erm model.name=test_vit optim.layer_decay=0.5 optim.backbone_lr_scale=0.8"
     _, trainer = make_trainer(CPU, f"{PLAIN_SGD} {keys}")
     model = trainer.learners["label"].model
-    before = copy.deepcopy(model.state_dict())
+    before, seen = copy.deepcopy(model.state_dict()), gradients_seen(trainer.learners["label"])
     trainer.train_step(make_batch(1, 32, CPU))
     shares = {"head.weight": 1, "backbone.norm.bias": 0.8, "backbone.blocks.5.mlp.fc2.bias": 0.4}
     shares |= {"backbone.blocks.4.mlp.fc2.bias": 0.2, "backbone.blocks.0.mlp.fc2.bias": 0.8 / 64}
     for name, share in (shares | {"backbone.cls_token": 0.8 / 64}).items():
         parameter = model.get_parameter(name)
-        assert relative_error([before[name] - parameter], [RATE * share * parameter.grad]) < 1e-3, name
+        gradient = dict(zip(model.parameters(), seen, strict=True))[parameter]
+        assert relative_error([before[name] - parameter], [RATE * share * gradient]) < 1e-3, name

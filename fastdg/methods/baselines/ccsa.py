@@ -5,20 +5,20 @@ loss = (1 − α) · CE + α · the mean, over pairs from two sources at distanc
 
 from torch import Tensor, nn
 
+from fastdg.config.fields import Needs, at_least, between
 from fastdg.methods.baselines.mmd import squared_distances
-from fastdg.methods.objective import Loss, Objective, Samples, Setup
+from fastdg.methods.objective import Loss, Objective, Samples
 
 NEGATIVES = 3  # the authors' code keeps this many pairs of two classes for each pair of one class
 EPSILON = 1e-8
 
 
 class CCSA(Objective):
-    _capturable = True
+    class Keys:
+        alpha: float = between(0, 1, default=0.25)
+        margin: float = at_least(0, default=1.0)
 
-    def __init__(self, setup: Setup, alpha: float, margin: float) -> None:
-        super().__init__(setup)
-        setup.require("CCSA", domains=2)
-        self.alpha, self.margin = alpha, margin
+    needs = Needs(domains=2, sampling="by_domain", one_label=True)
 
     def loss(self, features: Tensor, head: nn.Linear, batch: Samples) -> Loss:
         centred = features - features.mean(dim=0)
@@ -27,6 +27,7 @@ class CCSA(Objective):
         positive, negative = is_pair & is_alike, is_pair & ~is_alike
         # The authors drop the other negatives at random. Weighing them all gives the mean over those draws.
         kept = (NEGATIVES * positive.sum() / negative.sum().clamp(min=1)).clamp(max=1) * negative
-        total = (positive * squared + kept * (self.margin - squared.sqrt()).relu().square()).sum()
+        alpha, margin = self.hparams.alpha, self.hparams.margin
+        total = (positive * squared + kept * (margin - squared.sqrt()).relu().square()).sum()
         alignment = total / (positive + kept).sum().clamp(min=1)
-        return {"risk": (1 - self.alpha) * self.risk(features, head, batch), "alignment": self.alpha * alignment}
+        return {"risk": (1 - alpha) * self.risk(features, head, batch), "alignment": alpha * alignment}

@@ -9,42 +9,49 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from fastdg.config.fields import Needs, at_least, below_one, between, positive
 from fastdg.methods.algorithm import Algorithm, OwnOptimizer
 from fastdg.methods.baselines.dann import perceptron
 from fastdg.methods.objective import Loss, Samples, Setup
-from fastdg.methods.update import Step
+from fastdg.methods.step import Step
 
 
 class CDANN(Algorithm):
-    def __init__(
-        self,
-        setup: Setup,
-        lam: float,
-        width: int,
-        depth: int,
-        dropout: float,
-        penalty: float,
-        discriminator_steps: int,
-        **optimizer: float | None,
-    ) -> None:
+    class Keys:
+        lam: float = at_least(0, default=1.0)
+        width: int = between(1, 16384, default=256)
+        depth: int = between(1, 16, default=3)
+        dropout: float = below_one(0.0)
+        penalty: float = at_least(0, default=0.0)
+        discriminator_steps: int = between(1, 1000, default=1)
+        lr: float | None = positive(None)
+        weight_decay: float | None = at_least(0, default=None)
+
+    needs = Needs(domains=2, sampling="every_source", one_label=True)
+    presets = {"cdann": {"optim.beta1": 0.5, "optim.beta2": 0.9}}  # as DomainBed steadies its two players
+
+    def __init__(self, setup: Setup) -> None:
         super().__init__(setup)
-        setup.require("CDANN", domains=2)
-        self.lam, self.penalty, self.discriminator_steps, self.optimizer = lam, penalty, discriminator_steps, optimizer
-        self.discriminator = perceptron([setup.features, *[width] * (depth - 1), setup.domains], dropout)
+        hidden = [self.hparams.width] * (self.hparams.depth - 1)
+        self.discriminator = perceptron([setup.features, *hidden, setup.domains], self.hparams.dropout)
         self.class_embedding = nn.Parameter(torch.randn(setup.classes, setup.features))
 
     def optimizers(self) -> dict[str, OwnOptimizer]:
-        return {"discriminator": self.optimizer_for(self.discriminator, self.class_embedding, **self.optimizer)}
+        keys = {"lr": self.hparams.lr, "weight_decay": self.hparams.weight_decay}
+        return {"discriminator": self.optimizer_for(self.discriminator, self.class_embedding, **keys)}
+
+    def phase_of(self, step: int) -> bool:
+        """Whether it is the classifier's turn."""
+        return (step + 1) % int(self.hparams.discriminator_steps + 1) == 0
 
     def update(self, step: Step) -> Loss:
-        batch = step.batch
-        is_classifiers_turn = batch.step % (self.discriminator_steps + 1) == self.discriminator_steps
+        batch, is_classifiers_turn = step.batch, step.batch.phase
         with torch.set_grad_enabled(is_classifiers_turn):
             features, sfa = step.features_and_sfa(step.images)
         risk = batch.cross_entropy(step.head(features)) + sfa
         discriminator = self.discriminator_loss(features, batch)
         if is_classifiers_turn:
-            step.descend(risk - self.lam * discriminator)
+            step.descend(risk - self.hparams.lam * discriminator)
         else:
             step.descend(discriminator, "discriminator")
         return {"risk": risk, "discriminator": discriminator}
@@ -54,7 +61,7 @@ class CDANN(Algorithm):
         conditioned = features + is_of_class @ self.class_embedding
         losses = F.cross_entropy(self.discriminator(conditioned), batch.domains, reduction="none")
         loss = (losses / (is_of_class @ is_of_class.sum(dim=0))).sum() / self.setup.classes
-        if not self.penalty:
+        if not self.hparams.penalty:
             return loss
         (slope,) = torch.autograd.grad(losses.sum(), conditioned, create_graph=True)
-        return loss + self.penalty * slope.square().sum(dim=1).mean()
+        return loss + slope.square().sum(dim=1).mean().mul(self.hparams.penalty)

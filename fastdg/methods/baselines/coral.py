@@ -7,17 +7,16 @@ The first term, and the second's scale, are DomainBed's.
 
 from torch import Tensor, nn
 
+from fastdg.config.fields import Needs, at_least
 from fastdg.methods.baselines.mmd import block_sums, mean_over_pairs
-from fastdg.methods.objective import Loss, Objective, Samples, Setup
+from fastdg.methods.objective import Loss, Objective, Samples
 
 
 class CORAL(Objective):
-    _capturable = True
+    class Keys:
+        gamma: float = at_least(0, default=1.0)
 
-    def __init__(self, setup: Setup, gamma: float) -> None:
-        super().__init__(setup)
-        setup.require("CORAL", domains=2, per_domain=2)
-        self.gamma = gamma
+    needs = Needs(domains=2, images_per_domain=2, sampling="by_domain")
 
     def loss(self, features: Tensor, head: nn.Linear, batch: Samples) -> Loss:
         grouped, width = batch.by_domain(features - features.mean(dim=0)), features.shape[1]
@@ -26,4 +25,4 @@ class CORAL(Objective):
         # ⟨AᵀA, BᵀB⟩ = ‖ABᵀ‖², so no F × F matrix is needed.
         covariances = block_sums((centred @ centred.T).square(), batch) / (batch.per_domain - 1) ** 2
         penalty = mean_over_pairs(means @ means.T) / width + mean_over_pairs(covariances) / width**2
-        return {"risk": self.risk(features, head, batch), "penalty": self.gamma * penalty}
+        return {"risk": self.risk(features, head, batch), "penalty": self.hparams.gamma * penalty}

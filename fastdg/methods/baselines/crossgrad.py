@@ -9,18 +9,23 @@ from collections.abc import Callable
 import torch.nn.functional as F
 from torch import Tensor
 
+from fastdg.config.fields import Needs, at_least, between
 from fastdg.methods.algorithm import Algorithm, OwnOptimizer
 from fastdg.methods.objective import Loss, Setup
-from fastdg.methods.update import Step
+from fastdg.methods.step import Step
 
 CLIP = 0.1  # as in Dassl
 
 
 class CrossGrad(Algorithm):
-    def __init__(self, setup: Setup, eps: float, alpha: float) -> None:
+    class Keys:
+        eps: float = at_least(0, default=1.0)
+        alpha: float = between(0, 1, default=0.5)
+
+    needs = Needs(domains=2, sampling="every_source")
+
+    def __init__(self, setup: Setup) -> None:
         super().__init__(setup)
-        setup.require("CrossGrad", domains=2)
-        self.eps, self.alpha = eps, alpha
         self.domain_classifier = setup.network(setup.domains)
 
     def optimizers(self) -> dict[str, OwnOptimizer]:
@@ -36,11 +41,11 @@ class CrossGrad(Algorithm):
         def moved_by(loss: Callable[[Tensor], Tensor]) -> Tensor:
             x = step.images.detach().requires_grad_()
             slope = step.gradient(loss(x), x)[x].nan_to_num()  # fp16 may overflow
-            return step.images + self.eps * slope.clamp(-CLIP, CLIP)
+            return step.images + slope.clamp(-CLIP, CLIP).mul(self.hparams.eps)
 
-        x_d, x_y = moved_by(domain_loss), moved_by(label_loss)
-        risk = (1 - self.alpha) * step.risk(step.images) + self.alpha * step.risk(x_d)
+        x_d, x_y, alpha = moved_by(domain_loss), moved_by(label_loss), self.hparams.alpha
+        risk = (1 - alpha) * step.risk(step.images) + alpha * step.risk(x_d)
         step.descend(risk)
-        domain = (1 - self.alpha) * domain_loss(step.images) + self.alpha * domain_loss(x_y)
+        domain = (1 - alpha) * domain_loss(step.images) + alpha * domain_loss(x_y)
         step.descend(domain, "domain")
         return {"risk": risk, "domain": domain}

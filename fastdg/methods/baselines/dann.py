@@ -8,19 +8,27 @@ from itertools import pairwise
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from fastdg.config.fields import Needs, at_least, between
 from fastdg.methods.objective import Loss, Objective, Samples, Setup
 
 
 class DANN(Objective):
-    _capturable = True
+    class Keys:
+        lam: float = at_least(0, default=1.0)
+        width: int = between(1, 16384, default=256)
+        depth: int = between(1, 16, default=3)
 
-    def __init__(self, setup: Setup, lam: float, width: int, depth: int) -> None:
+    needs = Needs(domains=2, sampling="every_source")
+    presets = {"dann": {"optim.beta1": 0.5, "optim.beta2": 0.9}}  # as DomainBed steadies its two players
+
+    def __init__(self, setup: Setup) -> None:
         super().__init__(setup)
-        setup.require("DANN", domains=2)
-        self.lam, self.discriminator = lam, perceptron([setup.features, *[width] * (depth - 1), setup.domains])
+        self.discriminator = perceptron(
+            [setup.features, *[self.hparams.width] * (self.hparams.depth - 1), setup.domains]
+        )
 
     def loss(self, features: Tensor, head: nn.Linear, batch: Samples) -> Loss:
-        domain_loss = F.cross_entropy(self.discriminator(reverse_gradient(features, self.lam)), batch.domains)
+        domain_loss = F.cross_entropy(self.discriminator(reverse_gradient(features, self.hparams.lam)), batch.domains)
         return {"risk": self.risk(features, head, batch), "discriminator": domain_loss}
 
 

@@ -11,19 +11,25 @@ from typing import cast
 import torch
 from torch import nn
 
+from fastdg.config.fields import Needs, at_least
 from fastdg.methods.algorithm import Algorithm, OwnOptimizer
 from fastdg.methods.objective import Loss, Setup
-from fastdg.methods.update import Step
+from fastdg.methods.step import Step
 from fastdg.models.classifier import Classifier
 
 
 class EpiFCR(Algorithm):
-    _passes_single_sources = True
+    class Keys:
+        features: float = at_least(0, default=2.0)
+        classifier: float = at_least(0, default=0.05)
+        random: float = at_least(0, default=0.1)
+        warmup: int = at_least(0, default=500)
 
-    def __init__(self, setup: Setup, features: float, classifier: float, random: float, warmup: int) -> None:
+    needs = Needs(domains=2, sampling="every_source", sources_apart=True, same_work=False)
+
+    def __init__(self, setup: Setup) -> None:
         super().__init__(setup)
-        setup.require("Epi-FCR", domains=2)
-        self.lam_f, self.lam_c, self.lam_r, self.warmup = features, classifier, random, warmup
+        self.lam_f, self.lam_c, self.lam_r = self.hparams.features, self.hparams.classifier, self.hparams.random
         self.specialists = nn.ModuleList(setup.network(setup.classes) for _ in range(setup.domains))
         self.random_head = nn.Linear(setup.features, setup.classes).requires_grad_(False)
 
@@ -39,7 +45,7 @@ class EpiFCR(Algorithm):
 
         features, sfa = step.features_and_sfa(step.images)
         terms = {"risk": sources * (batch.cross_entropy(step.head(features)) + sfa)}
-        if batch.step > self.warmup:
+        if batch.step > self.hparams.warmup:
             i, j = batch.rng.choice(sources, size=2, replace=False)
             partner = cast(Classifier, self.specialists[j])
             with torch.no_grad():

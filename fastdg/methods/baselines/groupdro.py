@@ -6,22 +6,24 @@ q_d ← q_d · exp(η · risk_d), normalised;        loss = Σ q_d · risk_d
 import torch
 from torch import Tensor, nn
 
+from fastdg.config.fields import Needs, at_least
 from fastdg.methods.loss import classification_loss
 from fastdg.methods.objective import Loss, Objective, Samples, Setup
 
 
 class GroupDRO(Objective):
-    _capturable = True
+    class Keys:
+        eta: float = at_least(0, default=0.01)
+
+    needs = Needs(domains=2, sampling="every_source")
     log_q: Tensor  # a logarithm, since a weight that underflowed to zero could never rise again
 
-    def __init__(self, setup: Setup, eta: float) -> None:
+    def __init__(self, setup: Setup) -> None:
         super().__init__(setup)
-        setup.require("GroupDRO", domains=2)
-        self.eta = eta
         self.register_buffer("log_q", torch.zeros(setup.domains))
 
     def loss(self, features: Tensor, head: nn.Linear, batch: Samples) -> Loss:
         losses = classification_loss(head(features), batch.labels, batch.multilabel, reduction="none")
         risks = batch.by_domain(losses).mean(dim=1)
-        self.log_q.copy_((self.log_q + self.eta * risks.detach()).log_softmax(dim=0))
+        self.log_q.copy_((self.log_q + self.hparams.eta * risks.detach()).log_softmax(dim=0))
         return self.log_q.exp() @ risks

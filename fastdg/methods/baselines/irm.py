@@ -5,16 +5,30 @@ penalty = the mean over domains of  (∂/∂w risk(w · logits) at w = 1)²
 The square is the product over two halves of a domain's batch, which is unbiased and may be negative (section 3.2).
 """
 
+import logging
+
 from torch import Tensor, nn
 
+from fastdg.config.fields import Needs, at_least
 from fastdg.methods.objective import Loss, Objective, Samples, Setup
+
+log = logging.getLogger(__name__)
 
 
 class IRM(Objective):
-    def __init__(self, setup: Setup, lam: float, anneal: int) -> None:
+    class Keys:
+        lam: float = at_least(0, default=100.0)
+        anneal: int = at_least(0, default=500)
+
+    needs = Needs(images_per_domain=2, sampling="by_domain")
+
+    def __init__(self, setup: Setup) -> None:
         super().__init__(setup)
-        setup.require("IRM", per_domain=2)
-        self.lam, self.anneal = lam, anneal
+        if self.hparams.anneal >= (steps := setup.config.train.steps) > 0:
+            log.warning("irm.anneal=%d covers all %d steps, so irm.lam never applies", self.hparams.anneal, steps)
+
+    def phase_of(self, step: int) -> bool:
+        return bool(step > self.hparams.anneal)
 
     def loss(self, features: Tensor, head: nn.Linear, batch: Samples) -> Loss:
         logits = head(features)
@@ -24,8 +38,8 @@ class IRM(Objective):
         else:
             slopes = batch.by_domain((logits.softmax(dim=1) * logits).sum(dim=1, keepdim=True) - batch.at_label(logits))
         penalty = (slopes[:, 0::2].mean(dim=1) * slopes[:, 1::2].mean(dim=1)).mean()
-        weight = self.lam if batch.step > self.anneal else 1
+        weight = self.hparams.lam if batch.phase else 1
         return {"risk": self.risk(features, head, batch), "penalty": weight * penalty}
 
     def restarts_optimizer(self, step: int) -> bool:
-        return step == self.anneal + 1  # Adam's moments are from gradients λ times smaller
+        return bool(step == self.hparams.anneal + 1)  # Adam's moments are from gradients λ times smaller

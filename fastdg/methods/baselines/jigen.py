@@ -10,23 +10,29 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 from kornia.color import rgb_to_grayscale
+from numpy.typing import ArrayLike
 from torch import Tensor, nn
 
+from fastdg.config.fields import at_least, between, one_of
 from fastdg.methods.algorithm import Algorithm
 from fastdg.methods.loss import classification_loss
-from fastdg.methods.objective import Loss, Samples, Setup
-from fastdg.methods.update import Step
+from fastdg.methods.objective import Loss, Setup
+from fastdg.methods.step import Step
 
 GRID = 3
 
 
 class JiGen(Algorithm):
-    def __init__(
-        self, setup: Setup, weight: float, ordered: float, permutations: int, gray: float, classify: str
-    ) -> None:
+    class Keys:
+        weight: float = at_least(0, default=0.7)
+        ordered: float = between(0, 1, default=0.9)
+        permutations: int = between(1, 1000, default=30)
+        gray: float = between(0, 1, default=0.1)
+        classify: str = one_of("all", "ordered")
+
+    def __init__(self, setup: Setup) -> None:
         super().__init__(setup)
-        self.weight, self.ordered, self.gray, self.classify = weight, ordered, gray, classify
-        self.orders = distant_orders(permutations)
+        self.orders = distant_orders(self.hparams.permutations)
         self.puzzle_head = nn.Linear(setup.features, len(self.orders))
 
     def update(self, step: Step) -> Loss:
@@ -36,19 +42,19 @@ class JiGen(Algorithm):
 
     def solve(self, step: Step) -> tuple[Tensor, dict[str, Tensor]]:
         """The puzzles' features, and the two terms of the loss."""
-        batch = step.batch
-        images, puzzles = self.draw(step.images, batch)
-        features, sfa = step.features_and_sfa(images)
+        batch, puzzles = step.batch, step.batch.drawn["puzzles"]
+        features, sfa = step.features_and_sfa(jigsaw(step.images, batch.drawn["orders"], batch.drawn["is_gray"]))
         losses = classification_loss(step.head(features), batch.labels, batch.multilabel, reduction="none")
-        counts = puzzles == 0 if self.classify == "ordered" else torch.ones_like(puzzles)
+        counts = puzzles == 0 if self.hparams.classify == "ordered" else torch.ones_like(puzzles)
         risk = (losses * counts).sum() / counts.sum().clamp(min=1) + sfa
-        return features, {"risk": risk, "puzzle": self.weight * F.cross_entropy(self.puzzle_head(features), puzzles)}
+        puzzle = self.hparams.weight * F.cross_entropy(self.puzzle_head(features), puzzles)
+        return features, {"risk": risk, "puzzle": puzzle}
 
-    def draw(self, images: Tensor, batch: Samples) -> tuple[Tensor, Tensor]:
-        count, rng = len(images), batch.rng
-        puzzles = np.where(rng.random(count) < self.ordered, 0, rng.integers(len(self.orders), size=count))
-        is_gray = rng.random((count, GRID**2)) < self.gray
-        return jigsaw(images, batch.tensor(self.orders[puzzles]), batch.tensor(is_gray)), batch.tensor(puzzles)
+    def draw_step(self, rng: np.random.Generator) -> dict[str, ArrayLike]:
+        count = self.setup.domains * self.setup.per_domain
+        puzzles = np.where(rng.random(count) < self.hparams.ordered, 0, rng.integers(len(self.orders), size=count))
+        is_gray = rng.random((count, GRID**2)) < self.hparams.gray
+        return {"puzzles": puzzles, "orders": self.orders[puzzles], "is_gray": is_gray}
 
 
 def jigsaw(images: Tensor, orders: Tensor, is_gray: Tensor) -> Tensor:

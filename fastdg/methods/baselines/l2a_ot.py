@@ -12,33 +12,44 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from fastdg.config.fields import Needs, at_least, between, positive
 from fastdg.methods.algorithm import Algorithm, OwnOptimizer
 from fastdg.methods.baselines.generators import Translator
 from fastdg.methods.objective import Loss, Setup
-from fastdg.methods.update import Step
+from fastdg.methods.step import Step
 
 BLUR, ITERATIONS = 0.1, 30  # of Sinkhorn's algorithm
 
 
 class L2AOT(Algorithm):
-    def __init__(
-        self, setup: Setup, domain: float, cycle: float, label: float, alpha: float, width: int, lr: float, warmup: int
-    ) -> None:
+    class Keys:
+        domain: float = at_least(0, default=1.0)
+        cycle: float = at_least(0, default=10.0)
+        label: float = at_least(0, default=1.0)
+        alpha: float = between(0, 1, default=0.5)
+        width: int = between(1, 512, default=64)
+        lr: float = positive(3e-4)
+        warmup: int = at_least(1, default=500)
+
+    needs = Needs(domains=2, sampling="every_source")
+
+    def __init__(self, setup: Setup) -> None:
         super().__init__(setup)
-        setup.require("L2A-OT", domains=2)
-        self.domain, self.cycle, self.label, self.alpha, self.lr, self.warmup = domain, cycle, label, alpha, lr, warmup
-        self.generator = Translator(width, codes=2 * setup.domains)
+        self.generator = Translator(self.hparams.width, codes=2 * setup.domains)
         self.critic = setup.network(setup.domains)
         self.y_hat = setup.network(setup.classes).requires_grad_(False).eval()
 
     def optimizers(self) -> dict[str, OwnOptimizer]:
-        adam = {"name": "adam", "lr": self.lr, "beta1": 0.5, "beta2": 0.999, "weight_decay": 0}
+        adam = {"name": "adam", "lr": self.hparams.lr, "beta1": 0.5, "beta2": 0.999, "weight_decay": 0}
         return {"generator": self.optimizer_for(self.generator, **adam), "critic": self.optimizer_for(self.critic)}
+
+    def phase_of(self, step: int) -> str:
+        return "warm-up" if step < self.hparams.warmup else "its end" if step == self.hparams.warmup else "generating"
 
     def update(self, step: Step) -> Loss:
         x, batch, sources = step.images, step.batch, self.setup.domains
-        self.critic.train(batch.step <= self.warmup)
-        if batch.step <= self.warmup:
+        self.critic.train(batch.phase != "generating")
+        if self.critic.training:
             return self.pretrain(step)
 
         codes = torch.eye(2 * sources, device=x.device)
@@ -48,13 +59,13 @@ class L2AOT(Algorithm):
         new = batch.by_domain(step.features(x_tilde, self.critic))
         a, b = torch.triu_indices(sources, sources, offset=1, device=x.device)
         terms = {
-            "novelty": -self.domain * (sinkhorn(new, old).mean() + sinkhorn(new[a], new[b]).mean()),
-            "cycle": self.cycle * F.l1_loss(step.run(self.generator, x_tilde, codes[batch.domains]), x),
-            "label": self.label * batch.cross_entropy(step.run(self.y_hat, x_tilde)),
+            "novelty": -self.hparams.domain * (sinkhorn(new, old).mean() + sinkhorn(new[a], new[b]).mean()),
+            "cycle": self.hparams.cycle * F.l1_loss(step.run(self.generator, x_tilde, codes[batch.domains]), x),
+            "label": self.hparams.label * batch.cross_entropy(step.run(self.y_hat, x_tilde)),
         }
         step.descend(torch.stack([*terms.values()]).sum(), "generator")
 
-        risk = (1 - self.alpha) * step.risk(x) + self.alpha * step.risk(x_tilde.detach())
+        risk = (1 - self.hparams.alpha) * step.risk(x) + self.hparams.alpha * step.risk(x_tilde.detach())
         step.descend(risk)
         return {"risk": risk} | terms
 
@@ -63,7 +74,7 @@ class L2AOT(Algorithm):
         step.descend(risk)
         critic = F.cross_entropy(step.run(self.critic, step.images), step.batch.domains)
         step.descend(critic, "critic")
-        if step.batch.step == self.warmup:
+        if step.batch.phase == "its end":
             self.y_hat.load_state_dict(step.classifier.state_dict())
         return {"risk": risk, "critic": critic}
 

@@ -4,46 +4,56 @@ One source is held out, g is the gradient of the others' CE, and θ′ = θ − 
 again on the clipped gradient of L_global + weight · L_local at θ′. The metric network steps on L_local.
 """
 
+import numpy as np
 import torch
+from numpy.typing import ArrayLike
 from torch import Tensor, nn
 
+from fastdg.config.fields import Needs, at_least, positive
 from fastdg.methods.algorithm import Algorithm, OwnOptimizer
 from fastdg.methods.baselines.mmd import squared_distances
 from fastdg.methods.objective import Loss, Samples, Setup
-from fastdg.methods.update import Step
+from fastdg.methods.step import Step
 
 TEMPERATURE = 2
 LEAK = 0.2
 
 
 class MASF(Algorithm):
-    _passes_single_sources = True
+    class Keys:
+        local: float = at_least(0, default=0.005)
+        margin: float = at_least(0, default=10.0)
+        inner_lr: float = at_least(0, default=1e-5)
+        clip: float = positive(2.0)
 
-    def __init__(self, setup: Setup, local: float, margin: float, inner_lr: float, clip: float) -> None:
+    needs = Needs(domains=2, sampling="by_domain", one_label=True, sources_apart=True)
+
+    def __init__(self, setup: Setup) -> None:
         super().__init__(setup)
-        setup.require("MASF", domains=2)
-        self.local, self.margin, self.inner_lr, self.clip = local, margin, inner_lr, clip
         layers = nn.Linear(setup.features, 1024), nn.LeakyReLU(LEAK), nn.Linear(1024, 256), nn.LeakyReLU(LEAK)
         self.metric = nn.Sequential(*layers)
 
     def optimizers(self) -> dict[str, OwnOptimizer]:
         return {"meta": self.optimizer_for(self.setup.classifier), "metric": self.optimizer_for(self.metric)}
 
+    def draw_step(self, rng: np.random.Generator) -> dict[str, ArrayLike]:
+        return {"order": rng.permutation(self.setup.domains)}
+
     def update(self, step: Step) -> Loss:
-        held_out, *others = step.batch.rng.permutation(self.setup.domains)
+        held_out, others = step.batch.drawn["order"].tensor_split([1])
         risk = step.domain_risk(*others)
         g = step.gradient(risk)
-        with step.inner_step(g.clipped(self.clip), rate=self.inner_lr):
+        with step.inner_step(g.clipped(self.hparams.clip), rate=self.hparams.inner_lr):
             features = step.features(step.images)
             alignment = self.global_loss(step.head(features), step.batch, held_out)
-            local = self.local * self.local_loss(self.metric(features), step.batch.labels)
+            local = self.hparams.local * self.local_loss(self.metric(features), step.batch.labels)
             meta = step.gradient(alignment + local, "meta", "metric")
         step.apply(g + step.sfa_gradient())
-        step.apply(meta.clipped(self.clip), "meta")
+        step.apply(meta.clipped(self.hparams.clip), "meta")
         step.apply(meta, "metric")
         return {"risk": risk, "global": alignment, "local": local}
 
-    def global_loss(self, logits: Tensor, batch: Samples, held_out: int) -> Tensor:
+    def global_loss(self, logits: Tensor, batch: Samples, held_out: Tensor) -> Tensor:
         """For each class, half the symmetric KL between the held-out source's soft labels and each other one's."""
         is_of_class = batch.by_domain(batch.labels[:, None] == torch.arange(logits.shape[1], device=logits.device))
         counts = is_of_class.sum(dim=1)  # [S, C]
@@ -61,4 +71,4 @@ class MASF(Algorithm):
         beyond = torch.searchsorted(ascending, distance, right=True)
         farthest = (is_negative.sum(dim=1, keepdim=True) - 1).clamp(min=0)
         negative = ascending.gather(1, beyond.minimum(farthest))
-        return ((self.margin + distance - negative).relu() * is_pair).sum() / is_pair.sum().clamp(min=1)
+        return ((distance.add(self.hparams.margin) - negative).relu() * is_pair).sum() / is_pair.sum().clamp(min=1)

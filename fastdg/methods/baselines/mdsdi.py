@@ -11,21 +11,33 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from fastdg.config.fields import Needs, one_of
 from fastdg.methods.algorithm import Algorithm, OwnOptimizer
 from fastdg.methods.baselines.dann import perceptron, reverse_gradient
 from fastdg.methods.gradient import Gradient
 from fastdg.methods.objective import Loss, Setup
-from fastdg.methods.update import Step
+from fastdg.methods.step import Step
 
 
 class MDSDI(Algorithm):
-    _passes_single_sources = True
+    class Keys:
+        disentangle: str = one_of("code", "paper")
 
-    def __init__(self, setup: Setup, disentangle: str) -> None:
+    needs = Needs(
+        domains=2,
+        sampling="every_source",
+        sources_apart=True,
+        also={
+            "model.backbones=2 and model.tune=all, since it trains two whole backbones": lambda run: (
+                (run.model.backbones, run.model.tune) == (2, "all")
+            )
+        },
+    )
+    presets = {"mdsdi": {"model.backbones": 2}}
+
+    def __init__(self, setup: Setup) -> None:
         super().__init__(setup)
-        setup.require("mDSDI", domains=2)
         width = setup.features // 2
-        self.disentangle = disentangle
         self.discriminator = perceptron([width, width, width, setup.domains])
         self.domain_head = nn.Linear(width, setup.domains)
 
@@ -54,7 +66,7 @@ class MDSDI(Algorithm):
 
     def disentangle_loss(self, u: Tensor, v: Tensor) -> Tensor:
         """From centred features. The authors' code squares each sample's outer product, and only then averages."""
-        if self.disentangle == "code":
+        if self.hparams.disentangle == "code":
             return (u.square().mean(dim=1) * v.square().mean(dim=1)).mean()
         norm: Tensor = torch.linalg.matrix_norm(u.T @ v / len(u))
         return norm

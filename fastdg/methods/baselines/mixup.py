@@ -7,24 +7,30 @@ As in DomainBed, the domains stand in a random ring, and each blends with the ne
 
 import numpy as np
 import torch
+from numpy.typing import ArrayLike
 from torch import Tensor
 
+from fastdg.config.fields import positive
 from fastdg.methods.objective import Objective, Samples, Setup
 
 
 class Mixup(Objective):
-    def __init__(self, setup: Setup, alpha: float) -> None:
+    class Keys:
+        alpha: float = positive(0.2)
+
+    def __init__(self, setup: Setup) -> None:
         super().__init__(setup)
         setup.require("Mixup", per_domain=2 if setup.domains == 1 else 1)
-        self.alpha = alpha
+
+    def draw_step(self, rng: np.random.Generator) -> dict[str, ArrayLike]:
+        ring, count, alpha = rng.permutation(self.setup.domains), self.setup.per_domain, self.hparams.alpha
+        following = np.roll(ring, -1)[ring.argsort()]
+        places = np.roll(np.arange(count), 1)  # so that a single domain blends with itself
+        partners = (following[:, None] * count + places).ravel()
+        return {"partners": partners, "lam": rng.beta(alpha, alpha, len(ring)).repeat(count)}
 
     def mix(self, images: Tensor, batch: Samples) -> tuple[Tensor, Tensor]:
-        ring, rows = batch.rng.permutation(self.setup.domains), batch.shard.rows
-        following = np.roll(ring, -1)[ring.argsort()]
-        places = np.roll(np.arange(batch.per_domain), 1)  # so that a single domain blends with itself
-        partners = batch.tensor((following[:, None] * batch.per_domain + places).ravel())
-        lam = batch.tensor(batch.rng.beta(self.alpha, self.alpha, len(ring)).repeat(batch.per_domain))
-
+        partners, lam, rows = batch.drawn["partners"], batch.drawn["lam"], batch.shard.rows
         blends = torch.lerp(batch.shard.gather(images)[partners[rows]] / 255, images / 255, lam[rows, None, None, None])
         labels = batch.labels
         if not batch.multilabel:

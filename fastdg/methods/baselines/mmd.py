@@ -8,22 +8,21 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
-from fastdg.methods.objective import Loss, Objective, Samples, Setup
+from fastdg.config.fields import Needs, at_least
+from fastdg.methods.objective import Loss, Objective, Samples
 
 BANDWIDTHS = (1e-3, 1e-2, 1e-1, 1, 1e1, 1e2, 1e3)  # k(a, b) = Σ exp(−γ ‖a − b‖²) over these, as in DomainBed
 
 
 class MMD(Objective):
-    _capturable = True
+    class Keys:
+        gamma: float = at_least(0, default=1.0)
 
-    def __init__(self, setup: Setup, gamma: float) -> None:
-        super().__init__(setup)
-        setup.require("MMD", domains=2)
-        self.gamma = gamma
+    needs = Needs(domains=2, sampling="by_domain")
 
     def loss(self, features: Tensor, head: nn.Linear, batch: Samples) -> Loss:
         penalty = mean_discrepancy(features, batch, BANDWIDTHS)
-        return {"risk": self.risk(features, head, batch), "penalty": self.gamma * penalty}
+        return {"risk": self.risk(features, head, batch), "penalty": self.hparams.gamma * penalty}
 
 
 def mean_discrepancy(features: Tensor, batch: Samples, bandwidths: Sequence[float]) -> Tensor:

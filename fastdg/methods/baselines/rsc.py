@@ -8,21 +8,24 @@ Only the samples whose probability this lowers most are muted (section 3.3). As 
 import torch
 from torch import Tensor, nn
 
-from fastdg.methods.objective import Loss, Objective, Samples, Setup
+from fastdg.config.fields import Needs, between
+from fastdg.methods.objective import Loss, Objective, Samples
 
 
 class RSC(Objective):
-    _capturable = True
+    class Keys:
+        feature_drop: float = between(0, 1, default=1 / 3)
+        batch_drop: float = between(0, 1, default=1 / 3)
 
-    def __init__(self, setup: Setup, feature_drop: float, batch_drop: float) -> None:
-        super().__init__(setup)
-        self.feature_drop, self.batch_drop = feature_drop, batch_drop
+    needs = Needs(one_label=True)
 
     def loss(self, features: Tensor, head: nn.Linear, batch: Samples) -> Loss:
         with torch.no_grad():
-            muted = _largest(head.weight[batch.labels], self.feature_drop)  # the head is linear, so g is a row of it
+            muted = _largest(
+                head.weight[batch.labels], self.hparams.feature_drop
+            )  # the head is linear, so g is a row of it
             before, after = (batch.at_label(head(z).softmax(dim=1)) for z in (features, features * ~muted))
-            muted &= _largest((before - after).T, self.batch_drop).T
+            muted &= _largest((before - after).T, self.hparams.batch_drop).T
         return self.risk(features * ~muted, head, batch)
 
 

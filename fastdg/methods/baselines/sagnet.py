@@ -7,25 +7,37 @@ adversary:  the backbone makes that head's prediction uniform                   
 As in DomainBed, z is the pooled feature, and its style is its mean and deviation.
 """
 
+import numpy as np
 import torch
 import torch.nn.functional as F
+from numpy.typing import ArrayLike
 from torch import Tensor, nn
 
+from fastdg.config.fields import Needs, at_least
 from fastdg.methods.objective import Loss, Objective, Samples, Setup
 
 EPSILON = 1e-5
 
 
 class SagNet(Objective):
-    def __init__(self, setup: Setup, lam: float) -> None:
+    class Keys:
+        lam: float = at_least(0, default=0.1)
+
+    needs = Needs(one_label=True)
+
+    def __init__(self, setup: Setup) -> None:
         super().__init__(setup)
-        self.lam, self.style_head = lam, nn.Linear(setup.features, setup.classes)
+        self.style_head = nn.Linear(setup.features, setup.classes)
+
+    def draw_step(self, rng: np.random.Generator) -> dict[str, ArrayLike]:
+        count = self.setup.domains * self.setup.per_domain
+        return {"other": rng.permutation(count), "alpha": rng.random((count, 1))}
 
     def loss(self, features: Tensor, head: nn.Linear, batch: Samples) -> Loss:
         variance, mu = torch.var_mean(features, dim=1, correction=0, keepdim=True)
         sigma = (variance + EPSILON).sqrt()
         content = (features - mu) / sigma
-        other, alpha = batch.tensor(batch.rng.permutation(len(mu))), batch.tensor(batch.rng.random((len(mu), 1)))
+        other, alpha = batch.drawn["other"], batch.drawn["alpha"]
         other_style = content * torch.lerp(sigma[other], sigma, alpha) + torch.lerp(mu[other], mu, alpha)
         other_content = content[other].detach() * sigma + mu
 
@@ -34,5 +46,5 @@ class SagNet(Objective):
         return {
             "risk": self.risk(other_style, head, batch),
             "style": self.risk(other_content.detach(), self.style_head, batch),
-            "adversary": -self.lam * guesses.log_softmax(dim=1).mean(),
+            "adversary": -self.hparams.lam * guesses.log_softmax(dim=1).mean(),
         }

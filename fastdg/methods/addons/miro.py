@@ -6,37 +6,48 @@ z₀ is the pretrained backbone's feature. b is learned for each channel, so the
 """
 
 import math
-from collections.abc import Mapping, Sequence
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from fastdg.config.fields import Needs, at_least
+from fastdg.methods.addon import Addon, Tensors
 from fastdg.models.classifier import Classifier
 from fastdg.models.stages import find_stages
 from fastdg.models.transforms.cutting import Layer, find_layer
 
 EPSILON = 1e-5
 FIRST_VARIANCE = 0.1
-RATE_SCALE = 10  # of b's learning rate
 STEMS = ("maxpool", "patch_embed", "stem")
 
 
-class MIRO(nn.Module):
-    def __init__(self, taps: Sequence[Layer], lam: float) -> None:
-        super().__init__()
-        self.lam, self.channel_dims = lam, {tap.name: tap.channel_dim for tap in taps}
-        first_b = math.log(math.expm1(FIRST_VARIANCE - EPSILON))
-        self.b = nn.ParameterList(torch.full((tap.channels,), first_b) for tap in taps)
+class MIRO(Addon):
+    class Keys:
+        enabled: bool = False
+        lam: float = at_least(0, default=0.1)
 
-    def forward(self, features: Mapping[str, Tensor], pretrained: Mapping[str, Tensor]) -> Tensor:
-        """Both hold each tap's output, by its name."""
+    needs = Needs(
+        also={"a backbone that trains, and model.tune=head freezes all of it": lambda run: run.model.tune != "head"}
+    )
+    presets = {"miro": {"miro.enabled": True}}
+    order = 3
+    rate_scale = 10
+
+    def __init__(self, model: Classifier, hparams: Any) -> None:
+        super().__init__(model, hparams)
+        self.taps = find_taps(model)
+        first_b = math.log(math.expm1(FIRST_VARIANCE - EPSILON))
+        self.b = self.weights.b = nn.ParameterList(torch.full((tap.channels,), first_b) for tap in self.taps)
+
+    def loss(self, tapped: Tensors, pretrained: Tensors) -> Tensor:
         terms = []
-        for (name, channel_dim), b in zip(self.channel_dims.items(), self.b, strict=True):
-            difference = (features[name].float() - pretrained[name].float()).movedim(channel_dim, -1)
+        for tap, b in zip(self.taps, self.b, strict=True):
+            difference = (tapped[tap.name].float() - pretrained[tap.name].float()).movedim(tap.channel_dim, -1)
             v = F.softplus(b) + EPSILON
             terms.append((difference.square() / v + v.log()).mean() / 2)
-        return self.lam * torch.stack(terms).sum()
+        return torch.stack(terms).sum().mul(self.hparams.lam)
 
 
 def find_taps(model: Classifier) -> list[Layer]:

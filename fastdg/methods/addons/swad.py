@@ -5,15 +5,16 @@ the mean of those losses. It ends at the last evaluation under that level, once 
 """
 
 import logging
-from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from statistics import fmean
-from typing import Self
+from typing import Any, Self
 
 import torch
 from torch import Tensor
 
-from fastdg.config.schema import SWADConfig
+from fastdg.config.fields import Needs, at_least, between, one_of
+from fastdg.methods.addon import Addon, Final, Tensors
 from fastdg.methods.ema import averaged
 from fastdg.models.classifier import Classifier
 
@@ -40,36 +41,56 @@ class Stretch:
         return self
 
 
-class SWAD:
-    def __init__(self, student: Classifier, config: SWADConfig) -> None:
-        self.config, self._weights = config, {name: value.detach() for name, value in averaged(student).items()}
+class SWAD(Addon):
+    class Keys:
+        enabled: bool = False
+        converge: int = between(1, 16, default=3)
+        patience: int = at_least(1, default=6)
+        ratio: float = at_least(1, default=1.3)
+        ratio_to: str = one_of("mean", "best")
+
+    needs = Needs(
+        also={
+            "teacher.final=false, since they each name the model to keep": lambda run: not run.teacher.final,
+            "train.retrain=false, since retraining leaves no images to validate on": lambda run: not run.train.retrain,
+        }
+    )
+    presets = {"swad": {"swad.enabled": True}}
+    order = 1
+
+    def __init__(self, model: Classifier, hparams: Any) -> None:
+        super().__init__(model, hparams)
         self.level: float | None = None
         self.valley: Stretch | None = None
         self.waiting: list[Stretch] = []  # evaluated, and not known to be in the valley
         self.current: Stretch | None = None  # since the last evaluation
 
+    @cached_property
+    def _weights(self) -> dict[str, Tensor]:
+        """They are looked up only once the model is on its device."""
+        return {name: value.detach() for name, value in averaged(self.model).items()}
+
     @property
     def ended(self) -> bool:
-        return bool(self.valley and self.waiting and self.waiting[0].evaluations >= self.config.patience)
+        return bool(self.valley and self.waiting and self.waiting[0].evaluations >= self.hparams.patience)
 
-    def update(self, step: int) -> None:
+    def after_step(self, step: int) -> None:
         weights = list(self._weights.values())
         if self.current:
             self.current.extended(Stretch(weights, step, step))
         else:
             self.current = Stretch([weight.clone() for weight in weights], step, step)
 
-    def observe(self, loss: float) -> None:
-        """Takes the student's validation loss."""
+    def after_evaluation(self, loss: float) -> None:
         assert self.current is not None
         self.current.loss, self.current.evaluations = loss, 1
         arrived, self.current = [self.current], None
         if self.level is None:
-            self.waiting = [*self.waiting, *arrived][-self.config.converge :]
+            self.waiting = [*self.waiting, *arrived][-self.hparams.converge :]
             losses = [stretch.loss for stretch in self.waiting]
-            if len(losses) < self.config.converge or losses[0] > min(losses):
+            if len(losses) < self.hparams.converge or losses[0] > min(losses):
                 return
-            self.level = self.config.ratio * (fmean(losses) if self.config.ratio_to == "mean" else losses[0])
+            self.level = self.hparams.ratio * (fmean(losses) if self.hparams.ratio_to == "mean" else losses[0])
             (self.valley, *arrived), self.waiting = self.waiting, []
         assert self.valley is not None
         for stretch in arrived:
@@ -77,7 +98,7 @@ class SWAD:
             if stretch.loss <= self.level:
                 self.valley.extended(self.waiting.pop())
 
-    def give_to_student(self) -> Stretch:
+    def final(self, selected: Tensors, initial: Tensors | None) -> Final:
         """The valley. If the loss was still falling at the end, there is none, and the last stretch stands in."""
         stretch = self.valley or self.waiting[-1]
         if self.ended:
@@ -89,9 +110,9 @@ class SWAD:
                 *(stretch.first, stretch.last),
             )
         torch._foreach_copy_(list(self._weights.values()), stretch.mean)
-        return stretch
+        return Final(steps=[stretch.first, stretch.last])
 
-    def state_dict(self, prefix: str) -> dict[str, Tensor]:
+    def state_dict(self) -> dict[str, Tensor]:
         stretches = {"valley": self.valley, "current": self.current}
         stretches |= {f"waiting.{number}": stretch for number, stretch in enumerate(self.waiting)}
         state = {} if self.level is None else {"level": torch.tensor(self.level, dtype=torch.float64)}
@@ -99,9 +120,9 @@ class SWAD:
             if s:
                 state[f"{role}/span"] = torch.tensor([s.first, s.last, s.loss, s.evaluations], dtype=torch.float64)
                 state |= {f"{role}/{name}": value for name, value in zip(self._weights, s.mean, strict=True)}
-        return {prefix + name: value for name, value in state.items()}
+        return state
 
-    def load_state_dict(self, state: Mapping[str, Tensor]) -> None:
+    def load_state_dict(self, state: Tensors) -> None:
         def stretch(role: str) -> Stretch | None:
             if f"{role}/span" not in state:
                 return None
@@ -111,4 +132,4 @@ class SWAD:
 
         self.level = state["level"].item() if "level" in state else None
         self.valley, self.current = stretch("valley"), stretch("current")
-        self.waiting = list(filter(None, (stretch(f"waiting.{number}") for number in range(self.config.converge))))
+        self.waiting = list(filter(None, (stretch(f"waiting.{number}") for number in range(self.hparams.converge))))

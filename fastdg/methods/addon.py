@@ -1,0 +1,63 @@
+"""A method that combines with any objective. The trainer calls it at these points, and knows nothing else of it."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from torch import Tensor, nn
+
+from fastdg.methods.gradient import Gradient
+from fastdg.models.classifier import Classifier
+from fastdg.models.transforms.cutting import Layer
+
+Tensors = Mapping[str, Tensor]
+
+
+class Final(NamedTuple):
+    """A model that takes the place of the selected one."""
+
+    weights: Tensors | None = None  # as a model's file has them. With None, the student already holds them
+    steps: list[int] | None = None  # the first and the last, if it is a mean over steps
+
+
+class Addon:
+    taps: Sequence[Layer] = ()  # the layers whose outputs `loss` gets
+    rate_scale = 1.0  # of `weights`, times optim.lr
+
+    def __init__(self, model: Classifier, hparams: Any) -> None:
+        self.model, self.hparams = model, hparams
+        self.weights = nn.Module()  # whatever it trains beside the classifier
+
+    def loss(self, tapped: Tensors, pretrained: Tensors) -> Tensor:
+        """A further term, from the taps' outputs in the model and in a copy that does not train."""
+        raise NotImplementedError
+
+    def gradient(self, gradient: Gradient, again: Callable[[], Gradient], loss_scale: Tensor) -> Gradient:
+        """What the classifier steps with. `again` works the gradient out anew, from the weights as they are then.
+
+        Gradients are `loss_scale` times their true size.
+        """
+        return gradient
+
+    def after_step(self, step: int) -> None:
+        pass
+
+    def after_evaluation(self, loss: float) -> None:
+        pass
+
+    @property
+    def ended(self) -> bool:
+        """Whether the run is to stop early."""
+        return False
+
+    def final(self, selected: Tensors, initial: Tensors | None) -> Final | None:
+        """`initial` is the model before its backbone trained, if its head was trained by then."""
+        return None
+
+    def state_dict(self) -> dict[str, Tensor]:
+        return self.weights.state_dict()
+
+    def load_state_dict(self, state: Tensors) -> None:
+        self.weights.load_state_dict(state)
+
+    def overrides(self, method: str) -> bool:
+        return getattr(type(self), method) is not getattr(Addon, method)

@@ -1,0 +1,34 @@
+"""WiSE-FT (Wortsman et al., CVPR 2022): θ = (1 − α) · θ₀ + α · θ_trained, over every tensor.
+
+The paper's θ₀ has CLIP's zero-shot head. Here it is the probe, or else the model at the end of the head's warm-up.
+"""
+
+import torch
+
+from fastdg.config.fields import Needs, between
+from fastdg.methods.addon import Addon, Final, Tensors
+
+
+class WiSE(Addon):
+    class Keys:
+        enabled: bool = False
+        alpha: float = between(0, 1, default=0.5)
+
+    needs = Needs(
+        also={
+            "probe.enabled=true, model.init or a train.head_warmup, or it would blend in a random head": lambda run: (
+                run.probe.enabled or run.train.head_warmup or run.model.init
+            )
+        }
+    )
+    order = 4  # it blends whatever model the others have left
+
+    def final(self, selected: Tensors, initial: Tensors | None) -> Final | None:
+        return Final(blend(initial, selected, self.hparams.alpha)) if initial else None
+
+
+def blend(initial: Tensors, trained: Tensors, alpha: float) -> Tensors:
+    return {
+        name: torch.lerp(initial[name], value, alpha) if value.is_floating_point() else value
+        for name, value in trained.items()
+    }
