@@ -43,9 +43,13 @@ def run(arguments: argparse.Namespace) -> None:
     config = load_config(arguments.config, arguments.settings)
     # Imported late, so that --help and a misspelt key are answered without waiting for torch.
     from fastdg.recipe.run import train
+    from fastdg.runtime.allocator import keep_freed_memory
+    from fastdg.runtime.driver import has_gpu
     from fastdg.runtime.processes import joined
 
     with joined(end_rank) as ranks:
+        if config.train.device == "cpu" or not has_gpu():
+            keep_freed_memory()
         result = train(config, show_progress, ranks)
         if ranks.first:
             print(summary(result, str(config.out)), flush=True)

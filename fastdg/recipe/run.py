@@ -32,7 +32,6 @@ from fastdg.run.dashboards import RunInfo
 from fastdg.run.formats import BEFORE_RETRAINING
 from fastdg.run.model_file import restore_weights
 from fastdg.run.run_folder import RunFolder
-from fastdg.runtime.allocator import keep_freed_memory
 from fastdg.runtime.device import choose_runtime
 from fastdg.runtime.driver import has_gpu
 from fastdg.runtime.ranks import ALONE, Ranks
@@ -152,8 +151,6 @@ def _build_trainer(inputs: Inputs, ranks: Ranks, earlier: Result | None) -> Trai
     began_in = ranks.from_first(inputs.folder.precision) or (earlier["precision"] if earlier else None)
     runtime = choose_runtime(inputs.config.train, ranks, began_in)
     runtime.ways.taken |= ranks.from_first(inputs.folder.ways)
-    if runtime.device.type == "cpu":
-        keep_freed_memory()
     trainer = Trainer(inputs.config, inputs.split, runtime, ranks.from_first(inputs.seen))
     if earlier:
         trainer.last_step = earlier["selected_step"]

@@ -25,7 +25,6 @@ from fastdg.engine.trainer import Trainer
 from fastdg.engine.trials import trial_batch
 from fastdg.models.inference import for_inference
 from fastdg.recipe.auto.budget import Costs
-from fastdg.runtime.allocator import keep_freed_memory
 from fastdg.runtime.device import Runtime, choose_runtime
 from fastdg.runtime.memory import spare_memory
 from fastdg.runtime.ranks import Ranks
@@ -51,8 +50,6 @@ def _costs(config: Config, index: Index, split: Split, ranks: Ranks, stack: Exit
     began = time.perf_counter()
     runtime = choose_runtime(config.train, ranks)
     on_cpu = runtime.device.type == "cpu"
-    if on_cpu:
-        keep_freed_memory()
     trainer = Trainer(config, split, runtime)
     stack.callback(trainer.graphs.clear)
     frozen, batch = trainer.frozen, trial_batch(trainer, step=config.method_warmup + 1)
