@@ -2,9 +2,9 @@
 
 import logging
 import math
-import os
 from collections.abc import Mapping
 
+import psutil
 import torch
 
 from fastdg.common.errors import UserError
@@ -30,7 +30,7 @@ def check_memory(config: Config, shard: Shard, device: torch.device) -> None:
     if device.type == "cuda":
         memory = torch.cuda.get_device_properties(device).total_memory
     else:
-        memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+        memory = psutil.virtual_memory().total
     if (needed := _largest(shard) * data.pixels_per_image * LEAST_BYTES_PER_PIXEL) > memory:
         raise UserError(f"{step}. Its pixels alone need {needed / 1e9:,.0f} GB, of {memory / 1e9:,.0f} GB. {cure}.")
     if domains > MANY_DOMAINS and _largest(shard) > MANY_IMAGES:

@@ -3,6 +3,7 @@
 import json
 import re
 import shutil
+from types import SimpleNamespace
 
 import pytest
 
@@ -73,7 +74,7 @@ def test_a_huge_batch_is_refused_before_torch_is_imported():
 
 
 def test_a_batch_that_the_memory_cannot_hold_names_its_key(digits, tmp_path, capsys, monkeypatch):
-    monkeypatch.setattr("os.sysconf", {"SC_PHYS_PAGES": 10**6, "SC_PAGE_SIZE": 4000}.get)
+    monkeypatch.setattr("psutil.virtual_memory", lambda: SimpleNamespace(total=4 * 10**9))
     assert main(["train", *short_run(digits, tmp_path), "data.batch_per_domain=5000", "data.image_size=224"]) == 2
     assert "data.batch_per_domain=5000 makes a step of 15,000 images" in capsys.readouterr().err
 
