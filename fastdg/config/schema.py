@@ -58,6 +58,7 @@ class DataConfig:
     domains_per_step: int | None = at_least(1, default=None)
     uncertain: str = one_of("refuse", "absent", "present", "drop")
     odd_classes: str = one_of("refuse", "keep")
+    integer_labels: bool = False
 
     @property
     def takes_every_source(self) -> bool:

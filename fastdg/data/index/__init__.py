@@ -17,6 +17,7 @@ from fastdg.data.images import open_rgb
 from fastdg.data.index.files import Files
 from fastdg.data.index.headers import HEADER, Encoding, Header, Headers
 from fastdg.data.label_sets import members
+from fastdg.data.spelling import as_label
 
 Ints = NDArray[np.integer[Any]]
 Mask = NDArray[np.bool_]
@@ -54,6 +55,7 @@ class Index:
     reading: str = "viewer"  # this and the next are data.pixels and data.pixel_range
     pixel_range: PixelRange = None
     multilabel: bool = False  # then each of `classes` is a combination, as `label_sets` writes it
+    integer_labels: bool = False
 
     @property
     def plain(self) -> bool:
@@ -86,7 +88,8 @@ class Index:
     def classes_of(self, rows: Ints | slice = slice(None)) -> list[str]:
         """The single classes that these images have, in order."""
         labels = (self.classes[number] for number in np.unique(self.label[rows]))
-        return sorted({name for label in labels for name in self.classes_in(label)})
+        names = {as_label(name, self.integer_labels) for label in labels for name in self.classes_in(label)}
+        return list(map(str, sorted(names, key=lambda name: (isinstance(name, str), name))))
 
     def rarest_class(self, rows: Ints) -> Ints:
         """A number for each image's class. Of several, it is the one that the fewest of these images have."""

@@ -46,7 +46,7 @@ def build_index(root: str | Path, config: DataConfig | None = None) -> Index:
     for row in sorted(problems)[:MOST_NAMED]:
         problems[row] += lines_of(index.files[row], index.annotations, config)
     index = replace(index, reading=config.pixels, pixel_range=config.pixel_range, multilabel=config.multilabel)
-    return replace(index, headers=headers).without(problems)
+    return replace(index, headers=headers, integer_labels=config.integer_labels).without(problems)
 
 
 def _cached_catalogue(cache: Path, root: Path, config: DataConfig) -> tuple[Index, Ints] | None:
