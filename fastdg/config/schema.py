@@ -264,6 +264,11 @@ class Config:
         return getattr(self.keys_of(self.objective.name), "warmup", 0)
 
     @property
+    def starts_trained(self) -> bool:
+        """Whether the model has a trained head before its first step. It is then evaluated as step 0."""
+        return self.probe.enabled or bool(self.model.init)
+
+    @property
     def tied_to_length(self) -> str | None:
         """The setting, if any, by which a longer run is not this one continued."""
         if self.optim.schedule == "cosine":

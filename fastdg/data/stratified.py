@@ -97,3 +97,11 @@ def _hold_out(index: Index, rows: Ints, unit: Ints, shuffled: Ints, fraction: fl
                     held[s] += n
     held_rows: Mask = is_held[unit]
     return held_rows
+
+
+def in_turns(index: Index, rows: Ints) -> Ints:
+    """The classes of all the domains take turns. Their contents decide the order, so a sweep's runs agree."""
+    contents, strata = index.headers["content"][rows], strata_of(index, rows)
+    order = np.lexsort((contents, strata))
+    turn = np.arange(len(rows)) - np.searchsorted(strata[order], strata[order])
+    return rows.take(order[np.lexsort((contents[order], turn))])

@@ -18,14 +18,8 @@ class Selection:
         self._model, self._pixels, self._origin = model, pixels, origin
         self.step = 0
         self.validation: Evaluation | None = None
-        self.probe_accuracy: float | None = None  # step 0's, if the run has a probe
-        self.start_score: float | None = None  # step 0's, if it has a probe or model.init
         self.file = b""  # model.safetensors
         self.weights: dict[str, Tensor] = {}  # those that train, if some are frozen. A checkpoint then has no file
-
-    @property
-    def is_below_start(self) -> bool:
-        return self.validation is not None and self.start_score is not None and self.validation.score < self.start_score
 
     def is_beaten_by(self, validation: Evaluation) -> bool:
         """Of trained steps that are equally good, the first stays. Step 0 gives way to one that is as good."""
@@ -47,15 +41,11 @@ class Selection:
         return serialize_model(self._model, self.step, self._pixels, self._origin, calibration)
 
     def state_dict(self) -> dict[str, Any] | None:
-        if self.validation is None:
-            return None
-        start = {"probe_accuracy": self.probe_accuracy, "start_score": self.start_score}
-        return {"step": self.step, **asdict(self.validation), **start}
+        return {"step": self.step, **asdict(self.validation)} if self.validation else None
 
     def load_state_dict(self, state: dict[str, Any] | None, file: bytes, weights: Mapping[str, Tensor]) -> None:
         if not state:
             return
         self.step, self.weights = state["step"], dict(weights)
-        self.probe_accuracy, self.start_score = state["probe_accuracy"], state["start_score"]
         self.validation = Evaluation(**{each.name: state[each.name] for each in fields(Evaluation)})
         self.file = file or serialize_model(self._model.with_state(weights), self.step, self._pixels, self._origin)

@@ -74,27 +74,27 @@ class Trainer:
         self.graphs: dict[Phase, Replay] = {}  # `capture` fills it
 
         self.step = 0  # the last step trained
-        has_trained_head = config.probe.enabled or config.model.init  # which is evaluated as step 0
-        self.evaluated = BEFORE_START if has_trained_head else 0  # the last step evaluated
+        self.evaluated = BEFORE_START if config.starts_trained else 0  # the last step evaluated
         self.last_step = config.train.steps
         self.metrics = Metrics(Choices(config, list(split.train), list(hooks.operations)), runtime)
         began_as = origin(classifier.model, config, seen or {}, runtime.precision)
         self.selection = Selection(self.final_model, config.data.pixels, began_as)
         self.start: dict[str, Tensor] = {}  # the model before its backbone trained, if the run needs that at its end
-        if config.model.init:
+        if config.starts_trained:
             self._keep_start()
         # A checkpoint holds neither frozen weights nor the taps' copy of the backbone, so a resume needs those again.
         self._needs_pretrained = bool(classifier.model.frozen_tensors) or any(addon.taps for addon in self.addons)
-        self.pretrained = pretrained_digest(classifier.model) if self._needs_pretrained or config.probe.enabled else ""
+        self.pretrained = pretrained_digest(classifier.model) if self._needs_pretrained or config.starts_trained else ""
         self._saved = self.step, self.evaluated  # as they are in the newest checkpoint
 
     @property
-    def needs_probe(self) -> bool:
-        return self.config.probe.enabled and (self.step, self.evaluated) == (0, BEFORE_START)
+    def is_new(self) -> bool:
+        """Whether it starts trained, and that start has yet to be evaluated."""
+        return (self.step, self.evaluated) == (0, BEFORE_START)
 
     @torch.no_grad()
     def start_from(self, weight: Tensor, bias: Tensor) -> None:
-        """Gives the classifier a probe's head."""
+        """Gives the classifier that head."""
         classifier = self.learners["label"]
         classifier.linear.weight.copy_(weight)
         classifier.linear.bias.copy_(bias)
@@ -182,9 +182,6 @@ class Trainer:
             line = self.metrics.add_evaluation(self.step, scores, output.for_the_record())
             self.evaluated = self.step
             output.add_line(line)
-            if self.step == 0:
-                self.selection.start_score = scores.score
-                self.selection.probe_accuracy = scores.accuracy if self.config.probe.enabled else None
             for addon in self.addons if self.step else ():
                 addon.after_evaluation(scores.loss)
             if self.selection.is_beaten_by(scores):

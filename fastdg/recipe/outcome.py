@@ -7,14 +7,14 @@ from typing import Any
 
 from fastdg.common.errors import counted, listed
 from fastdg.data.caveats import as_json, of_skipped
-from fastdg.data.split import Split
 from fastdg.data.synthetic import ROOT_NAME
 from fastdg.data.wilds import TEST, VAL, WILDS
-from fastdg.engine.trainer import Trainer
 from fastdg.evaluation import Evaluation
+from fastdg.evaluation.calibration import Calibration
 from fastdg.kernels.dispatch import use_triton
 from fastdg.kernels.resize import check_resize
-from fastdg.recipe.inputs import Inputs, Loaders
+from fastdg.recipe.inputs import Result
+from fastdg.recipe.job import Job
 from fastdg.run.caveats import of_accuracies
 
 log = logging.getLogger(__name__)
@@ -22,14 +22,12 @@ log = logging.getLogger(__name__)
 LIBRARIES = ("fastdg", "torch", "torchvision", "timm", "kornia", "triton", "nvidia.dali")
 
 
-def describe(split: Split, trainer: Trainer, loaders: Loaders) -> dict[str, Any]:
-    """Says what is about to run, after any fallback, and returns that for result.json."""
-    config, runtime, kernels = trainer.config, trainer.runtime, dict(trainer.kernels)
-    backend = loaders.backend
-    if (backend == "torch" or loaders.is_resident) and runtime.device.type == "cuda":
+def _how_it_runs(job: Job) -> dict[str, Any]:
+    trainer, loaders, runtime, kernels = job.trainer, job.loaders, job.trainer.runtime, dict(job.trainer.kernels)
+    if (loaders.backend == "torch" or loaders.is_resident) and runtime.device.type == "cuda":
         kernels["resize"] = "triton" if use_triton(check_resize, runtime.device) else "torch"
-    how = {
-        "backend": backend,
+    return {
+        "backend": loaders.backend,
         "resident": loaders.is_resident,
         "device": runtime.device.type,
         "device_name": runtime.device_name(),
@@ -40,36 +38,45 @@ def describe(split: Split, trainer: Trainer, loaders: Loaders) -> dict[str, Any]
         "kernels": kernels,
         "shared_frozen_part": trainer.frozen is not None,
     }
+
+
+def announce(job: Job) -> None:
+    """Says what is about to run, after any fallback."""
+    config, split, runtime, how = job.inputs.config, job.inputs.split, job.trainer.runtime, _how_it_runs(job)
     sources = listed([f"{name} ({len(rows):,})" for name, rows in split.train.items()])
     log.info(
         "%d classes; training on %s; target: %s", len(split.classes), sources, listed(list(split.target)) or "none"
     )
-    words = [runtime.precision, "compiled" if runtime.compiled else "eager", f"{backend} loader"]
-    if trainer.graphs:
-        words.insert(2, "captured")
-    if loaders.is_resident:
-        words.append("sources kept on the device")
-    if trainer.scorers:
-        words.append(f"{' and '.join(dict.fromkeys(scorer.name for scorer in trainer.scorers.values()))} scoring")
-    if trainer.frozen:
-        words.append("frozen part shared")
-    if runtime.ranks.count > 1:
-        words.append(f"{runtime.ranks.count} processes")
+    traits = {
+        runtime.precision: True,
+        "compiled" if runtime.compiled else "eager": True,
+        "captured": how["cuda_graphs"],
+        f"{how['backend']} loader": True,
+        "sources kept on the device": how["resident"],
+        f"{' and '.join(dict.fromkeys(how['scoring']))} scoring": how["scoring"],
+        "frozen part shared": how["shared_frozen_part"],
+        f"{runtime.ranks.count} processes": runtime.ranks.count > 1,
+    }
+    words = [trait for trait, holds in traits.items() if holds]
     log.info("%s with %s on %s (%s)", config.method, config.model.name, runtime.device_name(), ", ".join(words))
     if runtime.device.type == "cuda":
-        decoded = loaders.decoded_on()
+        decoded = job.loaders.decoded_on()
         log.info("the GPU decodes %s, and the CPU %s", counted(decoded["gpu"], "file"), f"{decoded['cpu']:,}")
     for number, theirs in enumerate(runtime.ranks.from_each(how)):
         if unlike := [f"{name}={value}" for name, value in theirs.items() if value != how[name]]:
             log.warning("unlike rank 0, rank %d runs with %s", number, ", ".join(unlike))
-    return how
 
 
-def outcome(
-    inputs: Inputs, trainer: Trainer, loaders: Loaders, on_target: Evaluation | None, how: dict[str, Any]
-) -> dict[str, Any]:
+def measure(job: Job, speed: float, averaged_steps: list[int] | None, calibration: Calibration | None) -> Result:
+    """The model must have the selected weights."""
+    inputs, trainer, loaders = job.inputs, job.trainer, job.loaders
     config, split, selection = inputs.config, inputs.split, trainer.selection
     assert selection.validation is not None  # the last step is always evaluated
+    thresholds = calibration.thresholds if calibration else None
+    on_target = job.judge.measure(split.target, thresholds) if split.target else None
+    wilds = {"wilds": _wilds(job, on_target)} if split.wilds else {}
+    loaders.skipped.collect()
+    start_score, probe_accuracy = job.at_start()
     result = {
         "method": config.method,
         "objective": config.objective.name,
@@ -87,8 +94,8 @@ def outcome(
         **{f"val_{name}": value for name, value in selection.validation.figures.items()},
         "selected_by": config.train.select_by,
         "val_score": selection.validation.score,
-        "start_score": selection.start_score,
-        "probe_val_accuracy": selection.probe_accuracy,
+        "start_score": start_score,
+        "probe_val_accuracy": probe_accuracy,
         "target_accuracy": on_target and on_target.accuracy,
         "target_by_domain": on_target.by_domain if on_target else {},
         **{f"target_{name}": value for name, value in (on_target.figures if on_target else {}).items()},
@@ -103,8 +110,12 @@ def outcome(
         "val_by_class": selection.validation.by_class,
         "target_by_class": on_target.by_class if on_target else {},
         "wider_by_operation": trainer.metrics.choices.state_dict()["by_operation"],
-        **how,
-        "backend": loaders.backend,
+        **_how_it_runs(job),
+        "plugins": job.plugins,
+        "images_per_second": speed,
+        "averaged_steps": averaged_steps,
+        "temperature": calibration and calibration.temperature,
+        **wilds,
         "decoded_on": loaders.decoded_on(),
         "ways": trainer.runtime.ways.taken,
         "given_up": list(trainer.runtime.ways.given_up),
@@ -116,17 +127,19 @@ def outcome(
     return result | {"caveats": as_json(caveats)}
 
 
-def wilds_outcome(inputs: Inputs, trainer: Trainer, loaders: Loaders, on_target: Evaluation | None) -> dict[str, Any]:
-    """The field `wilds` of result.json, if the run has WILDS's split. The model must have the selected weights."""
-    if not inputs.split.wilds:
-        return {}
-    measured = {VAL: trainer.selection.validation, TEST: on_target, **loaders.measure_in_distribution()}
+def _wilds(job: Job, on_target: Evaluation | None) -> dict[str, Any]:
+    """Its two sets from the training domains have no say in anything."""
+    inputs = job.inputs
+    measured = {VAL: job.trainer.selection.validation, TEST: on_target}
+    measured |= {
+        name: job.judge.measure({name: rows}) for name, rows in inputs.split.wilds.items() if name not in measured
+    }
     sets = {
         name: {"accuracy": own.accuracy, **own.figures, **own.breakdown}
         for name in inputs.split.wilds
         if (own := measured[name])
     }
-    return {"wilds": WILDS[inputs.index.layout].described() | {"sets": sets}}
+    return WILDS[inputs.index.layout].described() | {"sets": sets}
 
 
 def _versions() -> dict[str, str]:

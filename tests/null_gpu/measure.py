@@ -21,7 +21,7 @@ from fastdg.cli import main
 from fastdg.data.loading.resident import ResidentLoader
 from fastdg.engine.trainer import Trainer
 from fastdg.kernels import noise_triton, select_triton
-from fastdg.recipe import inputs
+from fastdg.recipe import loaders
 from tests.null_gpu.counts import counts, since
 
 FALLBACKS = (
@@ -39,7 +39,7 @@ def measure(command):
     A decoding loader works ahead in threads, so its counts are apart. A resident one's are in the step's.
     """
     report = {"steps": {}, "messages": [], "decoded_on": [], "in_graph": Counter()}
-    load, train, last = inputs.training_batches, Trainer.train_step, {}
+    load, train, last = loaders.training_batches, Trainer.train_step, {}
 
     def load_first(*arguments):
         if isinstance(arguments[3], ResidentLoader):
@@ -77,7 +77,7 @@ def measure(command):
     torch.cuda.reset_peak_memory_stats()
     before, arguments = counts(), shlex.split(command)
     with (
-        patch.object(inputs, "training_batches", load_first),
+        patch.object(loaders, "training_batches", load_first),
         patch.object(Trainer, "train_step", count_step),
         patch.object(torch.testing, "assert_close"),  # the kernels' checks run, and their values mean nothing here
         patch.object(torchvision.io, "decode_jpeg", decode_jpeg),

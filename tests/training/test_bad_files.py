@@ -17,7 +17,7 @@ from fastdg.data.loading.batches import training_batches
 from fastdg.data.loading.loader import Loader
 from fastdg.data.split import split_index
 from fastdg.evaluation import Evaluator
-from fastdg.recipe import inputs
+from fastdg.recipe import loaders
 from fastdg.runtime.device import Runtime
 from tests.support.jobs import Job, before_step, last_state, untimed_metrics
 from tests.support.runs import short_run, train
@@ -81,7 +81,7 @@ def spoil_before_reading(root, pattern, stop_at, rank):
         spoil(root, pattern)
         return training_batches(*arguments)
 
-    inputs.training_batches = batches
+    loaders.training_batches = batches
     if stop_at:
         before_step(stop_at, lambda: signal.raise_signal(signal.SIGTERM))
 

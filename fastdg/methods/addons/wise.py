@@ -17,7 +17,7 @@ class WiSE(Addon):
     needs = Needs(
         also={
             "probe.enabled=true, model.init or a train.head_warmup, or it would blend in a random head": lambda run: (
-                run.probe.enabled or run.train.head_warmup or run.model.init
+                run.starts_trained or run.train.head_warmup
             )
         }
     )

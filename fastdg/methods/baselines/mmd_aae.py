@@ -35,7 +35,7 @@ class MMDAAE(Algorithm):
         sampling="by_domain",
         also={
             "probe.enabled=false and no model.init, since it would discard a trained head": lambda run: (
-                not (run.probe.enabled or run.model.init)
+                not run.starts_trained
             )
         },
     )

@@ -18,8 +18,8 @@ from fastdg.data.images import Unreadable
 from fastdg.data.index import Index, Ints
 from fastdg.data.index.workers import in_chunks
 from fastdg.data.split import Split, all_rows
+from fastdg.data.stratified import in_turns
 from fastdg.recipe.auto.for_device import is_probe_alone
-from fastdg.recipe.probing import in_turns
 
 log = logging.getLogger(__name__)
 

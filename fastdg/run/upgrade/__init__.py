@@ -125,8 +125,7 @@ def checkpoint(stored: Stored, run: "Run") -> Fields:
         new["precision"] = _precision(run, new["config"]) or ("fp32" if on_a_cpu else None)
     new.setdefault("choices", {"by_operation": {}, "unlogged": []})
     if selected := new["selected"]:
-        probe = selected.get("probe_accuracy")
-        by_accuracy = {"score": fmean(selected["by_domain"].values()), "probe_accuracy": probe, "start_score": probe}
+        by_accuracy = {"score": fmean(selected["by_domain"].values())}
         new["selected"] = {"by_class": {}, "figures": {}, "breakdown": {}} | by_accuracy | selected
     return new
 

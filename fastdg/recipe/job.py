@@ -1,0 +1,93 @@
+"""A run while it is under way. Every check comes before the first write."""
+
+import logging
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import asdict, dataclass
+
+from fastdg.common.atomic import write_atomically
+from fastdg.common.errors import Stopped
+from fastdg.config.checks import flatten
+from fastdg.config.plugin_files import files_of, versions_of
+from fastdg.data.loading.loader import choose_backend
+from fastdg.engine.output import encode_lines
+from fastdg.engine.rehearsal import rehearse
+from fastdg.engine.start_up import start_up
+from fastdg.engine.trainer import Trainer
+from fastdg.recipe.advice import advise
+from fastdg.recipe.callbacks import Callbacks
+from fastdg.recipe.inputs import Inputs, Result
+from fastdg.recipe.judge import Judge
+from fastdg.recipe.loaders import Loaders
+from fastdg.run.dashboards import RunInfo
+from fastdg.runtime.device import choose_runtime
+from fastdg.runtime.ranks import Ranks
+from fastdg.runtime.signals import Listener
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Job:
+    inputs: Inputs
+    trainer: Trainer
+    loaders: Loaders
+    judge: Judge
+    callbacks: Callbacks
+    plugins: dict[str, str]  # their versions
+    earlier: Result | None  # of the run that selected the step, if this one trains on the validation images too
+
+    def save_model(self, file: bytes) -> None:
+        if self.trainer.runtime.ranks.first:
+            write_atomically(self.inputs.folder.model, file)
+
+    def at_start(self) -> tuple[float | None, float | None]:
+        """Step 0's score if it was evaluated, and its accuracy if that is a probe's."""
+        if self.earlier:
+            return self.earlier["start_score"], self.earlier["probe_val_accuracy"]
+        line = next((line for line in self.trainer.metrics.lines if line["step"] == 0), {})
+        return line.get("val_score"), line.get("val_accuracy") if self.inputs.config.probe.enabled else None
+
+
+@contextmanager
+def opened(inputs: Inputs, ranks: Ranks, signals: Listener, earlier: Result | None) -> Iterator[Job]:
+    """Locks the run's folder, and puts it and the trainer as they were at the newest checkpoint."""
+    config, folder = inputs.config, inputs.folder
+    backend = choose_backend(config.data.backend)
+    plugin_files, versions = files_of(config), versions_of(config)  # as they are about to be loaded
+    callbacks = Callbacks(config)
+    trainer = _build_trainer(inputs, ranks, earlier)
+    with ExitStack() as stack:
+        ranks.from_first(lambda: stack.enter_context(folder.locked()))
+        if checkpoint := ranks.from_first(lambda: folder.resume_point(config, inputs.images)):
+            trainer.resume(checkpoint)
+        if ranks.first:
+            folder.begin(config, plugin_files, encode_lines(trainer.metrics.lines), trainer.selection.file or None)
+            stack.callback(callbacks.close)
+            callbacks.start(RunInfo(folder.path, flatten(asdict(config)), trainer.metrics.lines))
+        check_signals, loaders = stack.enter_context(signals.listening()), None
+        try:
+            for_step = start_up(trainer, trainer.steps_left)
+            stack.callback(trainer.graphs.clear)  # NCCL waits, when it shuts down, for every graph to be gone
+            loaders = Loaders(inputs, trainer, backend, for_step, check_signals, stack)
+            yield Job(inputs, trainer, loaders, Judge(inputs, trainer, loaders), callbacks, versions, earlier)
+        except Stopped as stop:
+            if loaders:
+                loaders.skipped.collect()
+            log.info(
+                "stopped by %s after step %d. Run the same command again to resume", stop.signal.name, trainer.step
+            )
+            ranks.from_each(None)  # once one rank has ended, torchrun gives the others only so long
+            raise
+
+
+def _build_trainer(inputs: Inputs, ranks: Ranks, earlier: Result | None) -> Trainer:
+    began_in = ranks.from_first(inputs.folder.precision) or (earlier["precision"] if earlier else None)
+    runtime = choose_runtime(inputs.config.train, ranks, began_in)
+    runtime.ways.taken |= ranks.from_first(inputs.folder.ways)
+    trainer = Trainer(inputs.config, inputs.split, runtime, ranks.from_first(inputs.seen))
+    if earlier:
+        trainer.last_step = earlier["selected_step"]
+    rehearse(trainer)
+    advise(inputs.config)
+    return trainer
