@@ -7,8 +7,8 @@ from typing import NamedTuple
 import numpy as np
 
 from fastdg.common.errors import listed
-from fastdg.data.copies import is_among
-from fastdg.data.index import NO_GROUP, Index, Ints, Skipped
+from fastdg.data.copies import in_groups_of, is_among
+from fastdg.data.index import Index, Ints, Skipped
 from fastdg.data.pixels import FEW_LEVELS, SET_RANGE, spans_by_domain
 from fastdg.data.split import Split, all_rows
 from fastdg.data.wilds import WILDS
@@ -62,10 +62,8 @@ def _of_labels(index: Index, rows: Ints) -> Iterator[Caveat]:
         yield Caveat(UNREAD_LABELS, f"The labels may be misread: {index.doubts[0].replace(f'{index.root}/', '')}")
     if index.multilabel:  # many combinations, or one common one, are usual then
         return
-    sizes, doubt = (
-        np.bincount(index.label[rows], minlength=1),
-        f"Are these really the classes: {listed(index.classes)}?",
-    )
+    sizes = np.bincount(index.label[rows], minlength=1)
+    doubt = f"Are these really the classes: {listed(index.classes)}?"
     if (count := np.count_nonzero(sizes)) >= max(MANY_CLASSES, len(rows) * 2 / 3):
         yield Caveat("odd_classes", f"{len(rows):,} images have {count:,} classes, nearly one each. {doubt}")
     elif count > 1 and sizes.max() >= NEARLY_ALL * len(rows):
@@ -76,14 +74,12 @@ def _of_labels(index: Index, rows: Ints) -> Iterator[Caveat]:
 def _of_leaks(index: Index, split: Split, sources: Ints, measured: Ints) -> Iterator[Caveat]:
     if not (len(measured) and len(sources)):
         return
-    target = measured
-    if not split.wilds:  # a target may have images that are not measured
-        target = np.flatnonzero(np.isin(index.domain, [index.domains.index(name) for name in split.target]))
+    target = measured if split.wilds else index.rows_of(split.target)  # it may have images that are not measured
     if len(leaked := _copies(index, target, sources)):
         counted = f"{np.isin(leaked, measured).sum():,} of the {len(measured):,} that are measured"
         text = f"{len(leaked):,} of the target's files are also in a source, such as {index.files[leaked[0]]}."
         yield Caveat("target_in_source", f"{text} This leak includes {counted}.")
-    if count := len(_in_the_same_groups(index, measured, sources)):
+    if count := in_groups_of(index, measured, sources).sum():
         text = f"{count:,} of the {len(measured):,} target images belong to a group that is also in a source."
         yield Caveat("target_group_in_source", text)
 
@@ -95,7 +91,7 @@ def _of_the_split(index: Index, split: Split, train: Ints, validation: Ints) -> 
     if len(copies := _copies(index, validation, train)):
         text = f"{len(copies):,} {of_all} are copies of training images, such as {index.files[copies[0]]}."
         yield Caveat("copies_in_validation", f"{text} {KEEP_TOGETHER}.")
-    if count := len(_in_the_same_groups(index, validation, train)):
+    if count := in_groups_of(index, validation, train).sum():
         yield Caveat("group_in_validation", f"{count:,} {of_all} are of a group that is trained on. {KEEP_TOGETHER}.")
     sides = {"validation": validation, "training": train}
     if split.wilds:  # iWildCam's validation set is published without many of the species
@@ -130,16 +126,10 @@ def _of_wilds(index: Index, split: Split) -> Iterator[Caveat]:
 
 
 def _target_domains(index: Index, split: Split) -> set[str]:
-    if split.wilds:
-        return {index.domains[number] for number in np.unique(index.domain[all_rows(split.target)])}
-    return set(split.target)
+    """In WILDS, the target is a set of images from several."""
+    return {index.domains[number] for number in np.unique(index.domain[all_rows(split.target)])}
 
 
 def _copies(index: Index, rows: Ints, others: Ints) -> Ints:
     contents = index.headers["content"]
     return rows.compress(is_among(contents[rows], contents[others]))
-
-
-def _in_the_same_groups(index: Index, rows: Ints, others: Ints) -> Ints:
-    grouped: Ints = rows[index.group[rows] != NO_GROUP]
-    return grouped.compress(is_among(index.group[grouped], index.group[others])) if len(grouped) else grouped

@@ -11,9 +11,9 @@ from numpy.typing import NDArray
 
 from fastdg.common.errors import UserError, counted, listed
 from fastdg.config.schema import DataConfig
-from fastdg.data.copies import copy_sets, has_copy_among, is_among, units_of
+from fastdg.data.copies import copy_sets, has_copy_among, in_groups_of, is_among, units_of
 from fastdg.data.copies.memory import Memory
-from fastdg.data.index import NO_GROUP, Index, Ints, Mask
+from fastdg.data.index import Index, Ints, Mask
 from fastdg.data.stratified import hold_out_by_content
 
 log = logging.getLogger(__name__)
@@ -109,7 +109,7 @@ def _reopen_spoilt_domains(sides: Sides, index: Index, sources: Ints, unit: Ints
 def _measure_only_the_unseen(sides: Sides, index: Index, config: DataConfig, sources: Ints, memory: Memory) -> None:
     target = np.flatnonzero(sides.side == TARGET)
     is_trained = memory.has_trained_on(index, target, config.copies)
-    in_group = (index.group[target] != NO_GROUP) & is_among(index.group[target], index.group[sources]) & ~is_trained
+    in_group = in_groups_of(index, target, sources) & ~is_trained
     emptied = np.setdiff1d(index.domain[target], index.domain[target[~is_trained & ~in_group]])
     if names := listed([index.domains[number] for number in emptied]):
         why, cure = "the starting model was trained on them", "start from a model that has not seen it"

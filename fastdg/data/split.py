@@ -16,8 +16,8 @@ from fastdg.data.index import Index, Ints
 from fastdg.data.layouts.parts import SplitPart
 from fastdg.data.sides import OPEN, TARGET, TRAINING, VALIDATION, Sides, keep_apart
 from fastdg.data.stratified import hold_out_in_turn
-from fastdg.data.wilds import TEST, TRAIN, VAL, WILDS
-from fastdg.data.wilds_split import wilds_sets
+from fastdg.data.wilds import ID_TEST, TEST, TRAIN, VAL, WILDS
+from fastdg.data.wilds_split import check_wilds_keys, rows_by_set
 
 log = logging.getLogger(__name__)
 
@@ -42,9 +42,8 @@ class Split:
     @staticmethod
     def of_every_image(index: Index, classes: list[str], numbers: Mapping[str, int]) -> "Split":
         """Every domain is a target, and is measured whole. `numbers` has each known name's place in `classes`."""
-        rows = {name: np.flatnonzero(index.domain == index.domains.index(name)) for name in index.counts()}
         label, members = _numbered(index, numbers, len(classes))
-        return Split(classes, label, {}, {}, dict(rows), [], members)
+        return Split(classes, label, {}, {}, by_domain(index, np.ones(len(index.files), bool)), [], members)
 
     def labels_of(self, rows: Ints) -> NDArray[Any]:
         """The classes [B], or with several labels [B, C], which is 1 for each class that an image has."""
@@ -184,10 +183,17 @@ def _as_published(index: Index, config: DataConfig, seed: int, sources: list[str
 
 
 def _as_wilds_has_it(index: Index, config: DataConfig) -> Split:
-    sets = wilds_sets(index, config)
-    rows = sets.pop(TRAIN)
-    train = {index.domains[number]: rows[index.domain[rows] == number] for number in np.unique(index.domain[rows])}
-    target = {name: sets[name] for name in config.targets}
+    """Without a target, a run uses neither of the test sets."""
+    check_wilds_keys(config)
+    sets = {name: rows for name, rows in rows_by_set(index).items() if config.target or name not in (ID_TEST, TEST)}
+    if lacking := [name for name in (TRAIN, VAL, *config.targets) if name not in sets]:
+        title = WILDS[index.layout].title
+        raise UserError(f"{index.root} has no image of {title}'s set '{lacking[0]}'. Unpack the whole archive again.")
+    train, target = (
+        by_domain(index, index.part & SplitPart.TRAIN.value > 0),
+        {name: sets[name] for name in config.targets},
+    )
+    del sets[TRAIN]
     return replace(_with_classes(index, train, {VAL: sets[VAL]}, target, index.domains), wilds=sets)
 
 
@@ -250,9 +256,8 @@ def _own_split(parts: Ints, is_target: bool) -> tuple[Ints, Ints] | None:
 def say_which(split: Split) -> None:
     """Logs which domains use their official split."""
     if split.wilds:
-        log.info(
-            "split as in WILDS. The step is selected on its OOD validation set, which stands for source validation"
-        )
+        how = "The step is selected on its OOD validation set, which stands for source validation"
+        log.info("split as in WILDS. %s", how)
         return
     if split.official:
         log.info("split by the data's own parts: %s", listed(split.official))

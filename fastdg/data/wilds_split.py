@@ -9,7 +9,7 @@ from fastdg.data.index import Index, Ints
 from fastdg.data.layouts.parts import WILDS_PARTS
 from fastdg.data.layouts.wilds import wilds_in
 from fastdg.data.synthetic import data_root
-from fastdg.data.wilds import ID_TEST, TEST, TRAIN, VAL, WILDS
+from fastdg.data.wilds import TEST
 
 OWN_DOMAINS = "To hold out domains of your choice, set data.split=domainbed"
 
@@ -35,13 +35,3 @@ def rows_by_set(index: Index) -> dict[str, Ints]:
     """Of the sets that have any."""
     rows = {name: np.flatnonzero(index.part & part.value) for name, part in WILDS_PARTS.items()}
     return {name: own for name, own in rows.items() if len(own)}
-
-
-def wilds_sets(index: Index, config: DataConfig) -> dict[str, Ints]:
-    """The sets that a run uses. Without a target, those leave out both test sets."""
-    check_wilds_keys(config)
-    sets = rows_by_set(index)
-    if lacking := [name for name in (TRAIN, VAL, *config.targets) if name not in sets]:
-        title = WILDS[index.layout].title
-        raise UserError(f"{index.root} has no image of {title}'s set '{lacking[0]}'. Unpack the whole archive again.")
-    return {name: rows for name, rows in sets.items() if config.target or name not in (ID_TEST, TEST)}

@@ -112,3 +112,13 @@ def test_forked_workers_give_the_same_index(digits, tmp_path, monkeypatch):
     assert os.getpid() not in workers.in_chunks("asking", 3, 1, lambda rows: os.getpid())
     forked = build_index(root)
     assert np.array_equal(forked.headers, alone.headers) and forked.skipped == alone.skipped != []
+
+
+def test_what_a_quiet_start_noted_is_said_by_a_later_one(opened, monkeypatch, caplog):
+    monkeypatch.setattr(building, "SETTLED", 0)
+    with caplog.at_level("ERROR", "fastdg"):
+        opened(min_domain_size=101)
+    monkeypatch.delattr(building, "list_images")
+    with caplog.at_level("INFO", "fastdg"):
+        opened(min_domain_size=101)
+    assert "are now the domain 'pooled'" in caplog.text

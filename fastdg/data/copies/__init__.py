@@ -61,6 +61,11 @@ def is_among(values: Ints, others: Ints) -> Mask:
     return found
 
 
+def in_groups_of(index: Index, rows: Ints, others: Ints) -> Mask:
+    is_grouped: Mask = index.group[rows] != NO_GROUP
+    return is_grouped & is_among(index.group[rows], index.group[others]) if is_grouped.any() else is_grouped
+
+
 def signatures_of(index: Index, rows: Ints) -> Signatures:
     """`rows` are distinct. Each file is decoded once, at a reduced size, and is then known by its content."""
     path, contents = cache_path("signatures", index.root, index.reading), index.headers["content"][rows]

@@ -36,9 +36,8 @@ def class_names(listing: Listing, names: list[str]) -> dict[str, str]:
     renamed = {name: wanted.get(_composed(name), name) for name in names if wanted.get(_composed(name)) != NULL}
     spelling_of = _merge_spellings(listing, renamed.values(), "class")
     # 'Dog' is 'dog', but among handwritten letters 'A' is not 'a'.
-    if letters := sorted(
-        name for name in spelling_of if len(name) == 1 and name.isupper() and name.lower() in spelling_of
-    ):
+    capitals = [name for name in spelling_of if len(name) == 1 and name.isupper()]
+    if letters := sorted(name for name in capitals if name.lower() in spelling_of):
         first = letters[0]
         listing.doubts.append(
             f"the classes {listed(letters)} would be merged with their small letters. Keep each apart, as with "

@@ -146,7 +146,7 @@ def _why_folders_win(table: TextTable, listing: Listing, folders: Listing) -> Re
     if table.path.stem in LABELS_BY_CONVENTION:
         return None
     if table.one_hot:
-        return Concern.DOUBT, f"its columns of 0 and 1 may or may not be classes. {TO_USE}"
+        return Concern.DOUBT, "its columns of 0 and 1 may or may not be classes. To use them, set data.layout=table"
     pairs = _pairs(listing, folders, CLASS)
     commonest_last = sorted(pairs.items(), key=lambda item: item[1])
     alike = min(sum({pair[side]: count for pair, count in commonest_last}.values()) for side in (0, 1))

@@ -88,7 +88,7 @@ def _copied(layout: str, path: Path, column: str, copy: Callable[[Path], Iterabl
 
 
 def _place_for(folder: Path, row: int, name: str) -> Path:
-    """The original name comes first, so that the images sort as they did in their folders. It leads to no other."""
+    """The original name comes first, so that the images sort as they did. Without its folders, it cannot lead out."""
     original = name.rpartition("/")[2].replace("\0", "")[:60]
     copy = folder / str(row // ROWS_PER_FOLDER) / f"{original}#{row:09}"
     copy.parent.mkdir(exist_ok=True)

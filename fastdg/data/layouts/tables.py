@@ -27,7 +27,7 @@ ID_NAMES = ("imageid", "imagename", "imgid", "imgname", "id")  # the path's colu
 
 
 class TextTable(Table):
-    """What it is is told from its first lines. A row's number is the line on which it begins."""
+    """Its columns are told from its first lines. A row's number is the line on which it begins."""
 
     def __init__(self, survey: Survey, path: Path, chosen: Mapping[str, str]) -> None:
         lines = survey.texts.first_lines(path)
@@ -204,5 +204,6 @@ def _check_numbering(listing: Listing) -> None:
             if first_label != label:
                 raise UserError(
                     f"{listing.annotations[0]}: the images in folders called '{folder}' have the label {first_label} "
-                    f"in {first_domain} and {label} in {domain}. Give every domain the same numbers, or use names."
+                    f"in {first_domain} and {label} in {domain}. "
+                    "Give every domain the same numbers, or write class names."
                 )

@@ -17,7 +17,7 @@ from fastdg.data.benchmarks import recognise
 from fastdg.data.layouts.columns import SAMPLED_ROWS
 from fastdg.data.layouts.listing import Listing
 from fastdg.data.layouts.lists import IMAGE
-from fastdg.data.layouts.survey import LIKE_LABELS, LISTS, OTHERS, PACKED, TABLES, TEXTS, TREES, Survey, stem_of
+from fastdg.data.layouts.survey import LIKE_LABELS, LISTS, OTHERS, PACKED, SPREADSHEETS, TABLES, TEXTS, Survey, stem_of
 from fastdg.data.layouts.tables import TextTable
 
 MOST_REASONS = 10
@@ -30,6 +30,7 @@ FACTS = re.compile(
     r"|(file|image)?(size|format)|source|owner|date|time|timestamp|year|mode|channels|[wh]|[xy](min|max|\d)"
     r"|split|subset|set|part|partition|k?fold|(is)?(train|val|valid|validation|test)"
 )
+SHEET_TEXTS = ("sharedStrings.xml", "sheet1.xml", "content.xml")
 AS_CSV = "If it holds the labels, save them as a CSV with the columns path and label"
 
 
@@ -112,15 +113,13 @@ def _tells_more(table: TextTable, classes: set[str]) -> bool | None:
         rows = [[cell.strip() for cell in row] for _, row in every if len(row) >= len(table.names) > 1]
     if not (columns := list(zip(*rows, strict=False))[: len(table.names)]):
         return None
-    of_classes = [
-        at for at, cells in enumerate(columns) if 2 * len(classes & set(cells)) > max(len(classes), len(rows))
-    ]
+    least = max(len(classes), len(rows)) / 2
     if table.naming:
         if table.length < COVERING * table.survey.images_beside(table.path):
             return False
         key, folders = table.naming[0], [_folders_of(table.survey, cell) for cell in columns[table.naming[0]]]
-    elif of_classes:  # as a row for each patient's folder
-        key, folders = of_classes[0], [[cell] for cell in columns[of_classes[0]]]
+    elif keys := [at for at, cells in enumerate(columns) if len(classes & set(cells)) > least]:
+        key, folders = keys[0], [[cell] for cell in columns[keys[0]]]  # as a row for each patient's folder
     elif table.describes_images:
         key, folders = -1, [[] for _ in rows]
     else:
@@ -159,7 +158,7 @@ def _why_not_other(path: Path, from_folders: bool) -> Reason:
 
 def _why_not_text(survey: Survey, path: Path) -> Reason:
     name, size = path.name.lower(), path.stat().st_size
-    if not name.endswith((*LISTS, *TREES)):
+    if name.endswith(SPREADSHEETS):
         is_doubt = LIKE_LABELS.search(name) or name.endswith(".xls") or _names_images(survey, _cells_of(path))
         return Concern.DOUBT if is_doubt else Concern.NONE, f"fastdg reads no spreadsheets. {AS_CSV}"
     lines = [line.strip() for line in survey.texts.first_lines(path) if line.strip()]
@@ -199,8 +198,6 @@ def _is_one_for_each(survey: Survey, lines: float) -> bool:
 def _cells_of(sheet: Path) -> str:
     """The first of a spreadsheet's texts, which Excel and LibreOffice keep in a zip archive."""
     with suppress(OSError, RuntimeError, EOFError, zipfile.BadZipFile, zlib.error), zipfile.ZipFile(sheet) as zipped:
-        names = [
-            each for each in zipped.namelist() if each.endswith(("sharedStrings.xml", "sheet1.xml", "content.xml"))
-        ]
+        names = [name for name in zipped.namelist() if name.endswith(SHEET_TEXTS)]
         return " ".join(zipped.open(name).read(SAMPLED).decode(errors="ignore") for name in names[:2])
     return ""

@@ -185,11 +185,9 @@ def _iwildcam(rows: Iterator[Row], survey: Survey, listing: Listing) -> Iterator
         listing.tell("there is no categories.csv, so the classes are numbers without the species' names")
     sets = {name: name for name in WILDS_PARTS}
     for row in rows:
-        number = row.number("y")
+        number, domain = row.number("y"), f"location_{row.number('location_remapped')}"
         label = " ".join([f"{number:03}", *species.get(number, "").split()])
-        yield Image(
-            row.text("filename"), f"location_{row.number('location_remapped')}", label, row.choice("split", sets)
-        )
+        yield Image(row.text("filename"), domain, label, row.choice("split", sets))
 
 
 def _fmow(rows: Iterator[Row], survey: Survey, listing: Listing) -> Iterator[Image]:
@@ -204,7 +202,7 @@ def _fmow(rows: Iterator[Row], survey: Survey, listing: Listing) -> Iterator[Ima
             region = regions.get(row.cells["country_code"]) or OTHER_REGION
             yield Image(f"rgb_img_{position}.png", str(year), row.text("category"), name, region)
     if set(listing.region_of.values()) == {OTHER_REGION}:
-        tables = " and ".join(str(path) for path in listing.annotations)
+        tables = " and ".join(map(str, listing.annotations))
         raise UserError(f"{tables} give no image a region. Put them back as they were published.")
 
 
