@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from statistics import fmean
 
 from bench.auto.records import Record
-from fastdg.report.drawing import colour, legend, panels, rendered, styled
+from fastdg.report.drawing import colour, dot, legend, panels, rendered, styled
 from fastdg.report.tables import SeedScores, average
 
 
@@ -74,7 +74,7 @@ def chart(points: list[Point], hardware: str) -> bytes:
         axes.errorbar(minutes, accuracies, errors, fmt="o-", color=colour(number), capsize=2)
     axes.set(xlabel=f"minutes on {hardware}", ylabel="accuracy on the unseen domain (%)", xlim=(0, None))
     axes.grid(alpha=0.25)
-    legend(figure, arms, dots=True)
+    legend(figure, arms, dot)
     return rendered(figure, "svg")
 
 

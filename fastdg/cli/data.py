@@ -4,11 +4,10 @@ import argparse
 import json
 import logging
 import re
-from collections.abc import Callable
 from dataclasses import replace
 from urllib.parse import urlsplit
 
-from fastdg.cli.arguments import PICTURES, add_force, output_file
+from fastdg.cli.arguments import PICTURES, AddParser, add_force, output_file
 from fastdg.cli.findings import describe
 from fastdg.common.errors import UserError, suggest
 from fastdg.common.paths import user_path
@@ -21,7 +20,7 @@ from fastdg.data.wilds import TEST, WHERE_TO_GET, WILDS
 log = logging.getLogger(__name__)
 
 
-def register(add_parser: Callable[..., argparse.ArgumentParser]) -> None:
+def register(add_parser: AddParser) -> None:
     parser = add_parser("data", help="check a data set, or download a benchmark")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
 

@@ -10,7 +10,7 @@ from typing import Any
 from fastdg.cli.arguments import AddParser, add_force, model_command, output_file
 from fastdg.cli.findings import MOST_CLASSES, MOST_DOMAINS
 from fastdg.common.paths import user_path
-from fastdg.common.text import aligned
+from fastdg.common.tables import TextTable
 from fastdg.config.loading import parse_arguments
 
 log = logging.getLogger(__name__)
@@ -46,17 +46,13 @@ def _lines(found: dict[str, Any]) -> Iterator[str]:
     for name, own in found["sets"].items():
         yield headline(found, name)
         if "wilds" in found:  # its classes are in the table below
-            for table in (by_region(own), by_domain(own)):
-                yield from aligned(table.rows[: MOST_DOMAINS + 1]) if len(table.rows) > 1 else ()
-            if (more := len(own["by_domain"]) - MOST_DOMAINS) > 0:
-                yield f"and {more:,} more domains, which --json lists"
+            yield from by_region(own).lines()
+            yield from by_domain(own).lines(MOST_DOMAINS, "more domains, which --json lists")
         else:
             yield from _by_domain_and_class(own)
         for table in (overall(own), by_class(own), rejection(own)):
-            if len(table.rows) > 1:
-                yield from ("", *aligned(table.rows[: MOST_CLASSES + 1]))
-            if (more := len(table.rows) - 1 - MOST_CLASSES) > 0:
-                yield f"and {more:,} better classes, which --json and --html list"
+            if lines := table.lines(MOST_CLASSES, "better classes, which --json and --html list"):
+                yield from ("", *lines)
         yield ""
     for caveat in found["caveats"]:
         yield f"caveat: {caveat['text']}"
@@ -67,6 +63,6 @@ def _by_domain_and_class(own: dict[str, Any]) -> Iterator[str]:
     rows = [["", *by_class], ["all classes", *(f"{own['by_domain'][domain]:.1%}" for domain in by_class)]]
     for kind in sorted({kind for accuracies in by_class.values() for kind in accuracies}):
         rows.append([kind, *(f"{each[kind]:.1%}" if kind in each else "-" for each in by_class.values())])
-    yield from aligned(rows)
+    yield from TextTable(rows).lines()
     if more := len(own["by_class"]) - len(by_class):
         yield f"and {more:,} more domains, which --json lists"

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from fastdg.common.errors import MOST_NAMED, listed
-from fastdg.common.text import aligned
+from fastdg.common.tables import TextTable
 from fastdg.data.wilds import SET_TITLES
 
 MOST_COLUMNS = 8  # domains side by side
@@ -16,7 +16,7 @@ def describe(found: dict[str, Any], targets: list[str]) -> str:
     lines = [f"{found['root']}: {total:,} images of {len(found['classes'])} classes, laid out as {found['layout']}"]
     if wilds := found.get("wilds"):
         rows = [[SET_TITLES[name], *(f"{size:,}" for size in own.values())] for name, own in wilds["sets"].items()]
-        lines += ["", *aligned([["WILDS's set", "images", "domains", "classes"], *rows])]
+        lines += ["", *TextTable([["WILDS's set", "images", "domains", "classes"], *rows]).lines()]
     domains = list(found["domains"])[:MOST_DOMAINS]
     for start in range(0, len(domains), MOST_COLUMNS):
         lines += ["", *_table(found, domains[start : start + MOST_COLUMNS])]
@@ -54,7 +54,7 @@ def _table(found: dict[str, Any], domains: list[str]) -> list[str]:
     rows.append(row("total", [found["images"][domain] for domain in domains]))
     for part in dict.fromkeys(part for by_part in parts.values() for part in by_part):
         rows.append(row(f"  in {part}", [parts.get(domain, {}).get(part) for domain in domains]))
-    return aligned(rows)
+    return TextTable(rows).lines()
 
 
 def _remarks(found: dict[str, Any], targets: list[str]) -> Iterator[tuple[str, list[str]]]:

@@ -3,11 +3,10 @@
 import argparse
 import logging
 import sys
-from collections.abc import Callable
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
-from fastdg.cli.arguments import SELECTION_RULES, add_force, print_csv
+from fastdg.cli.arguments import SELECTION_RULES, AddParser, add_force, print_csv
 from fastdg.common.errors import UserError, suggest
 from fastdg.common.outputs import OutputFile
 from fastdg.common.paths import user_path
@@ -22,7 +21,7 @@ FORMATS = {".md": "markdown", ".tex": "latex", ".csv": "csv", ".html": "html"}
 NEVER_ROWS = ("seed", "data.target")
 
 
-def register(add_parser: Callable[..., argparse.ArgumentParser]) -> None:
+def register(add_parser: AddParser) -> None:
     about = "tables and figures for a run or a sweep"
     parser = add_parser("report", help=about, description=f"T{about[1:]}.")
     parser.add_argument("folder", metavar="DIR", type=user_path, help="a run's folder, or any folder above runs")
@@ -73,8 +72,8 @@ def run(arguments: argparse.Namespace) -> None:
     if kind == "html" or arguments.figures:
         from fastdg.report import page
 
-        planned = page.plan_charts(found, made, arguments.target, with_models=not arguments.no_models)
-        charts = page.draw_charts(planned, arguments.figures, arguments.force)
+        with_models = not arguments.no_models
+        charts = page.draw_charts(found, made, arguments.target, with_models, arguments.figures, arguments.force)
     if kind == "html":
         words = page.render(arguments.folder.resolve().name, found, made, charts, rule, shorten)
     elif kind != "csv":

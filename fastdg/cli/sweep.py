@@ -3,23 +3,25 @@
 import argparse
 import logging
 import shlex
-from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 from textwrap import fill
+from typing import TYPE_CHECKING
 
-from fastdg.cli.arguments import SELECTION_RULES, check_range
+from fastdg.cli.arguments import SELECTION_RULES, AddParser, check_range
 from fastdg.common.errors import TrainingError, UserError, counted, suggest
 from fastdg.common.paths import user_path
-from fastdg.sweep.jobs import Job, PlannedRun, step_reached
-from fastdg.sweep.local import run_here, slots
-from fastdg.sweep.manifest import Entries, editing_manifest, place, read_manifest
+from fastdg.sweep.jobs import Job
+from fastdg.sweep.manifest import editing_manifest, read_manifest
 from fastdg.sweep.recipes import SPACES, Grid, Recipe, load_recipe, parse_grid, sweep_names
+
+if TYPE_CHECKING:
+    from fastdg.sweep.prepared import Sweep
 
 log = logging.getLogger(__name__)
 
 
-def register(add_parser: Callable[..., argparse.ArgumentParser]) -> None:
+def register(add_parser: AddParser) -> None:
     parser = add_parser(
         "sweep",
         help="train the runs of a table",
@@ -30,17 +32,14 @@ def register(add_parser: Callable[..., argparse.ArgumentParser]) -> None:
         + "\n\nThe same command does only what is missing.",
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
-    parser.add_argument("config", metavar="CONFIG", help="a run's config or a sweep file, or the name of a shipped one")
-    parser.add_argument("settings", metavar="key=a,b", nargs="*", default=[], help="keys and their values, and out=DIR")
+    add_sweep_arguments(parser)
     about = "a random search: trial 0 is the defaults, and the others draw their settings"
     parser.add_argument("--trials", metavar="N", type=int, help=about)
     about = "what a search draws besides your distributions. Default: shipped, which is DomainBed's where it has one"
     parser.add_argument("--space", choices=SPACES, help=about)
     about = "the rule that the report will use. Only leave_one_out needs further runs"
     parser.add_argument("--select", choices=SELECTION_RULES, default="source", help=about)
-    parser.add_argument("--dry-run", action="store_true", help="list the runs and their state, and start none")
     parser.add_argument("--forget", action="store_true", help="drop earlier commands' runs that have no folder")
-    parser.add_argument("--per-gpu", metavar="N", type=int, default=1, help="runs at once on each GPU, or on the CPU")
     parser.add_argument("--only", metavar="CONFIG", action="append", help="of a sweep file's configs, such as pacs")
     parser.add_argument("--data", metavar="DIR", type=user_path, help="the folder that holds the configs' data sets")
     about = "submit a job array, with sbatch's options: --slurm partition=gpu,time=600"
@@ -48,70 +47,52 @@ def register(add_parser: Callable[..., argparse.ArgumentParser]) -> None:
     parser.set_defaults(run=run)
 
 
+def add_sweep_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("config", metavar="CONFIG", help="a run's config or a sweep file, or the name of a shipped one")
+    parser.add_argument("settings", metavar="key=a,b", nargs="*", default=[], help="keys and their values, and out=DIR")
+    parser.add_argument("--dry-run", action="store_true", help="list the runs and their state, and start none")
+    parser.add_argument("--per-gpu", metavar="N", type=int, default=1, help="runs at once on each GPU, or on the CPU")
+
+
 def run(arguments: argparse.Namespace) -> None:
     from fastdg.sweep.plan import plan_runs
+    from fastdg.sweep.prepared import prepare
 
-    grid = parse_grid(arguments.settings)
-    out = sweep_folder(grid, "a sweep")
-    if arguments.per_gpu < 1:
-        raise UserError(f"--per-gpu must be at least 1, not {arguments.per_gpu}.")
+    grid, out = grid_and_folder(arguments, "a sweep")
     options = _slurm_options(arguments.slurm or "")
     check_range("--trials", arguments.trials, 1)
     recipe = _chosen_recipe(arguments.config, arguments.only, "data.root" in grid)
     recipe = replace(recipe, trials=arguments.trials or recipe.trials, space=arguments.space or recipe.space)
     runs = plan_runs(recipe, grid, arguments.data, leave_one_out=arguments.select == "leave_one_out")
-    entries = read_manifest(out)
+    sweep = prepare(runs, out, arguments.dry_run, arguments.forget)
     if arguments.dry_run:
-        place(runs, entries, out)
-    else:
-        with editing_manifest(out) as entries:
-            for name in list(entries):
-                if arguments.forget and not (out / name).exists():
-                    del entries[name]
-            place(runs, entries, out)
-    jobs, left = jobs_left(runs, out, show=arguments.dry_run)
-    if arguments.dry_run:
-        return
-    if arguments.slurm is not None:
-        _submit(left, out, entries, options)
+        print_states(sweep)
+    elif arguments.slurm is not None:
+        _submit(sweep.left, out, options)
         _print_caveats(out)
-        return
-    run_or_fail(runs, left, arguments.per_gpu, at_the_end=lambda: _print_caveats(out))
-    rule = "" if arguments.select == "source" else f" --select {arguments.select}"
-    done = "the run is done" if len(jobs) == 1 else f"all {len(jobs)} runs are done"
-    print(f"{done}. For the table: fastdg report {shlex.quote(str(out))}{rule}")
+    else:
+        try:
+            sweep.train(arguments.per_gpu)
+        except TrainingError:
+            _print_caveats(out)
+            raise
+        _print_caveats(out)
+        rule = "" if arguments.select == "source" else f" --select {arguments.select}"
+        done = "the run is done" if len(runs) == 1 else f"all {len(runs)} runs are done"
+        print(f"{done}. For the table: fastdg report {shlex.quote(str(out))}{rule}")
 
 
-def sweep_folder(grid: Grid, what: str) -> Path:
-    """Takes `out` from the grid."""
-    if not any(grid.get("out", ())):
+def grid_and_folder(arguments: argparse.Namespace, what: str) -> tuple[Grid, Path]:
+    grid = parse_grid(arguments.settings)
+    if not any(out := grid.pop("out", ())):
         raise UserError(f"{what} needs a folder. Add out=DIR.")
-    return user_path(",".join(grid.pop("out")))
+    check_range("--per-gpu", arguments.per_gpu, 1)
+    return grid, user_path(",".join(out))
 
 
-def jobs_left(runs: list[PlannedRun], out: Path, show: bool) -> tuple[list[Job], list[Job]]:
-    """Every run's job, and those that are not done."""
-    from fastdg.sweep.plan import finished_on_this_data
-
-    jobs = [Job(run.folder, out.absolute() / run.folder, [run.config, *run.arguments], run.steps) for run in runs]
-    done = finished_on_this_data(runs, jobs)
-    log.info("%s, of which %d %s done", counted(len(jobs), "run"), len(done), "is" if len(done) == 1 else "are")
-    if show:
-        for job in jobs:
-            unfinished = "begun" if step_reached(job.folder) else "to do"
-            print(f"{'done' if job.name in done else unfinished:<7}{job.name}")
-    return jobs, [job for job in jobs if job.name not in done]
-
-
-def run_or_fail(
-    runs: list[PlannedRun], left: list[Job], per_gpu: int, at_the_end: Callable[[], None] = lambda: None
-) -> None:
-    on_cpu = not left or all(run.keys["train.device"] == "cpu" for run in runs)
-    failed = run_here(left, slots(0 if on_cpu else _gpus(), per_gpu))
-    at_the_end()
-    if failed:
-        lines = "".join(f"\n  {name}: {why}" for name, why in failed.items())
-        raise TrainingError(f"{len(failed)} of {len(runs)} runs failed. The same command tries them again.{lines}")
+def print_states(sweep: "Sweep") -> None:
+    for job in sweep.jobs:
+        print(f"{sweep.state_of(job):<7}{job.name}")
 
 
 def _print_caveats(out: Path) -> None:
@@ -154,9 +135,10 @@ def _slurm_options(text: str) -> dict[str, str]:
     return options
 
 
-def _submit(left: list[Job], out: Path, entries: Entries, options: dict[str, str]) -> None:
+def _submit(left: list[Job], out: Path, options: dict[str, str]) -> None:
     from fastdg.sweep import slurm
 
+    entries = read_manifest(out)
     ids = {job.name: entries[job.name].get("slurm_job") for job in left}
     waiting = slurm.queued() if any(ids.values()) else set()
     fresh = [job for job in left if ids[job.name] not in waiting]
@@ -171,11 +153,3 @@ def _submit(left: list[Job], out: Path, entries: Entries, options: dict[str, str
     print(
         f"submitted {counted(len(fresh), 'run')}, and {queued} {'was' if queued == 1 else 'were'} already in the queue"
     )
-
-
-def _gpus() -> int:
-    import torch
-
-    from fastdg.runtime.driver import has_gpu
-
-    return torch.cuda.device_count() if has_gpu() else 0

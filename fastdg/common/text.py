@@ -1,4 +1,4 @@
-"""Text as editors save it, and as spreadsheets and terminals show it."""
+"""Text as editors save it, and as spreadsheets show it."""
 
 import io
 import json
@@ -82,10 +82,3 @@ def parse_json(content: str | bytes) -> Any:
 def as_text_cell(name: str) -> str:
     """A spreadsheet would run a cell such as =1+1, unless it has an apostrophe in front. A plain number is safe."""
     return f"'{name}" if re.match(r"\s*[=+@-]|[\t\r]", name) and not re.fullmatch(r"-\d+(\.\d+)?", name) else name
-
-
-def aligned(rows: list[list[str]]) -> list[str]:
-    """A table's lines for a terminal, with the first column aligned left and the others right."""
-    first, *others = (max(map(len, column)) for column in zip(*rows, strict=True))
-    widths = [width + 2 for width in others]
-    return [name.ljust(first) + "".join(map(str.rjust, cells, widths)) for name, *cells in rows]

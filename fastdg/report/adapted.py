@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from fastdg.common.errors import UserError, check_format
 from fastdg.common.text import parse_json
 from fastdg.config.spelling import named
-from fastdg.report.tables import SeedScores, Table, TableRow
+from fastdg.report.tables import AVERAGE, SeedScores, Table, TableRow, with_average
 from fastdg.run import upgrade
 from fastdg.run.differences import ROW_KEYS
 from fastdg.run.formats import ADAPTATION, ADAPTATION_FORMAT, POOLED_FIGURES
@@ -59,10 +59,10 @@ def _read(path: Path) -> Adapted | None:
 
 
 def _rows(models: list[Adapted], root: Path) -> dict[str, Cells]:
-    varied = [key for key in ROW_KEYS if len({repr(model.keys.get(key)) for model in models}) > 1]
+    varied = [key for key in ROW_KEYS if len({repr(model.keys[key]) for model in models}) > 1]
     rows: dict[str, Cells] = defaultdict(dict)
     for model in models:
-        parts = [text for key in varied for text in named(key, model.keys.get(key))]
+        parts = [text for key in varied for text in named(key, model.keys[key])]
         name, cell = ", ".join([model.trained_by, *parts]), model.cell
         is_other_run = rows[f"{name}, as trained"].get(cell, model.before) != model.before
         if is_other_run or cell in rows[f"{name}, with {model.adapted_by}"]:
@@ -78,7 +78,10 @@ def _table(data: str, figure: str, rows: dict[str, Cells]) -> Table:
     def row(name: str, cells: Cells) -> TableRow:
         seeds = {seed for _, seed in cells}
         by_target = [{seed: value for (own, seed), value in cells.items() if own == target} for target in targets]
-        return TableRow(name, [SeedScores(own, len(seeds)) for own in by_target], caveats=[[NOTE] for _ in targets])
+        scores = with_average([SeedScores(own, len(seeds)) for own in by_target])
+        return TableRow(name, scores, [[NOTE]] * len(scores))
 
     measure = f"{POOLED_FIGURES[figure]}, {MEASURE}" if figure in POOLED_FIGURES else MEASURE
-    return Table(data, measure, targets, [row(name, cells) for name, cells in rows.items()], warnings=[NOTE])
+    return Table(
+        data, measure, [*targets, AVERAGE], [row(name, cells) for name, cells in rows.items()], warnings=[NOTE]
+    )

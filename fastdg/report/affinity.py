@@ -6,8 +6,9 @@ from typing import Any, NamedTuple
 
 from matplotlib.figure import Figure
 
+from fastdg.common.errors import UserError
 from fastdg.models.classifier import Classifier
-from fastdg.report.drawing import Unavailable, legend_of_shapes, panels, short
+from fastdg.report.drawing import dot, legend, panels, short
 from fastdg.report.probe import Probe
 from fastdg.report.runs import Run
 
@@ -23,7 +24,7 @@ class Point(NamedTuple):
 
 def affinity_against_diversity(runs: dict[str, Run], erm: str | None, images: int) -> tuple[str, Figure]:
     if erm is None:
-        raise Unavailable("affinity is measured with ERM's model. Add method=erm to the sweep.")
+        raise UserError("affinity is measured with ERM's model. Add method=erm to the sweep.")
     by_part = measure(runs, runs[erm], images)
     figure, axes = panels(len(by_part), height=3.6, across=2, sharey=True)
     for panel, (part, points) in zip(axes, by_part.items(), strict=True):
@@ -32,7 +33,7 @@ def affinity_against_diversity(runs: dict[str, Run], erm: str | None, images: in
     axes[0].set_ylabel("diversity (final training loss)")
     accuracies = [" and ".join(f"{each.accuracy:.1f}%" for each in own) for own in zip(*by_part.values(), strict=True)]
     names = [f"{short(name, 40)}: {text}" for name, text in zip(runs, accuracies, strict=True)]
-    legend_of_shapes(figure, names, [shape for shape, _ in zip(cycle(SHAPES), names)])
+    legend(figure, names, lambda number: dot(0) | {"marker": SHAPES[number % len(SHAPES)]})
 
     where = "source validation on the left, and the target on the right" if "target" in by_part else "source validation"
     caption = (
@@ -52,9 +53,9 @@ def measure(runs: dict[str, Run], erm: Run, images: int) -> dict[str, list[Point
     for run in runs.values():
         probe = Probe(run)
         if (probe.model.classes, probe.model.image_size) != (judge.classes, judge.image_size):
-            raise Unavailable("these runs do not all have ERM's classes and image size.")
+            raise UserError("these runs do not all have ERM's classes and image size.")
         if not (losses := [line["loss"] for line in run.metrics if "loss" in line]):
-            raise Unavailable(f"{run.folder} has no metrics.")
+            raise UserError(f"{run.folder} has no metrics.")
         diversity = fmean(losses[-max(1, len(losses) // 10) :])
         for part, points in by_part.items():
             points.append(Point(_affinity(probe, judge, part, images), diversity, 100 * run.result[PANELS[part][1]]))
@@ -70,7 +71,7 @@ def _affinity(probe: Probe, judge: Classifier, part: str, images: int) -> float:
         clean, augmented = ((judge(each).argmax(dim=1) == batch.labels).float() for each in (batch.images, views))
         gains += (augmented - clean).tolist()
     if not gains:
-        raise Unavailable(f"no {part} image has a class that the sources have.")
+        raise UserError(f"no {part} image has a class that the sources have.")
     return 100 * fmean(gains)
 
 

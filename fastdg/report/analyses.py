@@ -18,7 +18,7 @@ from fastdg.methods.sfa import build_sfa
 from fastdg.models.classifier import Classifier
 from fastdg.models.transforms.cutting import Layer, find_layer
 from fastdg.report.affinity import affinity_against_diversity
-from fastdg.report.drawing import COLOURS, WIDTH, Chart, Unavailable, colour, legend, panels, short
+from fastdg.report.drawing import COLOURS, WIDTH, Chart, colour, dot, legend, panels, short
 from fastdg.report.probe import Probe
 from fastdg.report.runs import Run
 from fastdg.report.study import Study, is_plain_erm
@@ -57,7 +57,7 @@ def analyses(study: Study, target: str) -> Iterator[tuple[str, Callable[[], Char
             with torch.no_grad():
                 caption, figure = wanted[title]()
             return Chart(title, f"{caption} Target {target}, seed {seed}.", figure)
-        except (Unavailable, UserError) as error:
+        except UserError as error:
             log.warning("'%s' is left out: %s", title, error)
             return Chart(title, f"Not drawn: {error}")
 
@@ -119,7 +119,7 @@ def _features(runs: dict[str, Run]) -> tuple[str, Figure]:
             panel.set(title=f"{short(name)}: {title}", xticks=[], yticks=[])
             panel.spines[:].set(visible=True, color="#cccccc")
     if len(classes := probe.split.classes) <= len(COLOURS):
-        legend(figure, classes, dots=True)
+        legend(figure, classes, dot)
     caption = f"t-SNE of the normalised final feature, coloured by class, with noise at {layer.name}."
     return f"{caption} A row shares one map.", figure
 

@@ -60,7 +60,7 @@ def of_comparison(study: Study, rule: str) -> list[str]:
     for key in ("model.name", "model.tune", "data.copies"):
         if len(values_chosen := {str(run.chosen[key]) for run in study.runs if key in run.chosen}) > 1:
             found.append(f"auto did not choose the same {key} in every run: {', '.join(sorted(values_chosen))}.")
-    if len({str(run.result.get("images")) for run in study.runs if run.result and not run.keys["data.sources"]}) > 1:
+    if len({str(run.result["images"]) for run in study.runs if run.result and not run.keys["data.sources"]}) > 1:
         found.append("the number of images differs between these runs.")
     return found
 

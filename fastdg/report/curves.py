@@ -1,23 +1,30 @@
 """The figures that need only the runs' metrics and results."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator
 from statistics import fmean
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from matplotlib.figure import Figure
 
 from fastdg.data.layouts.listing import ONE_DOMAIN
-from fastdg.report.drawing import Chart, colour, dashes, heat_map, legend, marker, panels, short
+from fastdg.report.drawing import Chart, colour, dot, heat_map, legend, line, panels, short
 from fastdg.report.runs import NO_TARGET, Run
 from fastdg.report.study import RunGroup, Study
-from fastdg.report.tables import Table
-from fastdg.report.wilds import SetsTable
+from fastdg.report.tables import AVERAGE, Table
 
 MOST_CLASSES = 30
 
-Curves = Mapping[str, tuple[RunGroup, tuple[str, ...]]]  # by name: whose runs, and the keys that lead to the metric
+
+class Curve(NamedTuple):
+    group: RunGroup
+    field: str  # of the metrics
+    domain: str | None = None  # if that field is by domain
+
+    def of(self, run: Run) -> dict[int, float]:
+        values = {each["step"]: each[self.field] for each in run.metrics if self.field in each}
+        return {step: own[self.domain] for step, own in values.items() if self.domain in own} if self.domain else values
 
 
 def accuracy(table: Table) -> Chart:
@@ -26,15 +33,14 @@ def accuracy(table: Table) -> Chart:
     columns = table.shown_columns
     for number, row in enumerate(table.rows):
         shift = (number - (len(table.rows) - 1) / 2) * 0.6 / len(table.rows)
-        style = {"fmt": marker(number), "color": colour(number), "capsize": 2}
-        for at, score in enumerate(row.shown_scores):
+        for at, score in enumerate(row.scores[: len(columns)]):
             if score.complete:
-                axes.errorbar(at + shift, score.mean, score.standard_error, **style)
+                axes.errorbar(at + shift, score.mean, score.standard_error, capsize=2, **dot(number))
     axes.set_xticks(range(len(columns)), list(map(short, columns)))
     axes.set(ylabel="accuracy (%)", xlim=(-0.5, len(columns) - 0.5))
     axes.grid(axis="y", alpha=0.3)
-    legend(figure, [row.name for row in table.rows], dots=True)
-    if isinstance(table, SetsTable):
+    legend(figure, [row.name for row in table.rows], dot)
+    if table.columns[-1] != AVERAGE:
         axes.set_ylabel(f"{table.measure} (%)")
         return Chart("WILDS's sets", "The mean over seeds, and its standard error.", figure)
     caption = "By held-out domain: the mean over seeds, and its standard error."
@@ -43,11 +49,9 @@ def accuracy(table: Table) -> Chart:
 
 def learning(study: Study) -> Iterator[Chart]:
     about = "One panel for each held-out domain. A line is the mean over seeds, and its band their range."
-    figure = _by_target(study, {group.name: (group, ("loss",)) for group in study.groups}, "loss", scale=1)
+    figure = _by_target(study, {group.name: Curve(group, "loss") for group in study.groups}, "loss", scale=1)
     yield Chart("Training loss", f"{about} SFA's loss has a second term, from the end of its warm-up.", figure)
-    figure = _by_target(
-        study, {group.name: (group, ("val_accuracy",)) for group in study.groups}, "accuracy (%)", scale=100
-    )
+    figure = _by_target(study, {group.name: Curve(group, "val_accuracy") for group in study.groups}, "accuracy (%)")
     caption = f"{about} The target has no curve, since it has no say in the choice."
     yield Chart("Source validation accuracy", caption, figure)
 
@@ -60,7 +64,7 @@ def by_class(study: Study) -> Iterator[Chart]:
         if runs := _all_chosen(group, held_out or study.targets):
             values = defaultdict(list)
             for run in runs:
-                for of_one_domain in run.result.get(field, {}).values():
+                for of_one_domain in run.result[field].values():
                     for name, value in of_one_domain.items():
                         values[name].append(100 * value)
             means[group.name] = {name: fmean(found) for name, found in values.items()}
@@ -81,13 +85,13 @@ def by_class(study: Study) -> Iterator[Chart]:
 def wider_views(study: Study) -> Iterator[Chart]:
     for group in study.groups:
         runs = _all_chosen(group, study.targets)
-        if not (runs and runs[0].keys["dcaug.reward"] != "none" and runs[0].result.get("wider_by_operation")):
+        if not (runs and runs[0].keys["dcaug.reward"] != "none" and runs[0].result["wider_by_operation"]):
             continue
         sources = sorted({name for run in runs for name in run.result["sources"]})
         if not runs[0].config.data.takes_every_source:
             sources = [ONE_DOMAIN]
-        curves = {source: (group, ("wider_by_domain", source)) for source in sources}
-        figure = _by_target(study, curves, "wider view kept (%)", scale=100, ylim=(0, 100))
+        curves = {source: Curve(group, "wider_by_domain", source) for source in sources}
+        figure = _by_target(study, curves, "wider view kept (%)", ylim=(0, 100))
         caption = "How often training took the wider view. A panel is a held-out domain, and a line is a source."
         yield Chart(f"Wider views by domain: {group.name}", caption, figure)
         yield _by_operation(group, runs)
@@ -111,22 +115,18 @@ def _by_operation(group: RunGroup, runs: list[Run]) -> Chart:
     return Chart(f"Wider views by operation: {group.name}", caption, figure)
 
 
-def _field(line: dict[str, Any], path: tuple[str, ...]) -> Any:
-    return _field(line.get(path[0], {}), path[1:]) if len(path) > 1 else line.get(path[0])
-
-
 def _all_chosen(group: RunGroup, targets: list[str]) -> list[Run]:
     """The chosen runs of every target and seed, or none if any is missing."""
     runs = [run for target in targets for run in group.chosen(target).values()]
     return runs if len(runs) == len(targets) * len(group.seeds) else []
 
 
-def _by_target(study: Study, curves: Curves, ylabel: str, scale: float, **limits: Any) -> Figure:
+def _by_target(study: Study, curves: dict[str, Curve], ylabel: str, scale: float = 100, **limits: Any) -> Figure:
     """One panel for each target, with all the `curves` in each."""
     figure, axes = panels(len(study.targets), sharey=True)
     for panel, target in zip(axes, study.targets, strict=True):
-        for number, (group, field) in enumerate(curves.values()):
-            _curve(panel, group.chosen(target).values(), field, scale, number)
+        for number, curve in enumerate(curves.values()):
+            _draw(panel, list(map(curve.of, curve.group.chosen(target).values())), scale, number)
         panel.set(title=short(target), xlabel="step", **limits)
         panel.grid(alpha=0.25)
     axes[0].set_ylabel(ylabel)
@@ -134,14 +134,10 @@ def _by_target(study: Study, curves: Curves, ylabel: str, scale: float, **limits
     return figure
 
 
-def _curve(axes: Any, runs: Iterable[Run], field: tuple[str, ...], scale: float, number: int) -> None:
-    """Draws the runs' mean and range, at the steps that all of them have logged."""
-    curves = [
-        {line["step"]: scale * found for line in run.metrics if (found := _field(line, field)) is not None}
-        for run in runs
-    ]
+def _draw(axes: Any, curves: list[dict[int, float]], scale: float, number: int) -> None:
+    """The runs' mean and range, at the steps that all of them have logged."""
     if curves and (steps := sorted(set.intersection(*map(set, curves)))):
-        values = np.array([[curve[step] for step in steps] for curve in curves])
+        values = scale * np.array([[curve[step] for step in steps] for curve in curves])
         dots = "." if len(steps) < 12 else ""
-        axes.plot(steps, values.mean(axis=0), color=colour(number), ls=dashes(number), linewidth=1.4, marker=dots)
+        axes.plot(steps, values.mean(axis=0), **line(number) | {"linewidth": 1.4, "marker": dots})
         axes.fill_between(steps, values.min(axis=0), values.max(axis=0), color=colour(number), alpha=0.15, linewidth=0)

@@ -3,7 +3,7 @@
 import io
 import math
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
@@ -28,9 +28,7 @@ STYLE: Any = {
 }
 WIDTH = 10.4  # inches
 
-
-class Unavailable(Exception):
-    """Why a figure cannot be drawn. The page says so in its place."""
+Style = dict[str, Any]  # as matplotlib takes it
 
 
 @dataclass(frozen=True)
@@ -69,28 +67,16 @@ def colour(number: int) -> str:
     return COLOURS[number % len(COLOURS)]
 
 
-def marker(number: int) -> str:
-    return "os^"[number // len(COLOURS) % 3]
+def line(number: int) -> Style:
+    return {"color": colour(number), "linestyle": ["-", "--", ":"][number // len(COLOURS) % 3], "linewidth": 2}
 
 
-def dashes(number: int) -> Any:
-    return ["-", "--", ":"][number // len(COLOURS) % 3]
+def dot(number: int) -> Style:
+    return {"color": colour(number), "linestyle": "", "marker": "os^"[number // len(COLOURS) % 3]}
 
 
-def legend(figure: Figure, names: Sequence[str], dots: bool = False) -> None:
-    if dots:
-        handles = [Line2D([], [], color=colour(n), linestyle="", marker=marker(n)) for n in range(len(names))]
-    else:
-        handles = [Line2D([], [], color=colour(n), linestyle=dashes(n), linewidth=2) for n in range(len(names))]
-    _place_legend(figure, handles, names)
-
-
-def legend_of_shapes(figure: Figure, names: Sequence[str], shapes: Sequence[str]) -> None:
-    """For a figure whose colours stand for something else."""
-    _place_legend(figure, [Line2D([], [], color=colour(0), linestyle="", marker=shape) for shape in shapes], names)
-
-
-def _place_legend(figure: Figure, handles: list[Line2D], names: Sequence[str]) -> None:
+def legend(figure: Figure, names: Sequence[str], style: Callable[[int], Style] = line) -> None:
+    handles = [Line2D([], [], **style(number)) for number in range(len(names))]
     labels = [f" {short(name, 60)}" for name in names]  # matplotlib hides a label that begins with an underscore
     for across in range(min(len(names), 12), 0, -1):
         drawn = figure.legend(handles, labels, loc="outside lower center", ncols=across)

@@ -1,7 +1,8 @@
 """The tables of `fastdg evaluate`, which the terminal and the page share. `own` is one of its JSON's `sets`."""
 
-from typing import Any, NamedTuple
+from typing import Any
 
+from fastdg.common.tables import TextTable
 from fastdg.data.wilds import OTHER_REGION, SET_TITLES, WILDS
 from fastdg.report import rounding
 from fastdg.run.formats import POOLED_FIGURES
@@ -9,12 +10,6 @@ from fastdg.run.formats import POOLED_FIGURES
 FIGURES = {"accuracy": "accuracy", **POOLED_FIGURES, "ece": "calibration error"}
 FIGURES["calibrated_ece"] = "calibration error with the temperature"
 OF_A_CLASS = {"precision": "precision", "recall": "recall", "f1": "F1", "average_precision": "average precision"}
-
-
-class TextTable(NamedTuple):
-    title: str
-    caption: str
-    rows: list[list[str]]  # the header first
 
 
 def headline(found: dict[str, Any], name: str) -> str:
@@ -38,17 +33,17 @@ def overall(own: dict[str, Any]) -> TextTable:
         caption = "Each figure takes all the images together."
     if own["balanced_accuracy"] is None:
         caption += " An image counts as right only if all its labels are."
-    return TextTable("In all", caption, [["", f"of {own['images']:,} images"], *rows])
+    return TextTable([["", f"of {own['images']:,} images"], *rows], "In all", caption)
 
 
 def by_domain(own: dict[str, Any]) -> TextTable:
     rows = [[name, _percent(accuracy)] for name, accuracy in own["by_domain"].items()]
-    return TextTable("By domain", "", [["domain", "accuracy"], *rows])
+    return TextTable([["domain", "accuracy"], *rows], "By domain")
 
 
 def by_region(own: dict[str, Any]) -> TextTable:
     rows = [[name, _percent(accuracy)] for name, accuracy in own.get("by_region", {}).items()]
-    return TextTable("By region", f"{OTHER_REGION} does not count as the worst.", [["region", "accuracy"], *rows])
+    return TextTable([["region", "accuracy"], *rows], "By region", f"{OTHER_REGION} does not count as the worst.")
 
 
 def by_class(own: dict[str, Any]) -> TextTable:
@@ -60,29 +55,23 @@ def by_class(own: dict[str, Any]) -> TextTable:
         shares = (_percent(figures[each], figures["intervals"].get(each)) for each in shown)
         rows.append([name, f"{own['counts'][name]:,}", f"{figures['predicted']:,}", *shares])
     caption = "Precision is how often a prediction of the class is right, and recall how many of its images are found."
-    return TextTable("By class", f"{caption} The class with the lowest F1 is first.", rows)
+    return TextTable(rows, "By class", f"{caption} The class with the lowest F1 is first.")
 
 
 def confusions(own: dict[str, Any]) -> TextTable:
     rows = [[each["class"], each["predicted"], f"{each['images']:,}"] for each in own.get("confusions", ())]
-    return TextTable("The commonest confusions", "", [["class", "taken for", "images"], *rows])
+    return TextTable([["class", "taken for", "images"], *rows], "The commonest confusions")
 
 
 def rejection(own: dict[str, Any]) -> TextTable:
-    rows = [
-        [
-            f"{each['wanted_precision']:g}",
-            f"{each['threshold']:.4f}",
-            _percent(each["coverage"]),
-            _percent(each["precision"]),
-        ]
-        for each in own.get("rejection", ())
-    ]
+    rows = [["wanted precision", "threshold", "kept", "right"]]
+    for each in own.get("rejection", ()):
+        shares = _percent(each["coverage"]), _percent(each["precision"])
+        rows.append([f"{each['wanted_precision']:g}", f"{each['threshold']:.4f}", *shares])
     for each in own.get("unsupported", ()):
         why = f"needs about {each['labels_lacking']:,} more labels" if each["labels_lacking"] else "out of reach"
         rows.append([f"{each['wanted_precision']:g}", why, "-", "-"])
-    caption = "What `predict --wanted-precision` would do with these images."
-    return TextTable("Rejecting doubtful images", caption, [["wanted precision", "threshold", "kept", "right"], *rows])
+    return TextTable(rows, "Rejecting doubtful images", "What `predict --wanted-precision` would do with these images.")
 
 
 def _percent(share: float | None, interval: list[float] | None = None) -> str:

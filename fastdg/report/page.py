@@ -27,14 +27,29 @@ KINDS = ("pdf", "svg")
 
 
 @styled()
-def plan_charts(
-    studies: list[Study], tables: list[Table], target: str | None, with_models: bool
-) -> dict[str, list[Planned]]:
-    """By study. `target` is for the figures that need a model. A study that lacks it takes its first."""
+def draw_charts(
+    studies: list[Study], tables: list[Table], target: str | None, with_models: bool, folder: Path | None, force: bool
+) -> Charts:
+    """`target` is for the figures that need a model. A study that lacks it takes its first.
+
+    Also saves them in any `folder`, where a file that must not be replaced is refused before the slow ones are drawn.
+    """
     targets = [name for study in studies for name in study.targets]
     if target is not None and target not in targets:
         raise UserError(f"unknown --target '{target}'. {suggest(target, targets)}")
-    return {study.name: list(_charts_of(study, tables, target, with_models)) for study in studies}
+    planned = []
+    for study in studies:
+        for number, (title, draw) in enumerate(_charts_of(study, tables, target, with_models), 1):
+            stem = re.sub(r"\W+", "-", f"{study.name} {number:02} {title}").strip("-").lower()[:100]
+            files = [OutputFile(folder / f"{stem}.{kind}", kind, force) for kind in KINDS if folder]
+            planned.append((study.name, draw, files))
+    charts: Charts = {study.name: [] for study in studies}
+    for name, draw, files in planned:
+        charts[name].append(chart := draw())
+        for file in files:
+            if chart.figure:
+                file.write(rendered(chart.figure, file.kind))
+    return charts
 
 
 def _charts_of(study: Study, tables: list[Table], target: str | None, with_models: bool) -> Iterator[Planned]:
@@ -42,7 +57,7 @@ def _charts_of(study: Study, tables: list[Table], target: str | None, with_model
         return
     quick = [*curves.learning(study), *curves.by_class(study), *curves.wider_views(study)]
     table = next((table for table in tables if table.data == study.name), None)
-    if table and any(score.complete for row in table.rows for score in row.shown_scores):
+    if table and any(score.complete for row in table.rows for score in row.scores):
         quick.insert(0, curves.accuracy(table))
     yield from ((chart.title, partial(replace, chart)) for chart in quick)
     if with_models:
@@ -51,46 +66,15 @@ def _charts_of(study: Study, tables: list[Table], target: str | None, with_model
         yield from analyses(study, target if target in study.targets else study.targets[0])
 
 
-@styled()
-def draw_charts(planned: dict[str, list[Planned]], folder: Path | None, force: bool) -> Charts:
-    """Also saves them in any `folder`, where a file that must not be replaced is refused before anything is drawn."""
-    files = {
-        (name, number): [OutputFile(folder / f"{_stem(name, number, title)}.{kind}", kind, force) for kind in KINDS]
-        for name, own in planned.items()
-        for number, (title, _) in enumerate(own)
-        if folder
-    }
-    charts = {name: [draw() for _, draw in own] for name, own in planned.items()}
-    for (name, number), own in files.items():
-        if figure := charts[name][number].figure:
-            for file in own:
-                file.write(rendered(figure, file.kind))
-    return charts
-
-
-def _stem(study: str, number: int, title: str) -> str:
-    return re.sub(r"\W+", "-", f"{study} {number + 1:02} {title}").strip("-").lower()[:100]
-
-
 def render(
     title: str, studies: list[Study], tables: list[Table], charts: Charts, rule: str, shorten: Callable[[str], str]
 ) -> str:
     runs = [run for study in studies for run in study.runs]
     devices = sorted({run.result["device_name"] for run in runs if run.result})
     choices = partial(_choices, rule=rule)
-    page = template("page.html", shorten, cells=cells, cell_styles=_cell_styles, settings=_settings, choices=choices)
+    page = template("page.html", shorten, cells=cells, settings=_settings, choices=choices)
     about = {"title": title, "version": __version__, "runs": runs, "devices": devices, "by_source": rule == SOURCE}
     return page.render(studies=studies, tables=tables, charts=charts, **about)
-
-
-def _cell_styles(table: Table) -> dict[tuple[int, int], str]:
-    """The CSS classes by (row, column). They mark each column's best scores and its missing ones."""
-    styles = {(row, column + 1): "best" for row, column in table.best}
-    for number, row in enumerate(table.rows):
-        for column, score in enumerate(row.shown_scores, 1):
-            if score.wanted and not score.complete:
-                styles[number, column] = "missing"
-    return styles
 
 
 def _settings(study: Study) -> list[list[str]]:

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from fastdg.augment.views import Views
+from fastdg.common.errors import UserError
 from fastdg.data.index.building import build_index
 from fastdg.data.loading.batches import Batch
 from fastdg.data.loading.loader import Loader
@@ -18,7 +19,6 @@ from fastdg.data.synthetic import data_root
 from fastdg.methods.dcaug import SCORERS, DCAug, reward, select_views
 from fastdg.models.classifier import Classifier, domain_model_config
 from fastdg.models.transforms.tuning import tune
-from fastdg.report.drawing import Unavailable
 from fastdg.report.runs import Run
 from fastdg.run import ModelCard
 from fastdg.run.checkpoints import tensors_under
@@ -39,19 +39,19 @@ class Probe:
         self.run, self.config, self.folder = run, run.config, RunFolder(run.folder)
         self.device = torch.device("cuda", 0) if torch.cuda.is_available() else torch.device("cpu")
         if self.config.data.multilabel:
-            raise Unavailable("this figure needs one class for each image.")
+            raise UserError("this figure needs one class for each image.")
         use_true_fp32()
         card = ModelCard.read(run.folder)
         index = build_index(data_root(str(card.keys["data.root"])), self.config.data)
         if not (own := as_the_run_had_it(index, self.config.data, run.folder, card.training)):
-            raise Unavailable(f"the images in {index.root} are no longer those of the run.")
+            raise UserError(f"the images in {index.root} are no longer those of the run.")
         self.index = own
         self.split = split_index(self.index, self.config.data, self.config.seed, record=card.split)
 
     @cached_property
     def views(self) -> Views:
         if any(key != "hooks.loss" for key, _ in self.config.hooks_in_use):
-            raise Unavailable("a report does not run a user's own operation or reward.")
+            raise UserError("a report does not run a user's own operation or reward.")
         return Views(self.config, Runtime(self.device, "fp32", compiled=False), ALONE.shard(AT_ONCE))
 
     @cached_property
@@ -66,7 +66,7 @@ class Probe:
         if config.dcaug.reward == "none":
             return None
         if not (checkpoint := self.folder.checkpoints.newest()):
-            raise Unavailable(f"{self.run.folder} has no checkpoint, which holds the student and the teacher.")
+            raise UserError(f"{self.run.folder} has no checkpoint, which holds the student and the teacher.")
         for scorer in SCORERS[config.dcaug.reward]:
             if scorer.task == "label":
                 settings, classes = config.model, self.split.classes
@@ -78,7 +78,7 @@ class Probe:
             model = Classifier(replace(settings, pretrained=pretrained), classes, config.data.image_size)
             tune(model, config.lora)
             if model.frozen_tensors and pretrained_digest(model) != checkpoint.values["pretrained"]:
-                raise Unavailable(f"model.pretrained={pretrained} no longer gives the weights that the run began with.")
+                raise UserError(f"model.pretrained={pretrained} no longer gives the weights that the run began with.")
             model.load_moving_state(tensors_under(f"{scorer.task}/{scorer.part}/", checkpoint.tensors))
             models[scorer] = model.to(self.device).eval()
         return DCAug(models, config.dcaug.lam, config.dcaug.per_sample)

@@ -18,7 +18,7 @@ MAY_DIFFER = NO_SETTING | {"train.precision", "data.columns", "data.rename"}
 
 def published(study: Study, group: RunGroup, in_domain: bool) -> float | None:
     """The average over targets. Every key must be the shipped sweep's, and the counts the benchmark's."""
-    counts = {tuple(sorted(run.result.get("images", {}).values())) for run in group.runs if run.result}
+    counts = {tuple(sorted(run.result["images"].values())) for run in group.runs if run.result}
     known = [each for each in BENCHMARKS.values() if counts == {tuple(sorted(each.images.values()))}]
     if not known:
         return None

@@ -78,9 +78,9 @@ class RunGroup:
         return found
 
     def chosen(self, target: str, by: str = "val_score") -> dict[int, Run]:
-        """Each seed's best run. An older run has no score, and selected by accuracy."""
+        """Each seed's best run."""
         return {
-            seed: max(runs, key=lambda run: run.result.get(by, run.result["val_accuracy"]))
+            seed: max(runs, key=lambda run: run.result.get(by, run.result["val_score"]))
             for seed, runs in self.candidates(target, is_ready=lambda run: bool(run.result)).items()
         }
 

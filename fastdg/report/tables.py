@@ -13,6 +13,7 @@ from fastdg.report.selection import CHOSEN_BY, LEAVE_ONE_OUT, ORACLE, SOURCE, ch
 from fastdg.report.study import RunGroup, Study
 from fastdg.run.formats import POOLED_FIGURES
 
+AVERAGE = "average"
 OUT_OF_DOMAIN, IN_DOMAIN = "out of domain", "in domain"
 POOLED_MEASURES = {f"{OUT_OF_DOMAIN}, {words}": name for name, words in POOLED_FIGURES.items()}
 MARKS = {
@@ -70,53 +71,48 @@ def average(scores: Sequence[SeedScores]) -> SeedScores:
     return SeedScores(means, max(score.wanted for score in scores))
 
 
+def with_average(scores: list[SeedScores]) -> list[SeedScores]:
+    return [*scores, average(scores)]
+
+
 @dataclass(frozen=True)
 class TableRow:
+    """Its last column sums it up, and that is the one which the oracle and a paper's figure stand beside."""
+
     name: str
     scores: list[SeedScores]  # for each column
+    caveats: list[list[str]]  # too
     baseline: list[SeedScores] | None = None  # ERM's
     oracle: SeedScores | None = None
     published: float | None = None
-    caveats: list[list[str]] = field(default_factory=list)  # for each column
 
-    @property
-    def average(self) -> SeedScores:
-        return average(self.scores)
-
-    @property
-    def shown_scores(self) -> list[SeedScores]:
-        """The columns' scores, and then their average if there are several."""
-        return [*self.scores, self.average] if len(self.scores) > 1 else self.scores
-
-    @property
-    def all_caveats(self) -> list[str]:
-        return list(dict.fromkeys(caveat for column in self.caveats for caveat in column))
-
-    @property
-    def gain(self) -> SeedScores | None:
-        return self.average.minus(average(self.baseline)) if self.baseline else None
+    def gain(self, column: int = -1) -> SeedScores | None:
+        return self.scores[column].minus(self.baseline[column]) if self.baseline else None
 
 
 @dataclass(frozen=True)
 class Table:
     data: str
     measure: str
-    columns: list[str]
+    columns: list[str]  # the last is the average, or else WILDS's last set
     rows: list[TableRow]
     explanations: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
     unit: str = ""  # what a cell holds
     rule: str = SOURCE
-    last_column: str = field(default="average", kw_only=True)  # what a row's `average` is called
+
+    @property
+    def shown_columns(self) -> list[str]:
+        return self.columns[:1] if self.columns[1:] == [AVERAGE] else self.columns
 
     @property
     def legend(self) -> list[str]:
         """How to read the table."""
         said = [self.unit, RULES.get(self.rule, "")]
-        if gains := [row.gain for row in self.rows if row.gain]:
+        if gains := [gain for row in self.rows if (gain := row.gain())]:
             interval = ", with its 95% interval" if any(gain.wanted > 1 for gain in gains) else ""
             said.append(f"The difference from ERM is paired by seed{interval}.")
-        scores = [score for row in self.rows for score in (*row.shown_scores, row.gain) if score and score.complete]
+        scores = [score for row in self.rows for score in (*row.scores, row.gain()) if score and score.complete]
         if any(score.wanted > 1 and score.standard_error is None for score in scores):
             said.append("Where every seed gave the same figure, its error cannot be told and is left out.")
         if self.best:
@@ -127,7 +123,8 @@ class Table:
     def best(self) -> set[tuple[int, int]]:
         """By row and by shown column. Means that are printed alike are equally good, and one row alone has no best."""
         cells = set()
-        for column, scores in enumerate(zip(*(row.shown_scores for row in self.rows), strict=True)):
+        for column in range(len(self.shown_columns)):
+            scores = (row.scores[column] for row in self.rows)
             means = {row: round(score.mean, 1) for row, score in enumerate(scores) if score.complete}
             cells |= {(row, column) for row, mean in means.items() if len(means) > 1 and mean == max(means.values())}
         return cells
@@ -140,10 +137,6 @@ class Table:
     def details(self) -> list[str]:
         """Every table has its own warnings, since it may be pasted alone."""
         return [*self.explanations, *(f"Warning: {warning}" for warning in self.warnings)]
-
-    @property
-    def shown_columns(self) -> list[str]:
-        return [*self.columns, "average"] if len(self.columns) > 1 else self.columns
 
     @property
     def title(self) -> str:
@@ -164,7 +157,7 @@ def _table(study: Study, measure: str, oracle: bool, rule: str) -> Table | None:
     figure = POOLED_MEASURES.get(measure, "accuracy")
     field = f"val_{figure}" if in_domain else f"target_{figure}"
     results = [run.result for run in study.runs if run.result and run.result["target"]]
-    is_wanted = any(result.get("selected_by") == figure for result in results)
+    is_wanted = any(result["selected_by"] == figure for result in results)
     if measure in POOLED_MEASURES and not (is_wanted and all(field in result for result in results)):
         return None
     # A run on all the domains is not part of the leave-one-out average.
@@ -180,7 +173,7 @@ def _table(study: Study, measure: str, oracle: bool, rule: str) -> Table | None:
         for target in targets:
             by_seed = {seed: 100 * choice.figure for seed, choice in choose(group, target, by, field).items()}
             found.append(SeedScores(by_seed, wanted=0 if target in trained_on else len(group.seeds)))
-        return found
+        return with_average(found)
 
     everywhere = of_comparison(study, rule)
     of_runs = [each for each in of_chosen_runs(study, rule) if each.target in targets]
@@ -192,14 +185,19 @@ def _table(study: Study, measure: str, oracle: bool, rule: str) -> Table | None:
     rows = []
     for group in study.groups:
         erm = study.baseline(group)
-        best = average(scores(group, by=ORACLE)) if oracle and not in_domain else None
+        best = scores(group, by=ORACLE)[-1] if oracle and not in_domain else None
         in_paper = None if measure in POOLED_MEASURES or rule != SOURCE else published(study, group, in_domain)
-        by_column = [caveats(group, target) for target in targets]
-        rows.append(TableRow(group.name, scores(group), scores(erm) if erm else None, best, in_paper, by_column))
+        by_column = _with_all([caveats(group, target) for target in targets])
+        rows.append(TableRow(group.name, scores(group), by_column, scores(erm) if erm else None, best, in_paper))
     is_first = measure == (OUT_OF_DOMAIN if held_out else IN_DOMAIN)
     explanations = _explanations(study, rows, targets, rule) if is_first else []
-    warnings = everywhere + in_words(of_runs)
-    return Table(study.name, measure + MARKS[rule], targets, rows, explanations, warnings, notes.of_seeds(study), rule)
+    warnings, unit = everywhere + in_words(of_runs), notes.of_seeds(study)
+    return Table(study.name, measure + MARKS[rule], [*targets, AVERAGE], rows, explanations, warnings, unit, rule)
+
+
+def _with_all(caveats: list[list[str]]) -> list[list[str]]:
+    """An average has the caveats of all its columns."""
+    return [*caveats, list(dict.fromkeys(caveat for column in caveats for caveat in column))]
 
 
 def _summary(parts: list[Table]) -> Table | None:
@@ -210,12 +208,12 @@ def _summary(parts: list[Table]) -> Table | None:
     rows = []
     for name in dict.fromkeys(name for named in by_name for name in named):
         own = [named.get(name) for named in by_name]
-        baselines = [average(row.baseline) for row in own if row and row.baseline]
-        scores = [row.average if row else SeedScores({}, 1) for row in own]
-        caveats = [row.all_caveats if row else [] for row in own]
-        rows.append(TableRow(name, scores, baselines if len(baselines) == len(parts) else None, caveats=caveats))
+        erm = [row.baseline[-1] for row in own if row and row.baseline]
+        scores = with_average([row.scores[-1] if row else SeedScores({}, 1) for row in own])
+        caveats = _with_all([row.caveats[-1] if row else [] for row in own])
+        rows.append(TableRow(name, scores, caveats, with_average(erm) if len(erm) == len(parts) else None))
     warnings = [f"{table.data}: {warning}" for table in parts for warning in table.warnings]
-    first, columns = parts[0], [table.data for table in parts]
+    first, columns = parts[0], [*(table.data for table in parts), AVERAGE]
     is_alike = all(table.unit == first.unit for table in parts)
     unit = first.unit if is_alike else "Percent: the mean ± its standard error, over each data set's own seeds."
     return Table("all data sets", first.measure, columns, rows, [], warnings, unit, first.rule)

@@ -2,9 +2,9 @@
 
 import re
 from collections import Counter
-from collections.abc import Callable
 
 from fastdg.common.cells import csv_line
+from fastdg.common.tables import BEST, MISSING, TextTable
 from fastdg.common.text import as_text_cell
 from fastdg.report import rounding
 from fastdg.report.tables import SeedScores, Table
@@ -19,19 +19,21 @@ LATEX |= {letter: f"$\\{name}$" for letter, name in zip("αβγδεζηθικλ�
 CSV_COLUMNS = "data measure method target mean standard_error seeds missing_seeds over_erm over_erm_low over_erm_high"
 
 
-def cells(table: Table) -> list[list[str]]:
-    """The header, and then each row. A column that is empty in every row is left out."""
+def cells(table: Table) -> TextTable:
+    """A column that is empty in every row is left out."""
     extras = {
-        "over ERM": [_gain(row.gain) for row in table.rows],
+        "over ERM": [_gain(row.gain()) for row in table.rows],
         "oracle (chosen by target)": [_score(row.oracle) if row.oracle else "" for row in table.rows],
         "published": [f"{row.published:.1f}" if row.published else "" for row in table.rows],
     }
     extras = {name: column for name, column in extras.items() if any(column)}
-    body = [
-        [row.name, *map(_score, row.shown_scores), *(column[n] for column in extras.values())]
-        for n, row in enumerate(table.rows)
-    ]
-    return [["method", *table.shown_columns, *extras], *body]
+    rows = [["method", *table.shown_columns, *extras]]
+    styles = {(row + 1, column + 1): BEST for row, column in table.best}
+    for number, (row, *more) in enumerate(zip(table.rows, *extras.values(), strict=True), 1):
+        scores = row.scores[: len(table.shown_columns)]
+        rows.append([row.name, *map(_score, scores), *more])
+        styles |= {(number, at): MISSING for at, score in enumerate(scores, 1) if score.wanted and not score.complete}
+    return TextTable(rows, styles=styles)
 
 
 def markdown(tables: list[Table]) -> str:
@@ -41,12 +43,7 @@ def markdown(tables: list[Table]) -> str:
 
     blocks = []
     for table in tables:
-        rows = _marked(table, escaped, "**{}**")
-        widths = [max(3, *map(len, column)) for column in zip(*rows, strict=True)]
-        rows.insert(1, ["-" * widths[0], *("-" * (width - 1) + ":" for width in widths[1:])])
-        padded = [[row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])] for row in rows]
-        blocks.append(f"### {escaped(table.title)}")
-        blocks.append("\n".join(f"| {' | '.join(row)} |" for row in padded))
+        blocks += [f"### {escaped(table.title)}", cells(table).in_markup(escaped, "**{}**").markdown()]
         if table.notes:
             blocks.append("\n".join(f"- {escaped(note)}" for note in table.notes))
     return "\n\n".join(blocks) + "\n"
@@ -58,7 +55,8 @@ def latex(tables: list[Table]) -> str:
     for table in tables:
         label = "-".join(re.findall(r"[a-z0-9]+", f"{table.data} {table.measure.partition(' (')[0]}".lower()))
         labels[label] += 1
-        header, *rows = (" & ".join(row) + r" \\" for row in _marked(table, _in_latex, r"\textbf{{{}}}"))
+        marked = cells(table).in_markup(_in_latex, r"\textbf{{{}}}").rows
+        header, *rows = (" & ".join(row) + r" \\" for row in marked)
         lines = [
             r"\begin{table}",
             r"\centering",
@@ -67,7 +65,7 @@ def latex(tables: list[Table]) -> str:
             r"\smallskip",
             r"\providecommand{\resizebox}[3]{#3}",
             r"\resizebox{\ifdim\width>\linewidth\linewidth\else\width\fi}{!}{%",
-            rf"\begin{{tabular}}{{l{'r' * (len(cells(table)[0]) - 1)}}}",
+            rf"\begin{{tabular}}{{l{'r' * (len(marked[0]) - 1)}}}",
             *(r"\toprule", header, r"\midrule", *rows, r"\bottomrule"),
             r"\end{tabular}}",
         ]
@@ -79,16 +77,8 @@ def latex(tables: list[Table]) -> str:
 
 def _in_latex(text: str) -> str:
     escaped = "".join(LATEX.get(letter, letter) for letter in text)
-    return re.sub(
-        r"(?<![^ (])-(?=\d)", "$-$", re.sub(r"-(?=-)", "-{}", escaped)
-    )  # a minus, and no dash from two hyphens
-
-
-def _marked(table: Table, escaped: Callable[[str], str], bold: str) -> list[list[str]]:
-    rows = [list(map(escaped, row)) for row in cells(table)]
-    for row, column in table.best:
-        rows[row + 1][column + 1] = bold.format(rows[row + 1][column + 1])
-    return rows
+    escaped = re.sub(r"-(?=-)", "-{}", escaped)  # two hyphens would be a dash
+    return re.sub(r"(?<![^ (])-(?=\d)", "$-$", escaped)
 
 
 def as_csv(tables: list[Table]) -> bytes:
@@ -103,13 +93,10 @@ def as_csv(tables: list[Table]) -> bytes:
         for row in table.rows:
             names = {"data": table.data, "measure": table.measure, "method": row.name}
             for number, target in enumerate(table.columns):
-                gain = row.scores[number].minus(row.baseline[number]) if row.baseline else None
                 texts = {"target": target, "caveats": " ".join(row.caveats[number])}
-                records.append(_record(names | texts, row.scores[number], gain))
-            texts = {"target": table.last_column, "caveats": " ".join(row.all_caveats)}
-            record = _record(names | texts, row.average, row.gain)
+                records.append(_record(names | texts, row.scores[number], row.gain(number)))
             oracle = row.oracle.mean if row.oracle and row.oracle.complete else None
-            records.append(record | {"published": _number(row.published), "oracle_chosen_by_target": _number(oracle)})
+            records[-1] |= {"published": _number(row.published), "oracle_chosen_by_target": _number(oracle)}
     return b"".join(map(csv_line, [fields, *([record.get(field, "") for field in fields] for record in records)]))
 
 

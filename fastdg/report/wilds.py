@@ -1,39 +1,12 @@
 """The tables of runs that have WILDS's split: a column for each of its sets, and no average."""
 
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 
 from fastdg.data.wilds import ACCURACY, ID_TEST, SET_TITLES, TEST, TRAIN, VAL, WILDS, Metric, WildsData
 from fastdg.report.runs import NO_TARGET
 from fastdg.report.selection import ORACLE
 from fastdg.report.study import RunGroup, Study
 from fastdg.report.tables import MARKS, SeedScores, Table, TableRow, tables
-
-
-@dataclass(frozen=True)
-class SetsRow(TableRow):
-    """The last set stands where another row has its average, so the difference from ERM is on that set."""
-
-    last: SeedScores = field(kw_only=True)
-    last_of_erm: SeedScores | None = field(kw_only=True)
-
-    @property
-    def average(self) -> SeedScores:
-        return self.last
-
-    @property
-    def shown_scores(self) -> list[SeedScores]:
-        return [*self.scores, self.last]
-
-    @property
-    def gain(self) -> SeedScores | None:
-        return self.last.minus(self.last_of_erm) if self.last_of_erm else None
-
-
-@dataclass(frozen=True)
-class SetsTable(Table):
-    @property
-    def shown_columns(self) -> list[str]:
-        return [*self.columns, self.last_column]
 
 
 def all_tables(studies: list[Study], oracle: bool, rule: str) -> list[Table]:
@@ -60,41 +33,31 @@ def _with_groups(study: Study, groups: list[RunGroup]) -> Study:
 def _table(study: Study, data: WildsData, metric: Metric, usual: Table, oracle: bool) -> Table:
     """`usual` is the study's ordinary table, which has its warnings."""
     target = TEST if TEST in study.targets else NO_TARGET
-    *sets, last = (name for name in data.images if name != TRAIN and (target == TEST or name not in (ID_TEST, TEST)))
-
+    sets = [name for name in data.images if name != TRAIN and (target == TEST or name not in (ID_TEST, TEST))]
     by_target = f"target_{metric.name}"
-    by_rule = by_target if usual.rule == ORACLE and last == TEST else "val_score"
+    by_rule = by_target if usual.rule == ORACLE and sets[-1] == TEST else "val_score"
 
-    def scores(group: RunGroup, name: str, by: str = by_rule) -> SeedScores:
+    def scores(group: RunGroup, by: str = by_rule) -> list[SeedScores]:
         measured = {seed: run.result["wilds"]["sets"] for seed, run in group.chosen(target, by).items()}
-        by_seed = {seed: 100 * own[name][metric.name] for seed, own in measured.items() if name in own}
-        return SeedScores(by_seed, len(group.seeds))
-
-    caveats = {row.name: row.all_caveats for row in usual.rows}
-    rows: list[TableRow] = []
-    for group in study.groups:
-        erm = study.baseline(group)
-        row = SetsRow(
-            group.name,
-            [scores(group, name) for name in sets],
-            baseline=[scores(erm, name) for name in sets] if erm else None,
-            oracle=scores(group, last, by=by_target) if oracle and last == TEST else None,
-            caveats=[caveats[group.name]] * max(1, len(sets)),
-            last=scores(group, last),
-            last_of_erm=scores(erm, last) if erm else None,
+        by_set = (
+            {seed: 100 * own[name][metric.name] for seed, own in measured.items() if name in own} for name in sets
         )
-        rows.append(row)
+        return [SeedScores(by_seed, len(group.seeds)) for by_seed in by_set]
+
+    rows = []
+    for group, row in zip(study.groups, usual.rows, strict=True):
+        erm, best = study.baseline(group), scores(group, by_target)[-1] if oracle and sets[-1] == TEST else None
+        rows.append(
+            TableRow(group.name, scores(group), row.caveats[-1:] * len(sets), scores(erm) if erm else None, best)
+        )
     columns = [SET_TITLES[name] for name in sets]
-    measure = metric.title + MARKS[usual.rule]
-    return SetsTable(
-        study.name, measure, columns, rows, [], usual.warnings, usual.unit, usual.rule, last_column=SET_TITLES[last]
-    )
+    return replace(usual, measure=metric.title + MARKS[usual.rule], columns=columns, rows=rows, explanations=[])
 
 
 def _explanations(study: Study, table: Table) -> list[str]:
     notes = [f"The sets are WILDS's. Its {SET_TITLES[VAL]} set stands for source validation."]
-    if any(row.gain for row in table.rows):
-        notes.append(f"The difference from ERM is on the {table.last_column} set.")
+    if any(row.gain() for row in table.rows):
+        notes.append(f"The difference from ERM is on the {table.columns[-1]} set.")
     batches = {
         f"{group.name} {data.batch_per_domain * data.domains_in_step(len(run.result['sources']))}": None
         for group in study.groups

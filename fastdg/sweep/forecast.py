@@ -17,7 +17,7 @@ from fastdg.data.split import source_domains
 from fastdg.data.synthetic import data_root
 from fastdg.data.wilds import TEST, WILDS
 from fastdg.data.wilds_split import wants_wilds_split
-from fastdg.run import Run
+from fastdg.run import Result, Run
 from fastdg.run.differences import changed_keys
 from fastdg.run.formats import POOLED_FIGURES
 from fastdg.sweep.jobs import Job, PlannedRun
@@ -41,17 +41,6 @@ class Candidate:
 
     name: str
     runs: list[PlannedRun]
-
-    def figures(self, results: dict[str, dict[str, Any]], by: str) -> dict[str, Any]:
-        """`results` are by folder."""
-        own = [results[run.folder] for run in self.runs]
-        values = defaultdict(list)
-        for result in own:
-            values[result["target"]].append(result[f"target_{by}"])
-        by_domain = {name: fmean(each) for name, each in values.items()}
-        found = {"name": self.name, "by_domain": by_domain, "mean": fmean(by_domain.values())}
-        found |= {"range": [min(by_domain.values()), max(by_domain.values())]}
-        return found | {"source_validation": fmean(result[f"val_{by}"] for result in own)}
 
 
 def plan_folds(recipe: Recipe, given: Grid) -> list[Candidate]:
@@ -107,22 +96,44 @@ def _is_part_of_the_recipe(argument: str, run: PlannedRun) -> bool:
     return key in run.varied and key not in ("method", "seed")
 
 
-def figure_to_compare(results: list[dict[str, Any]]) -> str:
+def conclude(candidates: list[Candidate], grid: Grid, out: Path, by: str | None) -> tuple[dict[str, Any], Job]:
+    """Once every fold has finished: what forecast.json holds, and the job that trains the best recipe."""
+    results = {each.name: [Run(out / FOLDS / run.folder).result for run in each.runs] for each in candidates}
+    by = by or _figure_to_compare([result for own in results.values() for result in own])
+    recipes = {name: _figures(name, own, by) for name, own in results.items()}
+    chosen = max(candidates, key=lambda each: recipes[each.name]["mean"])
+    folds = results[chosen.name]
+    final = final_job(chosen, {key: grid[key] for key in DOMAIN_KEYS if key in grid}, out, backbone_of(folds))
+    fair = without_hindsight([own["by_domain"] for own in recipes.values()])
+    found = {
+        "format": FORMAT,
+        "by": by,
+        "recipes": list(recipes.values()),
+        "chosen": chosen.name,
+        "range": prediction_interval(fair, {fold.target: fold.images[fold.target] for fold in folds}),
+        "level": LEVEL,
+        "optimistic": len(recipes) > 1,
+        "final": final.name,
+        "caveats": [{"left_out": fold.target, **caveat} for fold in folds for caveat in fold.caveats],
+    }
+    return found, final
+
+
+def _figure_to_compare(results: list[Result]) -> str:
     """Accuracy, unless a run was selected by a figure that minds rare classes."""
-    used = {result.get("selected_by") for result in results}
-    return next(
-        (name for name in POOLED_FIGURES if name in used and all(f"target_{name}" in r for r in results)), "accuracy"
-    )
+    used = (name for name in POOLED_FIGURES if any(result.selected_by == name for result in results))
+    return next((name for name in used if all(f"target_{name}" in result for result in results)), "accuracy")
 
 
-def what_to_expect(recipes: list[dict[str, Any]], results: list[dict[str, Any]]) -> dict[str, Any]:
-    """Fields of forecast.json. `recipes` are the candidates' figures, and `results` those of one candidate's runs."""
-    images = {result["target"]: result["images"][result["target"]] for result in results}
-    interval = prediction_interval(without_hindsight([own["by_domain"] for own in recipes]), images)
-    return {"range": interval, "level": LEVEL, "optimistic": len(recipes) > 1}
+def _figures(name: str, results: list[Result], by: str) -> dict[str, Any]:
+    domains = dict.fromkeys(result.target for result in results)
+    by_domain = {domain: fmean(own[f"target_{by}"] for own in results if own.target == domain) for domain in domains}
+    found = {"name": name, "by_domain": by_domain, "mean": fmean(by_domain.values())}
+    found |= {"range": [min(by_domain.values()), max(by_domain.values())]}
+    return found | {"source_validation": fmean(result[f"val_{by}"] for result in results)}
 
 
-def backbone_of(folds: list[dict[str, Any]]) -> str:
+def backbone_of(folds: list[Result]) -> str:
     """`auto` takes a larger backbone if time allows, so the final run, which has more images, has to be told which."""
     counts = Counter(result["model"] for result in folds)
     ((backbone, _),) = counts.most_common(1)

@@ -8,13 +8,13 @@ import sys
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from fastdg.common.atomic import writing
 from fastdg.common.errors import UserError
 from fastdg.common.text import parse_json
 from fastdg.config.presets import Settings
-from fastdg.run import Run
+from fastdg.run import Result, Run
 
 LOG = "log.txt"
 PR_SET_PDEATHSIG = 1  # from Linux's prctl.h
@@ -80,11 +80,11 @@ class Job:
                     preexec_fn=prepare,
                 )
 
-    def result(self) -> dict[str, Any] | None:
+    def result(self) -> Result | None:
         """None unless it has finished all its steps."""
         with suppress(UserError):
             result = Run(self.folder).result
-            return dict(result) if self.steps in (None, result.steps) else None
+            return result if self.steps in (None, result.steps) else None
         return None
 
     def last_message(self) -> str:

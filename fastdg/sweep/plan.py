@@ -7,24 +7,19 @@ from dataclasses import replace
 from itertools import product
 from pathlib import Path
 
-from fastdg.common.errors import UserError, listed, suggest
-from fastdg.config.checks import as_given, build, whole_key
+from fastdg.common.errors import UserError, suggest
+from fastdg.config.checks import as_given, whole_key
 from fastdg.config.loading import load_quietly
-from fastdg.config.plugin_files import COPIES
 from fastdg.config.presets import full_name
 from fastdg.config.schema import Config, DataConfig
 from fastdg.config.sizing import is_left_to_the_run, sized_for
-from fastdg.data.index import Index
 from fastdg.data.index.building import build_index
 from fastdg.data.split import training_sizes
 from fastdg.data.synthetic import data_root
 from fastdg.data.wilds import TEST
 from fastdg.data.wilds_split import check_wilds_keys, wants_wilds_split
-from fastdg.run import Run
-from fastdg.run.differences import as_asked, changed_keys, edited_plugins
-from fastdg.run.images import as_the_run_had_it
 from fastdg.sweep.folds import folds_of
-from fastdg.sweep.jobs import Draw, Job, PlannedRun
+from fastdg.sweep.jobs import Draw, PlannedRun
 from fastdg.sweep.manifest import RECORDS
 from fastdg.sweep.recipes import Arm, Grid, Recipe
 from fastdg.sweep.search import Space, draw, separate, shipped_space
@@ -159,31 +154,6 @@ def _product(source: str, grid: Grid, known: dict[str, list[str]]) -> Iterator[d
 def as_list(names: list[str]) -> str:
     """As the command line takes it, whatever the names hold."""
     return "[{}]".format(",".join("'{}'".format(name.replace("'", "''")) for name in names))
-
-
-def finished_on_this_data(runs: list[PlannedRun], jobs: list[Job]) -> set[str]:
-    """The finished jobs' names. One with other keys or images is left to `fastdg train`, which says what differs."""
-    done = set()
-    indexes: dict[str, Index] = {}  # one at a time
-    for run, job in sorted(zip(runs, jobs, strict=True), key=lambda pair: repr(build(pair[0].keys).data)):
-        stored = Run(job.folder)
-        if not ((result := job.result()) and stored.exists):
-            continue
-        keys = run.keys | {
-            key: stored.keys[key] for key, asked in as_asked(stored.for_auto).items() if run.keys[key] == asked
-        }
-        if not changed_keys(stored.keys, keys):
-            if result["plugins"] and (edited := edited_plugins(result, load_quietly(run.config, run.arguments))):
-                raise UserError(
-                    f"{listed(edited)} has changed since {job.folder} was trained, and two versions of a method are "
-                    f"not seeds of one. Choose another `out`, or put back the copy in {job.folder / COPIES}."
-                )
-            data = build(keys).data
-            if repr(data) not in indexes:
-                indexes = {repr(data): build_index(data_root(data.root), data)}
-            if as_the_run_had_it(indexes[repr(data)], data, job.folder, result):
-                done.add(job.name)
-    return done
 
 
 def _domains(data: DataConfig, known: dict[str, list[str]]) -> list[str]:
