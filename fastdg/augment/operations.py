@@ -40,28 +40,8 @@ def _enhance(images: Tensor, degenerate: Tensor, parameters: Tensor) -> Tensor:
     return _truncate(degenerate + (1 + parameters[:, 0, None, None, None]) * (images - degenerate))
 
 
-def identity(images: Tensor, parameters: Tensor) -> Tensor:
-    return images
-
-
-def flip(images: Tensor, parameters: Tensor) -> Tensor:
-    return kornia.geometry.transform.hflip(images)
-
-
-def invert(images: Tensor, parameters: Tensor) -> Tensor:
-    return 255 - images
-
-
-def gray(images: Tensor, parameters: Tensor) -> Tensor:
-    return kornia.color.rgb_to_grayscale(images).expand_as(images)
-
-
 def brightness(images: Tensor, parameters: Tensor) -> Tensor:
     return _truncate(255 * kornia.enhance.adjust_brightness_accumulative(_unit(images), 1 + parameters[:, 0]))
-
-
-def color(images: Tensor, parameters: Tensor) -> Tensor:
-    return _enhance(images, kornia.color.rgb_to_grayscale(images), parameters)
 
 
 def contrast(images: Tensor, parameters: Tensor) -> Tensor:
@@ -102,10 +82,6 @@ def autocontrast(images: Tensor, parameters: Tensor) -> Tensor:
     return torch.where(constant, images, _truncate(kornia.enhance.normalize_min_max(images.float(), 0.0, 255.0)))
 
 
-def equalize(images: Tensor, parameters: Tensor) -> Tensor:
-    return _nearest(kornia.enhance.equalize(_unit(images)))
-
-
 def warp(images: Tensor, parameters: Tensor) -> Tensor:
     """The parameters take an output pixel to its source, both measured from the image's centre."""
     height, width = images.shape[2:]
@@ -133,18 +109,18 @@ MATRICES: dict[str, Callable[[float], tuple[float, ...]]] = {
 
 FUNCTIONS: dict[str, Function] = {
     **dict.fromkeys(MATRICES, warp),
-    "Color": color,
+    "Color": lambda images, parameters: _enhance(images, kornia.color.rgb_to_grayscale(images), parameters),
     "Contrast": contrast,
     "Sharpness": sharpness,
     "Brightness": brightness,
     "Posterize": posterize,
     "Solarize": solarize,
     "AutoContrast": autocontrast,
-    "Equalize": equalize,
-    "Gray": gray,
-    "Identity": identity,
-    "Invert": invert,
-    "Flip": flip,
+    "Equalize": lambda images, _: _nearest(kornia.enhance.equalize(_unit(images))),
+    "Gray": lambda images, _: kornia.color.rgb_to_grayscale(images).expand_as(images),
+    "Identity": lambda images, _: images,
+    "Invert": lambda images, _: 255 - images,
+    "Flip": lambda images, _: kornia.geometry.transform.hflip(images),
     "Hue": hue,
 }
 

@@ -1,7 +1,8 @@
 """A backbone with its normalisation and a linear head: images in, logits out."""
 
 import copy
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import Self
 
@@ -115,6 +116,16 @@ class Classifier(nn.Module):
         """Takes a user's range, if there is one, and doubts no file that is read with it."""
         if pixel_range:
             self.pixel_range, self.dimmest = pixel_range, 0
+
+    @contextmanager
+    def in_eval_mode(self) -> Iterator[None]:
+        modes = {module: module.training for module in self.modules()}
+        self.eval()
+        try:
+            yield
+        finally:
+            for module, mode in modes.items():
+                module.training = mode
 
     def batch_norms(self) -> list[_BatchNorm]:
         return [module for module in self.modules() if isinstance(module, _BatchNorm)]

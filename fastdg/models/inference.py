@@ -105,24 +105,17 @@ def has_fusions(model: Classifier) -> bool:
     return all(any(isinstance(module, kind) for module in model.modules()) for kind in (nn.Conv2d, nn.ReLU))
 
 
-def tried(kind: type[Plain], model: Classifier, runtime: Runtime, batch_size: int, tolerance: float) -> Plain | None:
-    """Builds `kind` and compares its features with the model's. If they differ, it warns and returns None."""
-    network, problem = _trial(kind, model, runtime, batch_size, tolerance)
-    if problem:
-        runtime.ways.give_up(f"{kind.name} layers in {model.config.name}", problem)
-    return network
-
-
 def _plain(model: Classifier, runtime: Runtime, batch_size: int) -> Plain:
     network = Plain(model, runtime)
-    if runtime.compiled and (problem := _trial(Plain, model, runtime, batch_size, ROUNDING[runtime.precision])[1]):
-        runtime.ways.give_up(network.compiled_way, problem)
+    if runtime.compiled:
+        tried(Plain, model, runtime, batch_size, ROUNDING[runtime.precision], network.compiled_way)
     return network
 
 
-def _trial(
-    kind: type[Plain], model: Classifier, runtime: Runtime, batch_size: int, tolerance: float
-) -> tuple[Plain, None] | tuple[None, Problem]:
+def tried(
+    kind: type[Plain], model: Classifier, runtime: Runtime, batch_size: int, tolerance: float, way: str | None = None
+) -> Plain | None:
+    """Builds `kind` and compares its features with the model's. If they differ, it gives up `way` and returns None."""
     is_eager_cpu = runtime.device.type == "cpu" and not (runtime.compiled and kind is Plain)
     images = model.trial_input(TRIAL_IMAGES if is_eager_cpu else batch_size)
     with torch.no_grad(), runtime.autocast():
@@ -131,12 +124,14 @@ def _trial(
         network = kind(model, runtime)
         network(images)  # the first call tunes, compiles or calibrates
         spoil_free_memory(runtime.device)  # without a residual, torch has cuDNN add 0 times the unwritten output
-        if not agree(network.features(images), expected, tolerance):
-            return None, Problem("the features are not the model's own", wrong_values=True)
+        if agree(network.features(images), expected, tolerance):
+            for buffer in network.buffers():  # what it has measured on these images says nothing of the real ones
+                buffer.zero_()
+            return network
+        problem = Problem("the features are not the model's own", wrong_values=True)
     except Exception as error:  # tracing, cuDNN and oneDNN share no error type
         if is_out_of_memory(error):
             raise
-        return None, Problem(first_line(error))
-    for buffer in network.buffers():  # what it has measured on these images says nothing of the real ones
-        buffer.zero_()
-    return network, None
+        problem = Problem(first_line(error))
+    runtime.ways.give_up(way or f"{kind.name} layers in {model.config.name}", problem)
+    return None

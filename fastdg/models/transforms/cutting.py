@@ -5,13 +5,13 @@ from collections.abc import Collection
 from dataclasses import dataclass
 from itertools import permutations
 
-import torch
 from timm.models import get_notrace_functions
 from torch import Tensor, fx, nn
 
 from fastdg.common.errors import UserError, first_line, suggest
 from fastdg.config.schema import as_shape
 from fastdg.models.classifier import Classifier
+from fastdg.models.tracing import calls_in
 
 POOLED = ""
 
@@ -22,6 +22,7 @@ class Layer:
     module: nn.Module
     channels: int
     channel_dim: int
+    sides: tuple[int, ...]  # of its map, or its number of tokens
     pixels: int  # or tokens
 
 
@@ -33,18 +34,15 @@ def find_layer(model: Classifier, name: str, key: str = "sfa.layer") -> Layer:
     if name not in modules:
         raise UserError(f"unknown {key} '{name}' in {model.config.name}. {suggest(name, modules)}")
 
-    outputs: list[object] = []
-    was_training = model.training
-    with modules[name].register_forward_hook(lambda _m, _inputs, output: outputs.append(output)), torch.no_grad():
-        model.eval()(model.dummy_input())
-    model.train(was_training)
+    outputs = [call.output for call in calls_in(model, model.dummy_input()).get(modules[name], ())]
     if len(outputs) != 1:
         raise UserError(f"{key} '{name}' runs {len(outputs)} times in a forward pass. Name one that runs once.")
     (z,) = outputs
     if not isinstance(z, Tensor) or z.ndim not in (2, 3, 4) or len(z) != 1:
         raise UserError(f"{key} '{name}' does not give one feature map for each image. Name the block around it.")
     channel_dim = _channel_dim(z, str(getattr(model.backbone, "output_fmt", "")), *as_shape(model.image_size))
-    return Layer(name, modules[name], z.shape[channel_dim], channel_dim, z[0].numel() // z.shape[channel_dim])
+    sides = tuple(side for dim, side in enumerate(z.shape) if dim not in (0, channel_dim))
+    return Layer(name, modules[name], z.shape[channel_dim], channel_dim, sides, math.prod(sides))
 
 
 def default_layers(model: Classifier, key: str) -> list[str]:

@@ -6,7 +6,7 @@ The folded weight is worked out in each forward pass, so BN's scale and shift st
 change class in place, and every parameter keeps its name.
 """
 
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Collection
 from typing import Any
 
@@ -16,6 +16,7 @@ from torch import Tensor, nn
 
 from fastdg.kernels.weight_gradient import convolve, product_is_faster
 from fastdg.models.classifier import Classifier
+from fastdg.models.tracing import Call, calls_in, nodes_behind
 from fastdg.models.transforms.synced_norm import SyncedNorm, SyncedNormAct
 
 
@@ -74,33 +75,11 @@ def fold_bn(model: Classifier, keep: Collection[nn.Module] = ()) -> None:
 
 def _exact_pairs(model: Classifier, keep: Collection[nn.Module]) -> list[tuple[Any, Any]]:
     """A pair is exact if each runs once and nothing else reads the convolution's output. Autograd's graph tells."""
-    read: dict[nn.Module, list[Any]] = defaultdict(list)  # by module, a graph node for each call
-    made: dict[nn.Module, list[Any]] = defaultdict(list)
-    norms = [m for m in model.batch_norms() if type(m) in ABSORBED and m.affine and m.track_running_stats]
-    convs = [m for m in model.modules() if type(m) is nn.Conv2d]
-    hooks = [m.register_forward_pre_hook(lambda m, inputs: read[m].append(inputs[0].grad_fn)) for m in norms]
-    for module in {*convs, *keep}:
-        hooks.append(module.register_forward_hook(lambda m, _, out: made[m].append(getattr(out, "grad_fn", None))))
-    was_training = model.training
-    with torch.enable_grad():
-        images = model.dummy_input().requires_grad_()  # a teacher's weights ask for no gradient
-        readers = _count_readers(model.eval()(images).grad_fn)
-    model.train(was_training)
-    for hook in hooks:
-        hook.remove()
-
-    readers.update(node for module in keep for node in made[module])
-    source = {made[conv][0]: conv for conv in convs if len(made[conv]) == 1 and readers[made[conv][0]] == 1}
-    return [(source[read[norm][0]], norm) for norm in norms if len(read[norm]) == 1 and read[norm][0] in source]
-
-
-def _count_readers(last: Any) -> Counter[Any]:
-    readers: Counter[Any] = Counter()
-    pending = [last]
-    while pending:
-        for node, _ in pending.pop().next_functions:
-            if node is not None:
-                readers[node] += 1
-                if readers[node] == 1:
-                    pending.append(node)
-    return readers
+    calls = calls_in(model, model.dummy_input().requires_grad_())  # a teacher's weights ask for no gradient
+    nodes = nodes_behind(calls[model][0].made, set())
+    readers = Counter(earlier for node in nodes for earlier, _ in node.next_functions)
+    readers.update(call.made for module in keep for call in calls.get(module, ()))
+    once: dict[Any, Call] = {module: own[0] for module, own in calls.items() if len(own) == 1}
+    convs = {call.made: conv for conv, call in once.items() if type(conv) is nn.Conv2d and readers[call.made] == 1}
+    norms = [norm for norm in once if type(norm) in ABSORBED and norm.affine and norm.track_running_stats]
+    return [(convs[once[norm].read], norm) for norm in norms if once[norm].read in convs]
