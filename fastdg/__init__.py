@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from fastdg.methods.dcaug import select_views
     from fastdg.methods.objective import Objective
     from fastdg.methods.sfa import SFA
-    from fastdg.run.model_file import load
+    from fastdg.model.trained import load
 
 _HOMES = {
     "SFA": "methods.sfa",
@@ -21,7 +21,7 @@ _HOMES = {
     "Needs": "config.fields",
     "Objective": "methods.objective",
     "select_views": "methods.dcaug",
-    "load": "run.model_file",
+    "load": "model.trained",
 }
 
 

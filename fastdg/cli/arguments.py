@@ -2,7 +2,6 @@
 
 import argparse
 import io
-import math
 import sys
 from collections.abc import Callable, Iterable
 from pathlib import Path
@@ -12,6 +11,7 @@ from fastdg.common.outputs import OutputFile
 from fastdg.common.paths import user_path
 from fastdg.config.checks import build
 from fastdg.config.loading import parse_arguments
+from fastdg.config.presets import Settings
 
 AddParser = Callable[..., argparse.ArgumentParser]
 
@@ -39,15 +39,14 @@ def pixel_range(arguments: argparse.Namespace) -> list[float] | None:
     return build(parse_arguments([f"data.pixel_range={arguments.pixel_range or 'null'}"])).data.pixel_range
 
 
+def how_to_run(**flags: object) -> Settings:
+    """A command's flags as the `train.` keys of those names."""
+    return parse_arguments([f"train.{name}={value}" for name, value in flags.items()])
+
+
 def add_force(parser: argparse.ArgumentParser) -> None:
     about = "replace a file that fastdg did not write, or that has been changed since"
     parser.add_argument("--force", action="store_true", help=about)
-
-
-def check_range(flag: str, value: float | None, least: float, most: float = math.inf) -> None:
-    if value is not None and not (least <= value <= most and value != math.inf):
-        allowed = f"at least {least:g}" if most == math.inf else f"from {least:g} to {most:g}"
-        raise UserError(f"{flag} {value} is out of range: it must be {allowed}.")
 
 
 def output_file(flag: str, path: Path, endings: tuple[str, ...], force: bool) -> OutputFile:

@@ -3,9 +3,10 @@
 import argparse
 import logging
 
-from fastdg.cli.arguments import AddParser, add_force, add_paths, check_range, model_command, pixel_range
+from fastdg.cli.arguments import AddParser, add_force, add_paths, how_to_run, model_command, pixel_range
+from fastdg.common.errors import check_range
 from fastdg.common.paths import user_path
-from fastdg.config.checks import KEYS, build
+from fastdg.config.checks import KEYS
 from fastdg.config.loading import parse_arguments
 
 log = logging.getLogger(__name__)
@@ -46,13 +47,15 @@ def run_adapt(arguments: argparse.Namespace) -> None:
     check_range("--seed", arguments.seed, 0)
     check_range("--lr", arguments.lr, 1e-12)
     check_range("--supports", arguments.supports, 1)
-    train = build(parse_arguments([f"train.device={arguments.device}", f"train.precision={arguments.precision}"])).train
+    keys, own_range = how_to_run(device=arguments.device, precision=arguments.precision), pixel_range(arguments)
     from fastdg.model.adapt import Recipe, adapt
+    from fastdg.model.trained import serve
     from fastdg.run.derived import derived_folder
 
-    recipe = Recipe(*(getattr(arguments, name) for name in Recipe._fields))._replace(pixel_range=pixel_range(arguments))
     with derived_folder(arguments.out, "adapt", [arguments.model], arguments.force) as out:
-        record = adapt(arguments.model, arguments.paths, out, recipe, train)
+        model = serve(arguments.model, keys)
+        model.read_with(own_range)
+        record = adapt(model, arguments.paths, out, Recipe(*(getattr(arguments, name) for name in Recipe._fields)))
     print(f"{arguments.out}: adapted to {record['images']:,} images with {record['method']}")
     if own := record["on_target"]:
         figure = own["figure"].replace("_", " ")
@@ -66,10 +69,11 @@ def run_adapt(arguments: argparse.Namespace) -> None:
 def run_calibrate(arguments: argparse.Namespace) -> None:
     settings = parse_arguments(arguments.settings)
     from fastdg.model.calibrate import calibrate_run
+    from fastdg.model.trained import serve
     from fastdg.run.derived import derived_folder
 
     with derived_folder(arguments.out, "calibrate", [arguments.model], arguments.force) as out:
-        found = calibrate_run(arguments.model, out, settings)
+        found = calibrate_run(serve(arguments.model, settings), out, settings)
     print(f"{arguments.out}: temperature {found.temperature:.3f}, fitted on {found.fitted_on} ({found.images:,})")
 
 

@@ -29,8 +29,9 @@ def run(arguments: argparse.Namespace) -> None:
     settings = parse_arguments(arguments.settings)
     out = arguments.html and output_file("--html", arguments.html, (".html", ".htm"), arguments.force)
     from fastdg.model.evaluate import evaluate
+    from fastdg.model.trained import serve
 
-    found = evaluate(arguments.model, settings)
+    found = evaluate(serve(arguments.model, settings), settings)
     print(json.dumps(found, indent=1) if arguments.json else "\n".join(_lines(found)))
     if out:
         from fastdg.report.evaluation_page import render

@@ -3,22 +3,19 @@
 import argparse
 import logging
 from collections.abc import Callable, Iterable, Iterator
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
-from fastdg.cli.arguments import AddParser, add_force, add_paths, check_range, model_command, pixel_range, print_csv
+from fastdg.cli.arguments import AddParser, add_force, add_paths, how_to_run, model_command, pixel_range, print_csv
 from fastdg.common.cells import csv_line, csv_record
-from fastdg.common.errors import UserError
 from fastdg.common.outputs import OutputFile
 from fastdg.common.paths import user_path
 from fastdg.common.text import as_text_cell
 from fastdg.common.tracking import tracked
-from fastdg.config.checks import build
-from fastdg.config.loading import parse_arguments
 from fastdg.config.schema import as_shape
 
 if TYPE_CHECKING:
-    from fastdg.model.decision import Decider
-    from fastdg.model.predict import Prediction
+    from fastdg.model.decision import Options
+    from fastdg.model.predictions import Predictions
 
 log = logging.getLogger(__name__)
 
@@ -47,28 +44,24 @@ def _add_options(parser: argparse.ArgumentParser) -> None:
     add_force(parser)
 
 
-def _options(arguments: argparse.Namespace) -> dict[str, Any]:
-    check_range("--top", arguments.top, 1)
-    check_range("--reject-below", arguments.reject_below, 0, 1)
-    check_range("--wanted-precision", arguments.wanted_precision, 0, 1)
-    names = "calibrated", "top", "reject_below", "wanted_precision", "novelty"
-    return {name: value for name in names if (value := getattr(arguments, name)) is not None and value is not False}
+def _options(arguments: argparse.Namespace) -> "Options":
+    from fastdg.model.decision import Options
+
+    given = {name: value for name, value in vars(arguments).items() if name in Options._fields}
+    return Options(**given, are_flags=True)
 
 
 def run_predict(arguments: argparse.Namespace) -> None:
-    keys = {"device": arguments.device, "precision": arguments.precision, "micro_batch": arguments.batch}
-    train = build(parse_arguments([f"train.{key}={value}" for key, value in keys.items()])).train
-    options = _options(arguments)
+    keys = how_to_run(device=arguments.device, precision=arguments.precision, micro_batch=arguments.batch)
     out = arguments.out and OutputFile(arguments.out, "csv", arguments.force)
     from fastdg.data.layouts.walk import image_paths
-    from fastdg.model.decision import Options, build_decider
-    from fastdg.model.predict import predict, serve
+    from fastdg.model.predictions import predictions
+    from fastdg.model.serving import prepared
+    from fastdg.model.trained import serve
 
-    paths = image_paths(arguments.paths)
-    model, runtime = serve(arguments.model, train)
-    model.read_with(pixel_range(arguments))
-    decider = build_decider(arguments.model, model, Options(**options))
-    rows = (_cells(prediction, decider) for prediction in predict(decider, runtime, paths, train.micro_batch or 64))
+    paths, model = image_paths(arguments.paths), prepared(serve(arguments.model, keys))
+    batches = predictions(model, paths, _options(arguments), keys["train.micro_batch"] or 64, pixel_range(arguments))
+    rows = (_cells(own, row, model.multilabel) for own in batches for row in range(len(own)) if not own.errors[row])
     if not out:
         print_csv(_lines(rows, lambda more: None))
         return
@@ -77,44 +70,38 @@ def run_predict(arguments: argparse.Namespace) -> None:
     log.info("wrote the predictions to %s", out.path)
 
 
-def _cells(prediction: "Prediction", decider: "Decider") -> dict[str, str]:
-    path, ranked = prediction.path, [(name, f"{confidence:.4f}") for name, confidence in prediction.ranked]
-    if decider.model.multilabel:
+def _cells(found: "Predictions", row: int, multilabel: bool) -> dict[str, str]:
+    path, ranked = str(found.paths[row]), [(str(name), f"{confidence:.4f}") for name, confidence in found.top[row]]
+    if multilabel:
         ranked = [(csv_record((name for name, _ in ranked), ";"), ";".join(confidence for _, confidence in ranked))]
     # With ./ it is the same file, but a spreadsheet no longer takes it for a formula.
     cells = {"path": path if as_text_cell(path) == path else f"./{path}"}
     for rank, (name, confidence) in enumerate(ranked, 1):
         suffix = f"_{rank}" if rank > 1 else ""
         cells |= {f"label{suffix}": as_text_cell(name), f"confidence{suffix}": confidence}
-    if decider.reject_below is not None:
+    if found.rejected is not None:
         guess = cells["label"]
-        cells["label"], cells["rejected_label"] = ("", guess) if prediction.is_rejected else (guess, "")
-    if prediction.novelty is not None:
-        cells["novelty"] = f"{prediction.novelty:.4f}"
+        cells["label"], cells["rejected_label"] = ("", guess) if found.rejected[row] else (guess, "")
+    if found.novelty is not None:
+        cells["novelty"] = f"{found.novelty[row]:.4f}"
     return cells
 
 
 def _lines(rows: Iterable[dict[str, str]], advance: Callable[[int], None]) -> Iterator[bytes]:
-    count = 0
-    for count, cells in enumerate(rows, 1):
-        if count == 1:
+    for number, cells in enumerate(rows):
+        if not number:
             yield csv_line(cells)
         yield csv_line(cells.values())
         advance(1)
-    if not count:
-        raise UserError("there is no image that can be read in those paths.")
 
 
 def run_export(arguments: argparse.Namespace) -> None:
-    options = _options(arguments)
     out = OutputFile(arguments.onnx, "onnx", arguments.force)
-    from fastdg.model.decision import Options, build_decider
     from fastdg.model.export import export_onnx
-    from fastdg.run.model_file import load
+    from fastdg.model.trained import load
 
     model = load(arguments.model)
-    decider = build_decider(arguments.model, model, Options(**options))
-    shapes, difference = export_onnx(decider, out, only_logits=not (options or model.multilabel))
+    shapes, difference = export_onnx(model, out, _options(arguments))
 
     def shaped(name: str, sides: Iterable[int]) -> str:
         return f"{name} [{', '.join(['N', *map(str, sides)])}]"

@@ -8,8 +8,8 @@ from pathlib import Path
 from textwrap import fill
 from typing import TYPE_CHECKING
 
-from fastdg.cli.arguments import SELECTION_RULES, AddParser, check_range
-from fastdg.common.errors import TrainingError, UserError, counted, suggest
+from fastdg.cli.arguments import SELECTION_RULES, AddParser
+from fastdg.common.errors import TrainingError, UserError, check_range, counted, suggest
 from fastdg.common.paths import user_path
 from fastdg.sweep.jobs import Job
 from fastdg.sweep.manifest import editing_manifest, read_manifest

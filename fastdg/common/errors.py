@@ -1,5 +1,6 @@
 """The failures that are shown as one message, without a traceback."""
 
+import math
 import re
 from collections.abc import Iterable, Sequence
 from difflib import get_close_matches
@@ -41,6 +42,12 @@ def exit_status(error: Exception) -> int:
 def check_format(path: Path, found: int, newest_known: int) -> None:
     if found > newest_known:
         raise UserError(f"{path} has format {found}, which needs a newer fastdg.")
+
+
+def check_range(name: str, value: float | None, least: float, most: float = math.inf) -> None:
+    if value is not None and not (least <= value <= most and value != math.inf):
+        allowed = f"at least {least:g}" if most == math.inf else f"from {least:g} to {most:g}"
+        raise UserError(f"{name} {value} is out of range: it must be {allowed}.")
 
 
 def suggest(name: str, choices: Iterable[str]) -> str:

@@ -3,9 +3,8 @@
 import json
 import logging
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
-from dataclasses import replace
 from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -16,8 +15,6 @@ from torch import Tensor
 
 from fastdg.common.errors import TrainingError, UserError
 from fastdg.common.tracking import tracked
-from fastdg.config.presets import Settings
-from fastdg.config.schema import TrainConfig
 from fastdg.config.sizing import AUTO
 from fastdg.data.index.files import BLOCK, Files
 from fastdg.data.layouts.walk import image_paths
@@ -27,16 +24,12 @@ from fastdg.methods.adaptation.adabn import adabn
 from fastdg.methods.adaptation.t3a import t3a
 from fastdg.methods.adaptation.tent import tent
 from fastdg.model.calibrate import fit_anew
-from fastdg.model.labelled import evaluator, labelled_data
-from fastdg.model.reading import image_batches
-from fastdg.models.classifier import Classifier
-from fastdg.models.inference import for_inference
-from fastdg.run import ModelCard, Run
-from fastdg.run.card import model_path
+from fastdg.model.labelled import labelled
+from fastdg.model.serving import runtime_of, stream_for
+from fastdg.model.trained import Model, load
+from fastdg.run import Run
 from fastdg.run.derived import DerivedFolder, save_derived
 from fastdg.run.formats import ADAPTATION_FORMAT
-from fastdg.run.model_file import load
-from fastdg.runtime.device import Runtime, choose_runtime
 
 log = logging.getLogger(__name__)
 
@@ -55,18 +48,13 @@ class Recipe(NamedTuple):
     seed: int
     lr: float | None
     supports: int | None
-    pixel_range: list[float] | None = None
 
 
-def adapt(run: Path, paths: list[Path], out: DerivedFolder, recipe: Recipe, train: TrainConfig) -> dict[str, Any]:
-    """Gives what adaptation.json holds."""
-    found, card = image_paths(paths), ModelCard.read(run)
-    runtime = choose_runtime(replace(train, compile=False, cuda_graphs=False), began_in=card.precision)
-    model = load(run, runtime.device)
-    model.read_with(recipe.pixel_range)
-    live_bn = bool(model.batch_norms()) and card.live_bn
+def adapt(model: Model, paths: list[Path], out: DerivedFolder, recipe: Recipe) -> dict[str, Any]:
+    """Changes the model, and writes it. Gives what adaptation.json holds."""
+    runtime, live_bn = runtime_of(model), bool(model.batch_norms()) and model.card.live_bn
     method, settings = _method(model, recipe, live_bn)
-    images = _Images(model, found, recipe, runtime)
+    images = _Images(model, image_paths(paths), recipe)
     original = images.logits()
     if (readable := images.readable) < FEWEST_IMAGES:
         raise UserError(f"adapting needs at least {FEWEST_IMAGES} images, and {readable} can be read in those paths.")
@@ -74,7 +62,7 @@ def adapt(run: Path, paths: list[Path], out: DerivedFolder, recipe: Recipe, trai
     most = HEAD_IMAGES if method == "auto" and not live_bn else readable
     log.info("adapting to %s images. The new model will have seen their domain", f"{min(readable, most):,}")
     if method == "auto":
-        _cautiously(model, run, images, live_bn, int(settings["supports"]))
+        _cautiously(model, images, live_bn, int(settings["supports"]))
     elif method == "tent":
         tent(model, images.batches, settings["lr"], runtime, live_bn)
     else:
@@ -87,30 +75,28 @@ def adapt(run: Path, paths: list[Path], out: DerivedFolder, recipe: Recipe, trai
     before, after = _counts(model, original), _counts(model, logits)
     _refuse_collapse(model, before, after)
     if method == "auto":
-        cautious.limit_confidence(
-            model.head, logits, cautious.mean_confidence(original, model.multilabel), model.multilabel
-        )
+        confidence = cautious.mean_confidence(original, model.multilabel)
+        cautious.limit_confidence(model.head, logits, confidence, model.multilabel)
 
-    adapted = {"from": str(run.absolute()), "method": method, "images": min(images.readable, most)}
+    adapted = {"from": str(model.run.absolute()), "method": method, "images": min(images.readable, most)}
     adapted |= {"settings": settings | {"batch": recipe.batch, "seed": recipe.seed, "precision": runtime.precision}}
-    save_derived(model, run, out, card.training | {"adapted": adapted, "saw_unlabelled": True})
+    save_derived(model, out, model.card.training | {"adapted": adapted, "saw_unlabelled": True})
     record = {"format": ADAPTATION_FORMAT, **adapted, "paths": [str(path.absolute()) for path in paths]}
     for name, counts in (("predicted_before", before), ("predicted_after", after)):
         record[name] = dict(zip(model.classes, counts.tolist(), strict=True))
-    record["on_target"] = _on_target(run, out.path, runtime)
+    record["on_target"] = _on_target(model, out.path)
     out.files().record.write(json.dumps(record, indent=2).encode())
     return record
 
 
 @torch.no_grad()
-def _cautiously(model: Classifier, run: Path, images: "_Images", live_bn: bool, supports: int) -> None:
+def _cautiously(model: Model, images: "_Images", live_bn: bool, supports: int) -> None:
     if live_bn:
-        with images.runtime.autocast():
+        with runtime_of(model).autocast():
             adabn(model, images.batches, cautious.FIRST_LAYERS)
     if model.multilabel:
         return
-    with images.runtime.autocast():
-        z = torch.cat([model.head.prepare(model.features(batch)) for batch in images.batches(most=HEAD_IMAGES)])
+    z = model.head.prepare(images.through(model.features, "adapting", HEAD_IMAGES))
     head = model.head.linear()
     if (counts := _counts(model, head(z))).max() >= MOSTLY * len(z):
         raise UserError(
@@ -118,7 +104,7 @@ def _cautiously(model: Classifier, run: Path, images: "_Images", live_bn: bool, 
             "so it cannot tell their domain from their class. Give images of more classes. If they are evenly mixed "
             f"already, add --method {'bn' if live_bn else 't3a'}."
         )
-    temperature, mean_logits = _on_the_sources(run, images.runtime)
+    temperature, mean_logits = _on_the_sources(model)
     if mean_logits is not None:
         cautious.remove_shift(head, z, mean_logits.to(z.device), temperature)
     if cautious.shows_every_class(head, z, temperature):
@@ -127,25 +113,21 @@ def _cautiously(model: Classifier, run: Path, images: "_Images", live_bn: bool, 
         log.info("some classes seem rare in these images, so the head gets no prototypes from them")
     else:
         raise UserError(
-            f"some classes seem rare in these images, and {run} has no record of how it sees each class. "
-            f"Give images of every class, or first run `fastdg calibrate {run} data.root=LABELLED --out DIR`."
+            f"some classes seem rare in these images, and {model.run} has no record of how it sees each class. "
+            f"Give images of every class, or first run `fastdg calibrate {model.run} data.root=LABELLED --out DIR`."
         )
 
 
-def _on_the_sources(run: Path, runtime: Runtime) -> tuple[float, Tensor | None]:
+def _on_the_sources(model: Model) -> tuple[float, Tensor | None]:
     """The temperature and each class's mean logits. If the model's file lacks them, its data may still be at hand."""
-    calibration = ModelCard.read(run).calibration
+    calibration = model.card.calibration
     if not (calibration and calibration.mean_logits):
-        with suppress(UserError):
-            calibration = fit_anew(run, _how_to_run(runtime))
+        with suppress(UserError):  # the model's own statistics may have changed by now
+            calibration = fit_anew(load(model.run, model.head.weight.device, model.precision), {})
     return (calibration.temperature, calibration.logits_by_class()) if calibration else (1.0, None)
 
 
-def _how_to_run(runtime: Runtime) -> Settings:
-    return {"train.device": runtime.device.type, "train.precision": runtime.precision}
-
-
-def _method(model: Classifier, recipe: Recipe, live_bn: bool) -> tuple[str, dict[str, float]]:
+def _method(model: Model, recipe: Recipe, live_bn: bool) -> tuple[str, dict[str, float]]:
     has_bn, method = bool(model.batch_norms()), recipe.method
     if model.multilabel and method != "bn" and not (method == "auto" and live_bn):
         cure = "Use --method bn" if has_bn else f"{model.config.name} has no batch norm, so it cannot be adapted"
@@ -165,43 +147,43 @@ def _method(model: Classifier, recipe: Recipe, live_bn: bool) -> tuple[str, dict
 class _Images:
     """The files in a random order. A folder's own order would give batches of one class, with the wrong statistics."""
 
-    def __init__(self, model: Classifier, paths: Iterator[str], recipe: Recipe, runtime: Runtime) -> None:
-        self.model, self.size, self.runtime = model, recipe.batch, runtime
+    def __init__(self, model: Model, paths: Iterator[str], recipe: Recipe) -> None:
+        self.model, self.size, self.stream = model, recipe.batch, stream_for(model)
         self.files = Files(iter(lambda: Files.block(islice(paths, BLOCK // 16)), b""))
         self.order = np.random.default_rng(recipe.seed).permutation(len(self.files))
-        self.skipped: set[str] = set()
 
     @property
     def readable(self) -> int:
-        return len(self.files) - len(self.skipped)
+        return len(self.files) - len(self.stream.skipped)
 
     def batches(self, name: str = "adapting", most: int | None = None) -> Iterator[Tensor]:
         """Of about equal size. A single image has no statistics, so a last one that is alone is left out."""
         rows = self.order[:most]
         size = math.ceil(len(rows) / math.ceil(len(rows) / self.size)) if len(rows) else 1
         with tracked(name, len(rows), "images") as advance:
-            for _, images in image_batches(self.model, map(self.files.__getitem__, rows), size, self.skipped):
+            for _, images in self.stream.readable(map(self.files.__getitem__, rows), size):
                 if len(images) > 1:
                     yield images
                 advance(len(images))
 
     @torch.no_grad()
+    def through(self, network: Callable[[Tensor], Tensor], name: str, most: int) -> Tensor:
+        """What it gives for the first images."""
+        with runtime_of(self.model).autocast():
+            return torch.cat([network(images) for images in self.batches(name, most)] or [torch.empty(0)])
+
     def logits(self) -> Tensor:
-        """Of the first images."""
-        with self.runtime.autocast():
-            parts = [self.model(images).cpu() for images in self.batches("checking", CHECKED_IMAGES)]
-        logits = torch.cat([torch.empty(0, len(self.model.classes)), *parts])
-        if not logits.isfinite().all():
+        if not (logits := self.through(self.model, "checking", CHECKED_IMAGES).cpu()).isfinite().all():
             raise TrainingError("the model's logits are not finite, so nothing is written. With Tent, lower --lr.")
         return logits
 
 
-def _counts(model: Classifier, logits: Tensor) -> Tensor:
+def _counts(model: Model, logits: Tensor) -> Tensor:
     """How often each class is given."""
     return (logits >= 0).sum(dim=0) if model.multilabel else logits.argmax(dim=1).bincount(minlength=logits.shape[1])
 
 
-def _refuse_collapse(model: Classifier, before: Tensor, after: Tensor) -> None:
+def _refuse_collapse(model: Model, before: Tensor, after: Tensor) -> None:
     shares_before, shares = (counts / counts.sum().clamp(min=1) for counts in (before, after))
     in_use_before, in_use = (float(torch.special.entr(own).sum().exp()) for own in (shares_before, shares))
     if model.multilabel and before.any() and not after.any():
@@ -216,22 +198,21 @@ def _refuse_collapse(model: Classifier, before: Tensor, after: Tensor) -> None:
     raise TrainingError(f"the adapted model has collapsed: {sign}. Nothing is written. {cure}.")
 
 
-def _on_target(run: Path, out: Path, runtime: Runtime) -> dict[str, Any] | None:
+def _on_target(model: Model, out: Path) -> dict[str, Any] | None:
     """The accuracy on the original run's labelled target, if it had one. The new model is already written."""
     with suppress(OSError, ValueError, KeyError, TypeError):  # a bare model has no result, and data may have moved
-        original = Run(model_path(run).parent)
+        original = Run(model.card.path.parent)
         result = original.result
         if result["target"] is None:
             return None
-        model, runtime, config, index, split, sets = labelled_data(out, _how_to_run(runtime), "evaluate")
-        target = sets[TEST if split.wilds else "target"]
-        with evaluator(config, index, split, runtime, model) as (measure, _):
-            found = measure(for_inference(model, runtime, measure.batch_size), target)
+        with labelled(load(out, model.head.weight.device, model.precision), {}, "evaluate") as data:
+            target = data.sets[TEST if data.evaluator.split.wilds else "target"]
+            found, root = data.evaluator(data.network, target), data.evaluator.index.root
         # With several labels, accuracy depends on thresholds, which only the original has.
         figure = "mean_average_precision" if model.multilabel else "accuracy"
         before, after = result[f"target_{figure}"], found.figures.get(figure, found.accuracy)
         trained_with = original.keys | dict.fromkeys(original.chosen, AUTO)
-        about = {"data": index.root.name, "method": result["method"], "seed": result["seed"], "keys": trained_with}
+        about = {"data": root.name, "method": result["method"], "seed": result["seed"], "keys": trained_with}
         return about | {"target": " + ".join(target), "figure": figure, "before": before, "after": after}
     log.info("the run's result or its data is not at hand, so the new model is not measured")
     return None

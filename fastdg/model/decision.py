@@ -1,58 +1,58 @@
-"""From a model's logits to its answer. `predict` runs this module, and the ONNX file holds it."""
+"""From a model's features to its answer. `predict` runs this module, and the ONNX file holds it."""
 
 import logging
-from pathlib import Path
 from typing import NamedTuple
 
-import torch
 from torch import Tensor, nn
 
-from fastdg.common.errors import UserError
+from fastdg.common.errors import UserError, check_range
 from fastdg.evaluation.calibration import Calibration
 from fastdg.evaluation.novelty import Novelty
 from fastdg.evaluation.rejection import cut_for, highest_precision, labels_lacking
-from fastdg.models.classifier import Classifier
-from fastdg.run import ModelCard
+from fastdg.run.model_file import SavedClassifier
 
 log = logging.getLogger(__name__)
 
 
 class Options(NamedTuple):
-    """The flags that `predict` and `export` share."""
+    """What `predict` and `export` share."""
 
     calibrated: bool = False
     top: int | None = None
     reject_below: float | None = None
     wanted_precision: float | None = None
     novelty: bool = False
+    are_flags: bool = False  # whether a command has given them, for messages
+
+    def spelled(self, name: str) -> str:
+        return f"--{name.replace('_', '-')}" if self.are_flags else name
 
 
 class Decider(nn.Module):
     thresholds: Tensor
 
-    def __init__(
-        self,
-        model: Classifier,
-        temperature: float = 1.0,
-        top: int = 1,
-        reject_below: float | None = None,
-        novelty: Novelty | None = None,
-    ) -> None:
+    def __init__(self, model: SavedClassifier, options: Options) -> None:
         super().__init__()
-        self.model, self.novelty = model, novelty
-        self.temperature, self.top, self.reject_below = temperature, top, reject_below
-        self.register_buffer("thresholds", torch.tensor(model.thresholds or [0.0] * len(model.classes)))
-        self.to(model.head.weight.device).eval()
+        _check(options, model)
+        self.head, self.probabilities, self.multilabel = model.head, model.probabilities, model.multilabel
+        self.top, self.reject_below, self.temperature, self.novelty = options.top or 1, options.reject_below, 1.0, None
+        self.register_buffer("thresholds", model.head.bias.new_tensor(model.thresholds or [0] * len(model.classes)))
+        if calibration := model.card.calibration:
+            if options.calibrated or options.wanted_precision is not None:
+                self.temperature = calibration.temperature
+            if options.wanted_precision is not None:
+                self.reject_below = _threshold_for(options.wanted_precision, calibration, options, model)
+            if options.novelty:
+                self.novelty = Novelty(calibration.novelty).to(self.thresholds.device)
 
-    def forward(self, images: Tensor) -> dict[str, Tensor]:
+    def forward(self, features: Tensor) -> dict[str, Tensor]:
         """docs/models.md lists the outputs."""
-        features = self.model.features(images)
-        logits = self.model.head(features)
-        outputs = {"logits": logits}
-        if self.model.multilabel:
-            outputs |= {"present": logits >= self.thresholds, "confidences": (logits / self.temperature).sigmoid()}
+        logits = self.head(features)
+        shares = self.probabilities(logits / self.temperature)
+        outputs = {"logits": logits, "probabilities": shares}
+        if self.multilabel:
+            outputs |= {"present": logits >= self.thresholds, "confidences": shares}
         else:
-            shares = (logits / self.temperature).softmax(dim=1)
             confidences, labels = shares.max(dim=1, keepdim=True) if self.top == 1 else shares.topk(self.top, dim=1)
             outputs |= {"labels": labels, "confidences": confidences}
         if self.reject_below is not None:
@@ -62,40 +62,32 @@ class Decider(nn.Module):
         return outputs
 
 
-def build_decider(run: Path, model: Classifier, options: Options) -> Decider:
-    is_calibrated = options.calibrated or options.wanted_precision is not None
-    for name in ("top", "reject_below", "wanted_precision"):
+def _check(options: Options, model: SavedClassifier) -> None:
+    for name, limits in {"top": (1, len(model.classes)), "reject_below": (0, 1), "wanted_precision": (0, 1)}.items():
         if model.multilabel and getattr(options, name) is not None:
-            flag = "--" + name.replace("_", "-")
-            raise UserError(f"{flag} needs one class for each image. This model gives each class its own threshold.")
+            why = "This model gives each class its own threshold"
+            raise UserError(f"{options.spelled(name)} needs one class for each image. {why}.")
+        check_range(options.spelled(name), getattr(options, name), *limits)
+    if options.reject_below is not None and options.wanted_precision is not None:
+        raise UserError("reject_below and wanted_precision each set the threshold. Give only one of them.")
+    if not model.card.calibration and (options.calibrated or options.novelty or options.wanted_precision is not None):
+        raise UserError(f"{model.run} has not been calibrated. `fastdg calibrate {model.run} --out DIR` does that.")
     if model.multilabel and not model.thresholds:
         log.warning("this model has no thresholds, so a class is present from 50%. `fastdg calibrate` fits them")
-    if (options.top or 1) > len(model.classes):
-        raise UserError(f"--top {options.top} is more than the model's {len(model.classes)} classes.")
-    if not (is_calibrated or options.novelty):
-        return Decider(model, top=options.top or 1, reject_below=options.reject_below)
-
-    if (calibration := ModelCard.read(run).calibration) is None:
-        raise UserError(f"{run} has not been calibrated. `fastdg calibrate {run} --out DIR` writes a model that is.")
-    threshold = options.reject_below
-    if options.wanted_precision is not None:
-        threshold = _threshold_for(options.wanted_precision, calibration, run)
-    novelty = Novelty(calibration.novelty) if options.novelty else None
-    return Decider(model, calibration.temperature if is_calibrated else 1.0, options.top or 1, threshold, novelty)
 
 
-def _threshold_for(precision: float, calibration: Calibration, run: Path) -> float:
+def _threshold_for(precision: float, calibration: Calibration, options: Options, model: SavedClassifier) -> float:
     if (cut := cut_for(calibration.curve, precision)) is None:
         cure = "More labels would hardly help"
         if more := labels_lacking(calibration.curve, precision):
             cure = (
                 f"If further images fare as these do, it takes about {more:,} more labels. "
-                f"Give all the labelled images to `fastdg calibrate {run} data.root=FOLDER --out DIR`"
+                f"Give all the labelled images to `fastdg calibrate {model.run} data.root=FOLDER --out DIR`"
             )
         raise UserError(
             f"{calibration.images:,} labels ({calibration.fitted_on}) cannot show that any threshold gives a precision "
-            f"of {precision:g}. {cure}. What they do support is --wanted-precision "
-            f"{highest_precision(calibration.curve):g}, and --reject-below P sets a threshold that promises nothing."
+            f"of {precision:g}. {cure}. What they do support is {options.spelled('wanted_precision')} "
+            f"{highest_precision(calibration.curve):g}, and {options.spelled('reject_below')} promises nothing."
         )
     log.info(
         "rejecting a calibrated confidence below %.4f. On %s that keeps %d of %d images, and %.1f%% of them are right. "

@@ -1,85 +1,126 @@
 """A saved model's figures, on its run's own split or on other data."""
 
-from collections.abc import Iterator
-from functools import partial
+import os
+from collections.abc import Iterator, Mapping
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from fastdg.common.errors import TrainingError
-from fastdg.common.tracking import Advance, tracked
+from fastdg.common.errors import UserError
+from fastdg.common.tracking import tracked
+from fastdg.config.loading import python_settings
 from fastdg.config.presets import Settings
 from fastdg.data import caveats
 from fastdg.data.caveats import Caveat
-from fastdg.data.wilds import WILDS
-from fastdg.evaluation.calibration import SOURCE_VALIDATION, Calibration
-from fastdg.evaluation.novelty import Novelty
+from fastdg.data.in_memory import data_keys
+from fastdg.data.wilds import TEST, VAL, WILDS
+from fastdg.evaluation.calibration import SOURCE_VALIDATION
+from fastdg.model.decision import Decider, Options
 from fastdg.model.figures import EXTRAS, figures_of
-from fastdg.model.labelled import ALL_IMAGES, TRAINED, evaluator, labelled_data
-from fastdg.models.classifier import Classifier
-from fastdg.models.inference import Plain, for_inference
+from fastdg.model.labelled import ALL_IMAGES, TRAINED, labelled
+from fastdg.model.serving import require_finite
 from fastdg.run import ModelCard
 from fastdg.run.caveats import of_model
+from fastdg.run.model_file import SavedClassifier
+
+OF_A_CALIBRATION = "temperature", "fitted_on", "images"
 
 
-def evaluate(run: Path, given: Settings) -> dict[str, Any]:
-    """As `fastdg evaluate --json` prints it."""
-    model, runtime, config, index, split, sets = labelled_data(run, given, "evaluate")
-    card = ModelCard.read(run)
-    calibration = card.calibration
-    novelty = Novelty(calibration.novelty).to(runtime.device) if calibration else None
-    figures = {}
-    total = sum(len(rows) for parts in sets.values() for rows in parts.values())
-    with evaluator(config, index, split, runtime, model) as (measure, loader):
-        network = for_inference(model, runtime, measure.batch_size)
+class Figures(dict[str, Any]):
+    """A dictionary with the fields of `fastdg evaluate --json`, each of which is also an attribute.
+
+    So are the fields of the main set, as in `figures.accuracy`, `figures.by_domain` and `figures.confusion`. That set
+    is the images of other data, or the run's target, or else its source validation. `figures.sets` has them all.
+    """
+
+    @property
+    def main_set(self) -> str:
+        """Its name."""
+        order = ALL_IMAGES, "target", TEST, SOURCE_VALIDATION, VAL, *self["sets"]
+        return next(name for name in order if name in self["sets"])
+
+    def __missing__(self, name: str) -> Any:
+        if not self.get("sets"):
+            raise KeyError(name)
+        return self["sets"][self.main_set][name]
+
+    def __getattr__(self, name: str) -> Any:
+        try:
+            return self[name]
+        except KeyError:
+            raise AttributeError(f"these figures have no field '{name}'", name=name, obj=self) from None
+
+    def __repr__(self) -> str:
+        sets = [f"{name} {own['accuracy']:.1%} of {own['images']:,}" for name, own in self["sets"].items()]
+        return "\n".join([f"<Figures: {', '.join(sets)}>", *(f"caveat: {each['text']}" for each in self["caveats"])])
+
+
+def evaluate_any(model: SavedClassifier, data: Any, keys: Mapping[str, Any]) -> Figures:
+    """For `Model.evaluate`. Data in memory is stored only for as long as it is measured."""
+    if isinstance(data, Mapping) and all(str(key).startswith(("data.", "train.")) for key in data):
+        data, keys = None, {**data, **keys}
+    if "train.device" in (given := python_settings(keys)):
+        raise UserError("a model is measured on its own device. In place of train.device, move it with model.to(…).")
+    if data is None:
+        return evaluate(model, given)
+    with TemporaryDirectory(prefix="fastdg-") as folder:
+        given |= data_keys(data, Path(folder), given)
+        if given.pop("data.multilabel", False) and not model.multilabel:
+            raise UserError("some of these images have several labels or none, and the model gives each image one.")
+        found = evaluate(model, given)
+    if not isinstance(data, str | os.PathLike):
+        found["data"] = None
+    for mistake in (each for own in found["sets"].values() for each in own["mistakes"]):
+        if mistake["path"].startswith(folder):
+            mistake |= {"path": None, "row": int(Path(mistake["path"]).stem)}
+    return found
+
+
+def evaluate(model: SavedClassifier, given: Settings) -> Figures:
+    calibration = model.card.calibration
+    with labelled(model, given, "evaluate") as data:
+        evaluator, total = data.evaluator, sum(len(rows) for parts in data.sets.values() for rows in parts.values())
+        decider = Decider(data.model, Options(calibrated=bool(calibration), novelty=bool(calibration)))
+
+        def described(images: Tensor) -> Tensor:
+            """The logits, and then the columns that `figures` names."""
+            said = decider(data.network.features(images))
+            logits, novelty = require_finite(said["logits"]), said.get("novelty", images.new_zeros(len(images)))
+            advance(len(images))
+            return torch.column_stack([logits, logits.softmax(dim=1).amax(dim=1), said["confidences"][:, 0], novelty])
+
         with tracked("measuring", total, "images") as advance:
-            described = partial(_with_confidence, model, network, novelty, advance)
-            for name, parts in sets.items():
-                figures[name] = figures_of(measure.answers(described, parts, EXTRAS), measure, calibration)
-    found = caveats.of_data(index, split) + caveats.of_skipped(index, loader.bad.skipped, split)
+            answers = ((name, evaluator.answers(described, parts, EXTRAS)) for name, parts in data.sets.items())
+            sets = {name: figures_of(own, evaluator, calibration) for name, own in answers}
+    index, split = evaluator.index, evaluator.split
+    found = caveats.of_data(index, split) + caveats.of_skipped(index, data.bad.skipped, split)
     if not model.multilabel:
-        found += of_model(model.classes, {name: own["by_class"] for name, own in figures.items() if name != TRAINED})
-    found += _of_what_it_saw(card, calibration)
+        found += of_model(model.classes, {name: own["by_class"] for name, own in sets.items() if name != TRAINED})
+    found += _of_what_it_saw(model.card)
     if not sets.keys() & {ALL_IMAGES, TRAINED}:
-        found += [Caveat(kind, text) for kind, text in card.init_caveats.items()]
-    return {
-        "format": 1,
-        "data": str(index.root),
-        "classes": measure.classes,
-        "multilabel": model.multilabel,
-        "calibration": calibration
-        and {"temperature": calibration.temperature, "fitted_on": calibration.fitted_on, "images": calibration.images},
-        "pixels": config.data.pixels,
-        "pixel_range": config.data.pixel_range,
-        "sets": figures,
+        found += [Caveat(kind, text) for kind, text in model.card.init_caveats.items()]
+    return Figures(
+        format=1,
+        data=str(index.root),
+        classes=evaluator.classes,
+        multilabel=model.multilabel,
+        calibration=calibration and {name: getattr(calibration, name) for name in OF_A_CALIBRATION},
+        pixels=data.config.pixels,
+        pixel_range=data.config.pixel_range,
+        sets=sets,
         **({"wilds": WILDS[index.layout].described()} if split.wilds else {}),
-        "skipped_files": len(index.skipped) + len(loader.bad.reasons),
-        "caveats": caveats.as_json(found),
-    }
+        skipped_files=len(data.bad.skipped),
+        caveats=caveats.as_json(found),
+    )
 
 
-def _with_confidence(
-    model: Classifier, network: Plain, novelty: Novelty | None, advance: Advance, images: Tensor
-) -> Tensor:
-    """The logits, and then the columns that `figures` names."""
-    features = network.features(images)
-    logits = model.head(features)
-    if not logits.isfinite().all():
-        raise TrainingError("the model gives logits that are not finite. If it runs in fp16, try train.precision=fp32.")
-    confidences = [(logits / temperature).softmax(dim=1).amax(dim=1) for temperature in (1, model.temperature or 1)]
-    unusual = novelty(features) if novelty else logits.new_zeros(len(logits))
-    advance(len(images))
-    return torch.column_stack([logits, *confidences, unusual])
-
-
-def _of_what_it_saw(card: ModelCard, calibration: Calibration | None) -> Iterator[Caveat]:
+def _of_what_it_saw(card: ModelCard) -> Iterator[Caveat]:
     if card.saw_unlabelled:
         text = "The model was adapted to unlabelled images. On their domain, its figures do not show generalization."
         yield Caveat("adapted", text)
-    if calibration and not calibration.fitted_on.startswith(SOURCE_VALIDATION):
-        text = (
-            f"The model was calibrated on {calibration.fitted_on}. On those, whatever follows from that is optimistic."
-        )
+    if card.calibration and not (images := card.calibration.fitted_on).startswith(SOURCE_VALIDATION):
+        text = f"The model was calibrated on {images}. On those, whatever follows from that is optimistic."
         yield Caveat("calibrated_elsewhere", text)

@@ -7,17 +7,17 @@ import logging
 import math
 from collections.abc import Iterator
 from contextlib import ExitStack, suppress
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-import torch
 from timm.layers.norm import LayerNorm, LayerNorm2d
 from torch import Tensor, nn
 
 from fastdg.common.errors import UserError, suggest
 from fastdg.config.schema import as_shape
-from fastdg.model.reading import image_batches
+from fastdg.model.serving import stream_for
 from fastdg.models.classifier import Classifier
 from fastdg.models.transforms.cutting import Layer, find_layer
+from fastdg.run.model_file import SavedClassifier
 
 log = logging.getLogger(__name__)
 
@@ -33,7 +33,7 @@ class HeatMap(NamedTuple):
     confidence: float
 
 
-def explain(model: Classifier, paths: list[str], label: str | None, layer_name: str | None) -> Iterator[HeatMap]:
+def explain(model: SavedClassifier, paths: list[str], label: str | None, layer_name: str | None) -> Iterator[HeatMap]:
     """Of `label`, or else of the class that the model finds likeliest."""
     try:
         from captum.attr import LayerGradientXActivation
@@ -52,10 +52,10 @@ def explain(model: Classifier, paths: list[str], label: str | None, layer_name: 
 
     attribution = LayerGradientXActivation(evidence, layer.module)
     model.requires_grad_(False)
-    for read, images in image_batches(model, paths, AT_ONCE):
+    for read, images in stream_for(model).readable(paths, AT_ONCE):
         logits = model(images)
         targets = logits.argmax(dim=1).tolist() if label is None else [model.classes.index(label)] * len(read)
-        shares = logits.sigmoid() if model.multilabel else logits.softmax(dim=1)
+        shares = model.probabilities(logits)
         with ExitStack() as hooks:
             for norm in model.modules():
                 if type(norm) in (nn.LayerNorm, LayerNorm, LayerNorm2d):  # other kinds have other layouts
@@ -101,16 +101,12 @@ def _default_layer(model: Classifier) -> Layer:
 
 def _grid(model: Classifier, layer: Layer) -> tuple[int, int]:
     """The rows and columns of the layer's places. Tokens do not say, so the image's aspect has to."""
-    shapes: list[Any] = []
-    with layer.module.register_forward_hook(lambda _m, _inputs, z: shapes.extend(z.shape)), torch.no_grad():
-        model(model.dummy_input())
-    sides = [side for dim, side in enumerate(shapes) if dim not in (0, layer.channel_dim)]
-    if len(sides) == 2:
-        return sides[0], sides[1]
+    if len(layer.sides) == 2:
+        return layer.sides
     height, width = as_shape(model.image_size)
     places = layer.pixels - int(getattr(model.backbone, "num_prefix_tokens", 0))
     grids = [(rows, places // rows) for rows in range(1, places + 1) if places % rows == 0]
     best = min(grids, key=lambda grid: abs(math.log(grid[0] / grid[1] * width / height)), default=None)
-    if not sides or best is None or abs(math.log(best[0] / best[1] * width / height)) > math.log(2):
+    if not layer.sides or best is None or abs(math.log(best[0] / best[1] * width / height)) > math.log(2):
         raise UserError(f"the output of {layer.name} is not a map of the image. Name another module with --layer.")
     return best

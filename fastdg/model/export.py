@@ -14,38 +14,38 @@ from torch import Tensor, nn
 from fastdg.common.errors import TrainingError, UserError, first_line
 from fastdg.common.outputs import OutputFile
 from fastdg.config.schema import Size, as_shape
-from fastdg.model.decision import Decider
+from fastdg.model.decision import Decider, Options
 from fastdg.run.formats import MODEL_FORMAT
+from fastdg.run.model_file import SavedClassifier
 
+DESCRIBED = "classes", "image_size", "pixels", "fit", "multilabel", "pixel_range", "temperature", "thresholds"
 TOLERANCES = {"logits": 1e-3, "confidences": 1e-2, "novelty": 5e-2}  # of the largest value, or of 1
 LARGEST = 2**31 - 2**24  # bytes of weights: protobuf holds 2 GB in all
 
 
-class _Outputs(nn.Module):
-    """The exporter takes outputs in a fixed order."""
-
-    def __init__(self, decider: Decider, names: list[str]) -> None:
+class _Exported(nn.Module):
+    def __init__(self, model: SavedClassifier, options: Options) -> None:
         super().__init__()
-        self.decider, self.names = decider, names
+        self.model, self.decider = model, Decider(model, options)
+        self.is_plain = options._replace(are_flags=False) == Options() and not model.multilabel
 
-    def forward(self, images: Tensor) -> tuple[Tensor, ...]:
-        outputs = self.decider(images)
-        return tuple(outputs[name] for name in self.names)
+    def forward(self, images: Tensor) -> dict[str, Tensor]:
+        outputs: dict[str, Tensor] = self.decider(self.model.features(images))
+        del outputs["probabilities"]
+        return {"logits": outputs["logits"]} if self.is_plain else outputs
 
 
-def export_onnx(decider: Decider, out: OutputFile, only_logits: bool) -> tuple[dict[str, list[int]], float]:
+def export_onnx(model: SavedClassifier, out: OutputFile, options: Options) -> tuple[dict[str, list[int]], float]:
     """Gives each output's shape for one image, and the largest difference of onnxruntime's logits from the model's."""
-    model = decider.model
-    if sum(tensor.nbytes for tensor in decider.state_dict().values()) > LARGEST:
+    if sum(tensor.nbytes for tensor in model.state_dict().values()) > LARGEST:
         raise UserError(f"{model.config.name} does not fit one ONNX file, which holds 2 GB.")
-    with torch.no_grad():
-        outputs = decider(_images(1, model.image_size))
-    shapes = {name: list(value.shape[1:]) for name, value in outputs.items() if name == "logits" or not only_logits}
+    network = _Exported(model, options).eval()
+    shapes = {name: list(value.shape[1:]) for name, value in network(_images(1, model.image_size)).items()}
     logging.getLogger("torch.onnx").setLevel(logging.ERROR)
     try:
         with warnings.catch_warnings(action="ignore"):
             program = torch.onnx.export(
-                _Outputs(decider, list(shapes)).eval(),
+                network,
                 (_images(2, model.image_size),),
                 input_names=["images"],
                 output_names=list(shapes),
@@ -58,31 +58,24 @@ def export_onnx(decider: Decider, out: OutputFile, only_logits: bool) -> tuple[d
         raise TrainingError(f"torch cannot export {model.config.name}: {why}.") from None
     assert program is not None
     ClearMetadataAndDocStringPass()(program.model)  # each node has a stack trace, with this machine's paths
-    program.model.metadata_props.update({name: json.dumps(value) for name, value in _described(decider).items()})
+    described = {name: getattr(model, name) for name in DESCRIBED}
+    described |= {"fastdg_format": MODEL_FORMAT, "reject_below": network.decider.reject_below}
+    program.model.metadata_props.update({name: json.dumps(own) for name, own in described.items() if own is not None})
     content = program.model_proto.SerializeToString()
-    difference = _compare(decider, content)
+    difference = _compare(network, content)
     out.write(content)
     return shapes, difference
 
 
-def _described(decider: Decider) -> dict[str, object]:
-    model = decider.model
-    always = {"classes": model.classes, "image_size": model.image_size, "pixels": model.pixels, "fit": model.fit}
-    always |= {"multilabel": model.multilabel, "fastdg_format": MODEL_FORMAT}
-    sometimes = {name: getattr(model, name) for name in ("pixel_range", "temperature", "thresholds")}
-    sometimes["reject_below"] = decider.reject_below
-    return always | {name: value for name, value in sometimes.items() if value is not None}
-
-
-def _compare(decider: Decider, content: bytes) -> float:
+@torch.no_grad()
+def _compare(network: _Exported, content: bytes) -> float:
     """Compares at batch sizes other than the traced one. Labels and flags may differ at a tie, so they are left out."""
     session = onnxruntime.InferenceSession(content, providers=["CPUExecutionProvider"])
     names = [output.name for output in session.get_outputs() if output.name in TOLERANCES]
     worst = 0.0
     for count in (1, 3):
-        images = _images(count, decider.model.image_size)
-        with torch.no_grad():
-            expected = {name: value.numpy() for name, value in decider(images).items()}
+        images = _images(count, network.model.image_size)
+        expected = {name: value.numpy() for name, value in network(images).items()}
         for name, found in zip(names, session.run(names, {"images": images.numpy()}), strict=True):
             difference = float(np.abs(found - expected[name]).max())
             if not difference <= TOLERANCES[name] * max(1.0, np.abs(expected[name]).max()):

@@ -5,7 +5,6 @@ from collections.abc import Iterator, Mapping
 from contextlib import closing, contextmanager, suppress
 from copy import deepcopy
 from dataclasses import replace
-from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
@@ -19,6 +18,7 @@ from fastdg.config.sizing import RANGE_KEY
 from fastdg.data.index import Index, Ints
 from fastdg.data.index.building import build_index
 from fastdg.data.index.vetting import refuse_doubts, vet
+from fastdg.data.loading.bad_files import BadFiles
 from fastdg.data.loading.loader import Loader, choose_backend
 from fastdg.data.pixels import misreading
 from fastdg.data.spelling import fold
@@ -28,13 +28,12 @@ from fastdg.data.wilds import TEST
 from fastdg.data.wilds_split import wants_wilds_split
 from fastdg.evaluation import Evaluator
 from fastdg.evaluation.calibration import SOURCE_VALIDATION
-from fastdg.model.predict import serve
-from fastdg.models.classifier import Classifier
+from fastdg.model.serving import in_use, prepared, runtime_of
+from fastdg.models.inference import Plain, for_inference
 from fastdg.run import ModelCard
-from fastdg.run.card import model_path
-from fastdg.run.images import Stored, as_the_run_had_it
+from fastdg.run.images import as_the_run_had_it
 from fastdg.run.lineage import memory_of
-from fastdg.runtime.device import Runtime
+from fastdg.run.model_file import SavedClassifier
 
 log = logging.getLogger(__name__)
 
@@ -43,96 +42,85 @@ HOW_TO_READ = ("data.root", "data.layout", "data.encoding", "data.backend", "dat
 CHOICE_OF_DOMAINS = ["data.sources", "data.target"]
 OF_ONE_DATA_SET = ["data.layout", "data.columns", "data.parts", "data.legend", "data.group_pattern"]
 OF_ONE_DATA_SET += ["data.encoding", "data.min_domain_size", "data.small_domains", *CHOICE_OF_DOMAINS]
+OF_A_TABLE = ("data.columns", "data.integer_labels")
 OF_THE_MODEL = ("data.image_size", "data.fit", "data.multilabel", "data.balance")
 ALL_IMAGES, TRAINED = "all images", "trained"
 
+Sets = dict[str, Mapping[str, Ints]]  # rows by domain
+
 
 class Labelled(NamedTuple):
-    model: Classifier
-    runtime: Runtime
-    config: Config
-    index: Index  # type: ignore[assignment]  # a tuple's method of that name is not needed
-    split: Split
-    sets: dict[str, Mapping[str, Ints]]  # rows by domain
+    model: SavedClassifier  # a copy, whose weights `network` follows
+    network: Plain
+    evaluator: Evaluator
+    sets: Sets
+    config: DataConfig
+    bad: BadFiles
 
 
-def labelled_data(run: Path, given: Settings, command: str) -> Labelled:
+@contextmanager
+def labelled(model: SavedClassifier, given: Settings, command: str) -> Iterator[Labelled]:
     for key in given:
         if not (key.startswith("data.") or key in HOW_TO_RUN) or key in OF_THE_MODEL:
             allowed = ", ".join(HOW_TO_RUN)
             raise UserError(f"{key} is fixed by the model. `{command}` takes other data keys, and {allowed}.")
-    stored, trained_on = portable_settings(run)
+    # This machine may lack the run's loader.
+    stored = {key: value for key, value in model.card.keys.items() if (key, value) != ("data.backend", "dali")}
+    config, index, split, sets = _own_data(model.card, stored, given) or _other_data(model, stored, given)
+    data, runtime = config.data, runtime_of(model, config.train.precision)
+    size = 2 * (config.train.micro_batch or data.batch_per_domain * data.domains_in_step(max(1, len(split.train))))
+    with in_use(model), closing(Loader(choose_backend(data.backend), index, data, size, runtime.device)) as loader:
+        evaluator = Evaluator(index, split, loader, size, runtime, thresholds=model.thresholds)
+        copy, sets = prepared(model), {name: parts for name, parts in sets.items() if parts}
+        yield Labelled(copy, for_inference(copy, runtime, size), evaluator, sets, data, loader.bad)
+
+
+def _own_data(card: ModelCard, stored: Settings, given: Settings) -> tuple[Config, Index, Split, Sets] | None:
+    """None if these are other images, or are chosen otherwise, so that the run's split would mean nothing."""
     config = build(stored | given)
-    model, runtime = serve(run, config.train)
-
-    # A run that left WILDS's test set unmeasured has the same split as one that did not.
-    asks_for_test = given.get("data.target") == TEST and config.data.split == "official"
-    harmless = ["data.target"] if asks_for_test and wants_wilds_split(config.data) else []
-    same_split = set(given) <= {*HOW_TO_RUN, *HOW_TO_READ, *harmless}
-    index = own_index(run, config, trained_on, "data.root" in given) if same_split else None
-    sets: dict[str, Mapping[str, Ints]]
-    if index:
-        split = split_index(index, config.data, config.seed, record=trained_on.get("split"))
-        sets = {SOURCE_VALIDATION: split.validation, "target": split.target}
-        if split.wilds:
-            sets = {name: {name: rows} for name, rows in split.wilds.items()}
-        elif trained_on["retrained"]:
-            log.info("the model was retrained on its validation images, so they are not measured")
-            del sets[SOURCE_VALIDATION]
-    else:
-        forgotten = OF_ONE_DATA_SET if "data.root" in given else CHOICE_OF_DOMAINS
-        kept = {key: value for key, value in stored.items() if key not in forgotten}
-        config = build(kept | {"data.min_overlap": 0} | given)
-        check_combination(config)
-        index, split = _every_image(config, model.classes)
-        if model.dimmest is not None and (why := misreading(index, RANGE_KEY in given)):
-            raise UserError(why)
-        split, trained = _without_the_trained(run, index, split, config.data.copies)
-        sets = {ALL_IMAGES: split.target, TRAINED: trained}
-    return Labelled(model, runtime, config, index, split, {name: parts for name, parts in sets.items() if parts})
-
-
-def portable_settings(run: Path) -> tuple[Settings, Stored]:
-    """The keys that made the model's split, without a loader that this machine may lack, and its `training`."""
-    card = ModelCard.read(run)
-    return {key: value for key, value in card.keys.items() if (key, value) != ("data.backend", "dali")}, card.training
-
-
-@contextmanager
-def evaluator(
-    config: Config, index: Index, split: Split, runtime: Runtime, model: Classifier
-) -> Iterator[tuple[Evaluator, Loader]]:
-    domains = config.data.domains_in_step(max(1, len(split.train)))
-    at_once = 2 * (config.train.micro_batch or config.data.batch_per_domain * domains)
-    with closing(Loader(choose_backend(config.data.backend), index, config.data, at_once, runtime.device)) as loader:
-        yield Evaluator(index, split, loader, at_once, runtime, thresholds=model.thresholds), loader
-
-
-def own_index(run: Path, config: Config, trained_on: Stored, may_be_other: bool) -> Index | None:
-    """The run's own index, or None if these are other images, on which its split would mean nothing."""
+    harmless = [key for key in OF_A_TABLE if given.get(key) == stored.get(key)]
+    if given.get("data.target") == TEST and config.data.split == "official" and wants_wilds_split(config.data):
+        harmless.append("data.target")  # a run that left WILDS's test set unmeasured has the same split
+    if not set(given) <= {*HOW_TO_RUN, *HOW_TO_READ, *harmless}:
+        return None
     try:
-        index = build_index(data_root(config.data.root), config.data)
+        found = build_index(data_root(config.data.root), config.data)
     except UserError:
-        if may_be_other:  # without the run's target, for example
+        if "data.root" in given:  # other data may lack the run's target, for example
             return None
         raise
-    if own := as_the_run_had_it(index, config.data, model_path(run).parent, trained_on):
-        return own
-    if not may_be_other:
-        log.warning("the images in %s are no longer those of the run, so its split is not used", index.root)
-    return None
+    if not (index := as_the_run_had_it(found, config.data, card.path.parent, card.training)):
+        if "data.root" not in given:
+            log.warning("the images in %s are no longer those of the run, so its split is not used", found.root)
+        return None
+    split = split_index(index, config.data, config.seed, record=card.split)
+    sets: Sets = {SOURCE_VALIDATION: split.validation, "target": split.target}
+    if split.wilds:
+        sets = {name: {name: rows} for name, rows in split.wilds.items()}
+    elif card.retrained:
+        log.info("the model was retrained on its validation images, so they are not measured")
+        del sets[SOURCE_VALIDATION]
+    return config, index, split, sets
 
 
-def _without_the_trained(run: Path, index: Index, split: Split, copies: str | None) -> tuple[Split, dict[str, Ints]]:
-    """Also gives those, by domain: the images that the model was trained on, their near-copies and their groups."""
-    if (memory := memory_of(ModelCard.read(run), index)) is None:
+def _other_data(model: SavedClassifier, stored: Settings, given: Settings) -> tuple[Config, Index, Split, Sets]:
+    """Sets apart the images that the model was trained on, with their near-copies and their groups."""
+    forgotten = OF_ONE_DATA_SET if "data.root" in given else CHOICE_OF_DOMAINS
+    kept = {key: value for key, value in stored.items() if key not in forgotten}
+    config = build(kept | {"data.min_overlap": 0} | given)
+    check_combination(config)
+    index, split = _every_image(config, model.classes)
+    if model.dimmest is not None and (why := misreading(index, RANGE_KEY in given)):
+        raise UserError(why)
+    if (memory := memory_of(model.card, index)) is None:
         log.warning("this older model does not say what it was trained on. Any such image here will flatter it")
-        return split, {}
-    is_trained = memory.has_trained_on(index, np.arange(len(index.files)), copies)
+        return config, index, split, {ALL_IMAGES: split.target}
+    is_trained = memory.has_trained_on(index, np.arange(len(index.files)), config.data.copies)
     if is_trained.any():
         message = "the model was trained on %s of these images, or on copies of them. They are the set '%s'"
-        log.info(message, f"{is_trained.sum():,}", TRAINED)
-    return replace(split, target=by_domain(index, ~is_trained)), by_domain(index, is_trained)
+        log.log(logging.WARNING if is_trained.all() else logging.INFO, message, f"{is_trained.sum():,}", TRAINED)
+    split = replace(split, target=by_domain(index, ~is_trained))
+    return config, index, split, {ALL_IMAGES: split.target, TRAINED: by_domain(index, is_trained)}
 
 
 def _every_image(config: Config, classes: list[str]) -> tuple[Index, Split]:

@@ -65,13 +65,8 @@ class Head(nn.Linear):
 
 
 class Classifier(nn.Module):
-    pixels = "viewer"  # of a loaded model: the data.pixels that it was trained with
-    pixel_range: list[float] | None = None  # and its data.pixel_range
-    dimmest: int | None = None  # as `dimmest_of`. An older model lacks it, and may have learnt from misread files
-    fit = "squash"  # its data.fit
-    multilabel = False  # and its data.multilabel
-    temperature: float | None = None  # of a loaded model that is calibrated: what its logits are divided by
-    thresholds: list[float] | None = None  # and with several labels, the logit from which each class is present
+    fit = "squash"  # the data.fit that it is trained with
+    multilabel = False  # and the data.multilabel
     frozen_tensors: frozenset[str] = frozenset()  # the names of those that `model.tune` keeps as they are
     frozen_modules: frozenset[str] = frozenset()  # and of the modules that it keeps in eval mode
     frozen_through: str | None = None  # the last stage of the frozen lower part, or POOLED if that is the backbone
@@ -102,6 +97,9 @@ class Classifier(nn.Module):
         pooled: Tensor = self.backbone(self.normalize(images))
         return pooled
 
+    def probabilities(self, logits: Tensor) -> Tensor:
+        return logits.sigmoid() if self.multilabel else logits.softmax(dim=1)
+
     def train(self, mode: bool = True) -> Self:
         super().train(mode)
         if self.config.freeze_bn:
@@ -111,11 +109,6 @@ class Classifier(nn.Module):
             if name in self.frozen_modules:
                 module.training = False
         return self
-
-    def read_with(self, pixel_range: list[float] | None) -> None:
-        """Takes a user's range, if there is one, and doubts no file that is read with it."""
-        if pixel_range:
-            self.pixel_range, self.dimmest = pixel_range, 0
 
     @contextmanager
     def in_eval_mode(self) -> Iterator[None]:

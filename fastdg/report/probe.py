@@ -24,7 +24,7 @@ from fastdg.run import ModelCard
 from fastdg.run.checkpoints import tensors_under
 from fastdg.run.images import as_the_run_had_it
 from fastdg.run.initial import with_initial_backbone
-from fastdg.run.model_file import load, pretrained_digest
+from fastdg.run.model_file import SavedClassifier, pretrained_digest
 from fastdg.run.run_folder import RunFolder
 from fastdg.runtime.device import Runtime
 from fastdg.runtime.precision import use_true_fp32
@@ -57,7 +57,7 @@ class Probe:
     @cached_property
     def model(self) -> Classifier:
         """The selected one."""
-        return load(self.run.folder, self.device)
+        return SavedClassifier(ModelCard.read(self.run.folder)).to(self.device)
 
     @cached_property
     def dcaug(self) -> DCAug | None:

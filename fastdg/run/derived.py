@@ -11,10 +11,9 @@ from filelock import FileLock, Timeout
 from fastdg.common.errors import UserError
 from fastdg.common.outputs import OutputFile
 from fastdg.evaluation.calibration import Calibration
-from fastdg.models.classifier import Classifier
 from fastdg.run.card import ModelCard, is_fastdg_model, model_path
 from fastdg.run.formats import ADAPTATION
-from fastdg.run.model_file import serialize_model
+from fastdg.run.model_file import SavedClassifier, serialize_model
 from fastdg.run.run_folder import RunFolder
 
 
@@ -76,14 +75,14 @@ def derived_folder(path: Path, command: str, runs: list[Path], force: bool) -> I
 
 
 def save_derived(
-    model: Classifier, run: Path, out: DerivedFolder, origin: dict[str, Any], calibration: Calibration | None = None
+    model: SavedClassifier, out: DerivedFolder, origin: dict[str, Any], calibration: Calibration | None = None
 ) -> None:
     """After a kill at any point, the folder holds only files that the same command may replace."""
     files = out.files()
-    step = 0 if "averaged_from" in origin else ModelCard.read(run).step
+    step = 0 if "averaged_from" in origin else model.card.step
     origin = origin | {"keys": origin["keys"] | {"data.pixel_range": model.pixel_range}, "dimmest": model.dimmest}
     content = serialize_model(model, step, model.pixels, origin | {"derived_by": out.command}, calibration)
-    if (skipped := RunFolder(model_path(run).parent).skipped).exists():  # it is needed to find the split again
+    if (skipped := RunFolder(model.card.path.parent).skipped).exists():  # it is needed to find the split again
         files.skipped.write(skipped.read_bytes())
     else:
         files.skipped.remove()

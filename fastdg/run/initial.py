@@ -12,7 +12,7 @@ from fastdg.data.spelling import fold
 from fastdg.models.backbones import has_fixed_input
 from fastdg.models.classifier import Classifier
 from fastdg.run.card import ModelCard, is_fastdg_model, model_path
-from fastdg.run.model_file import load
+from fastdg.run.model_file import SavedClassifier
 
 log = logging.getLogger(__name__)
 
@@ -31,7 +31,7 @@ def check_position_grid(file: str, key: str, config: Config) -> None:
 
 def classifier_from_run(config: Config, classes: list[str]) -> Classifier:
     settings, data = config.model, config.data
-    earlier = load(str(settings.init))
+    earlier = SavedClassifier(ModelCard.read(str(settings.init)))
     needed = {
         "model.name": (earlier.config.name, settings.name),
         "model.feature_scale": (earlier.config.feature_scale, settings.feature_scale),

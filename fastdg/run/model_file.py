@@ -16,13 +16,12 @@ from fastdg.common.paths import user_path
 from fastdg.config import Config
 from fastdg.config.checks import flatten
 from fastdg.config.schema import ModelConfig
-from fastdg.data.frame import Frame
 from fastdg.data.synthetic import ROOT_NAME
 from fastdg.evaluation.calibration import Calibration
 from fastdg.models.classifier import Classifier, Normalize
 from fastdg.models.transforms.lora import clear_adapters, merged_state
 from fastdg.run.card import ModelCard
-from fastdg.run.formats import MODEL_FORMAT
+from fastdg.run.formats import MODEL_FILE, MODEL_FORMAT
 
 
 def origin(untrained: Classifier, config: Config, seen: Mapping[str, Any], precision: str) -> dict[str, Any]:
@@ -75,10 +74,6 @@ def serialize_model(
     return save(named_weights(model), metadata)
 
 
-def frame_of(model: Classifier) -> Frame:
-    return Frame.of(model.image_size, model.fit)
-
-
 def named_weights(model: Classifier) -> dict[str, Tensor]:
     """A copy on the host, under the names that the original model has, with any adapters merged."""
     tensors = merged_state(model.backbone) | _head_state(model)
@@ -95,31 +90,33 @@ def restore_weights(model: Classifier, file: bytes) -> None:
     set_weights(model, deserialize(file))
 
 
-def load(run: str | Path, device: str | torch.device = "cpu") -> Classifier:
-    """Loads a trained model.
+class SavedClassifier(Classifier):
+    """A classifier as its file has it, in eval mode. `fastdg.model.trained.Model` describes its attributes."""
 
-    Args:
-        run: A run's folder, or its `model.safetensors`.
-        device: Where to put the model.
+    precision = "auto"  # what it is served in
 
-    Returns:
-        An `nn.Module` in eval mode. It takes RGB images `[N, 3, H, W]`, as floats from 0 to 1 or as uint8, normalises
-            them and gives logits. `classes` names the logits. `image_size`, `fit`, `pixels`, `pixel_range` and
-            `multilabel` are the `data.` keys of those names that it was trained with. Divide the logits by its
-            `temperature` for a calibrated confidence. With several labels, `thresholds` has the logit from which each
-            class is present. Those two are `None` if the model has not been calibrated.
-    """
-    card = ModelCard.read(run)
-    config = ModelConfig(card.name, pretrained=False, feature_scale=card.feature_scale)
-    config.backbones, config.standardize = card.backbones, card.standardize
-    model = Classifier(config, card.classes, card.image_size)
-    model.normalize = Normalize(card.mean, card.std, card.standardize)
-    model.pixels, model.pixel_range, model.dimmest = card.pixels, card.pixel_range, card.dimmest
-    model.fit, model.multilabel = card.fit, card.multilabel
-    if card.calibration:
-        model.temperature, model.thresholds = card.calibration.temperature, card.calibration.thresholds
-    restore_weights(model, card.path.read_bytes())
-    return model.to(device).eval()
+    def __init__(self, card: ModelCard) -> None:
+        config = ModelConfig(card.name, pretrained=False, feature_scale=card.feature_scale)
+        config.backbones, config.standardize = card.backbones, card.standardize
+        super().__init__(config, card.classes, card.image_size)
+        self.card, self.normalize = card, Normalize(card.mean, card.std, card.standardize)
+        self.fit, self.multilabel = card.fit, card.multilabel
+        self.pixels, self.pixel_range = card.pixels, card.pixel_range
+        self.dimmest = card.dimmest  # as `dimmest_of`. An older model lacks it, and may have learnt from misread files
+        self.temperature = card.calibration.temperature if card.calibration else None
+        self.thresholds = card.calibration.thresholds if card.calibration else None
+        restore_weights(self, card.path.read_bytes())
+        self.eval()
+
+    @property
+    def run(self) -> Path:
+        """What a command would name it by."""
+        return self.card.path.parent if self.card.path.name == MODEL_FILE else self.card.path
+
+    def read_with(self, pixel_range: list[float] | None) -> None:
+        """Takes a user's range, if there is one, and doubts no file that is read with it."""
+        if pixel_range:
+            self.pixel_range, self.dimmest = pixel_range, 0
 
 
 def _head_state(model: Classifier) -> dict[str, Tensor]:

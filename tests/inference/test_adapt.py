@@ -10,8 +10,8 @@ from safetensors.torch import load_file, save_file
 
 import fastdg
 from fastdg.cli import main
+from fastdg.data.loading.stream import Stream
 from fastdg.data.synthetic import draw_digits
-from fastdg.model import adapt
 from tests.support.runs import train
 from tests.support.using import evaluated, predicted, printed, refused
 
@@ -39,14 +39,14 @@ def test_an_adapted_model_is_a_new_run_that_reports_keep_apart(trained, tmp_path
 @pytest.mark.slow
 def test_batch_norm_gets_mixed_batches_and_the_same_model_each_time(digits, tmp_path, capsys, monkeypatch):
     train(digits, tmp_path / "run", f"{RESNET} model.freeze_bn=false")
-    batches, read = [], adapt.image_batches
+    batches, read = [], Stream.readable
 
     def noting(*arguments):
         for paths, images in read(*arguments):
             batches.append({path.split("/")[-2] for path in paths})
             yield paths, images
 
-    monkeypatch.setattr(adapt, "image_batches", noting)
+    monkeypatch.setattr(Stream, "readable", noting)
     for name in "ab":
         printed(capsys, "adapt", tmp_path / "run", digits / "collage", "--out", tmp_path / name)
     assert min(map(len, batches)) > 6

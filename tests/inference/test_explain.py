@@ -3,13 +3,20 @@ import torch
 from PIL import Image
 from timm.layers import LayerNorm2d
 
+import fastdg
 from fastdg.config.schema import ModelConfig
 from fastdg.model.explain import _with_constant_divisor, explain
 from fastdg.models.classifier import Classifier
+from fastdg.run.model_file import serialize_model
 from tests.support.images import picture
 from tests.support.using import printed, refused, squashed
 
 pytestmark = pytest.mark.slow
+
+
+def loaded(model, folder):
+    (file := folder / "model.safetensors").write_bytes(serialize_model(model, 1, "viewer", {}))
+    return fastdg.load(file)
 
 
 def test_a_pooled_networks_map_is_its_class_activation_map(weights, tmp_path):
@@ -19,14 +26,14 @@ def test_a_pooled_networks_map_is_its_class_activation_map(weights, tmp_path):
         maps = model.backbone.forward_features(model.normalize(squashed([file], (160, 96))))[0]
         evidence = torch.einsum("kc,chw->khw", model.head.weight - model.head.weight.mean(dim=0), maps)
     number = int(evidence.amax(dim=(1, 2)).argmax())
-    (found,) = explain(model, [str(file)], "abc"[number], None)
+    (found,) = explain(loaded(model, tmp_path), [str(file)], "abc"[number], None)
     torch.testing.assert_close(found.heat, evidence[number].relu() / evidence[number].max(), atol=1e-4, rtol=0)
 
 
 @pytest.mark.slow
 def test_a_vits_map_finds_the_patch_that_decides_the_class(tmp_path):
     """With a class that has no patch, and attention in the last block alone, the model can decide in no other way."""
-    model = Classifier(ModelConfig("test_vit", False), ["red", "blue", "neither"], [48, 80])
+    model = loaded(Classifier(ModelConfig("test_vit", False), ["red", "blue", "neither"], [48, 80]), tmp_path).train()
     for block in model.backbone.blocks[:-1]:
         block.attn.register_forward_hook(lambda module, inputs, output: 0 * output)
 
@@ -47,7 +54,7 @@ def test_a_vits_map_finds_the_patch_that_decides_the_class(tmp_path):
     images, _, places = draw(16, classes=2)
     for number, image in enumerate(images):
         Image.fromarray((255 * image).byte().permute(1, 2, 0).numpy()).save(tmp_path / f"{number:02}.png")
-    found = list(explain(model.eval(), sorted(map(str, tmp_path.iterdir())), None, None))
+    found = list(explain(model.eval(), sorted(map(str, tmp_path.glob("*.png"))), None, None))
     assert found[0].heat.shape == (3, 5)
     assert sum(each.heat.argmax() == place for each, place in zip(found, places, strict=True)) >= 14
 

@@ -12,9 +12,6 @@ import torch
 
 import fastdg
 from fastdg.cli import main
-from fastdg.config.schema import TrainConfig
-from fastdg.model.decision import Decider
-from fastdg.model.predict import predict, serve
 from tests.results import format_1
 from tests.support.runs import train
 from tests.support.using import NAMES, as_new_files, by_hand, evaluated
@@ -93,8 +90,7 @@ def test_predict(trained, tmp_path, capsys, monkeypatch):
 def test_predict_reads_only_a_little_ahead(trained, device):
     root, out, _ = trained
     endless = (str(root / "pen/-1/0.png") for _ in iter(int, 1))
-    model, runtime = serve(out, TrainConfig(device=device.type))
-    assert next(predict(Decider(model), runtime, endless, 4)).ranked[0][0] in NAMES.values()
+    assert next(fastdg.load(out, device).predict_batches(endless, batch_size=4)).labels[0] in NAMES.values()
 
 
 @pytest.mark.slow

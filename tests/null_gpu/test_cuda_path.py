@@ -336,7 +336,7 @@ torch.cuda.empty_cache()
 
 @pytest.mark.parametrize("keys", ["", "data.multilabel=true data.image_size=[24,40] data.fit=pad"])
 def test_a_trained_model_is_used_on_the_gpu(digits, tmp_path, keys):
-    """T3A, and predict with one label, look a class up by a number from the device, so they need a real one."""
+    """T3A looks a class up by a number from the device, so it needs a real one."""
     run, images = tmp_path / "run", digits / "collage"
     train(digits, run, f"method=erm model.name=test_resnet model.freeze_bn=false data.backend=torch {keys}")
     commands = [
@@ -344,7 +344,7 @@ def test_a_trained_model_is_used_on_the_gpu(digits, tmp_path, keys):
         f"calibrate {run} --out {tmp_path}/calibrated",
         f"explain {run} {images}/0 --class 3 --out {tmp_path}/maps.png",
         f"adapt {run} {images} --method {'bn' if keys else 'tent'} --precision fp16 --out {tmp_path}/adapted",
-        *([f"predict {run} {images} --calibrated --novelty"] if keys else []),
+        f"predict {run} {images} {digits}/pen --calibrated --novelty",
     ]
     script = """
 import sys, torch
@@ -355,5 +355,12 @@ for command in sys.argv[1:]:
     before = torch.cuda.memory_stats().get("allocation.all.allocated", 0)
     assert main(command.split()) == 0, command
     assert torch.cuda.memory_stats()["allocation.all.allocated"] > before, command
+
+import fastdg
+model, images = fastdg.load(sys.argv[1].split()[1], "cuda"), torch.rand(5, 3, 24, 40, device="cuda")
+assert len(model.predict(images)) == len(model.embed(images)) == len(model(images)) == 5
+assert model.evaluate().images == 80
+with torch.no_grad(), torch.cuda.graph(torch.cuda.CUDAGraph()):  # which refuses to wait for the device
+    model(images)
 """
     on_null_gpu("-c", script, *commands)

@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -14,9 +13,7 @@ from torch.utils.dlpack import from_dlpack
 from fastdg.common.errors import first_line
 from fastdg.data.frame import Frame
 from fastdg.data.index.headers import Encoding
-from fastdg.data.loading.requests import CannotStart, DecodeTask
-
-BLANK = Path(__file__).with_name("blank.png")  # DALI takes no empty batch
+from fastdg.data.loading.requests import BLANK, CannotStart, DecodeTask
 
 
 def define_graph(pipeline: Any, source: Any, frame: Frame, decoder: str) -> None:
@@ -85,8 +82,8 @@ class DaliDecoder:
     def _next_inputs(self) -> list[Any]:
         """The paths, and each crop's corner and shape. Then its new size, the canvas's corner from there, and shape."""
         paths, boxes, places, canvas = next(self._tasks)
-        if not paths:
-            paths, boxes, places = [str(BLANK)], np.array([[0, 0, 1, 1]]), np.array([[0, 0, 1, 1]])
+        if not paths:  # DALI takes no empty batch
+            paths, boxes, places = [BLANK], np.array([[0, 0, 1, 1]]), np.array([[0, 0, 1, 1]])
         encoded = [np.frombuffer(os.fsencode(path), np.uint8) for path in paths]
         inputs: list[Any] = [encoded, boxes[:, :2].astype(np.int32), boxes[:, 2:].astype(np.int32)]
         if not self.frame.is_squashed_square:  # these three have the height first

@@ -121,6 +121,10 @@ class Loader:
                 yield self._finish(pending.popleft(), pieces)
             remaining = chain([work.request for work in pending], remaining)
 
+    def turn_to(self, index: Index, bad: BadFiles) -> None:
+        """From here on, rows are those of another index. The decoder, which is slow to start, stays."""
+        self.index, self.bad, self._left_to_pillow = index, bad, set()
+
     def load_one(self, row: int, box: Ints) -> Tensor | None:
         """At once, with Pillow."""
         image = self.unless_bad(row, self.pool.submit(self._by_pillow, row, box))

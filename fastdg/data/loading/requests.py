@@ -2,11 +2,14 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
 from fastdg.data.index import Index, Ints
+
+BLANK = str(Path(__file__).with_name("blank.png"))  # for where there has to be a file
 
 
 @dataclass(frozen=True)

@@ -77,7 +77,7 @@ def _exact_pairs(model: Classifier, keep: Collection[nn.Module]) -> list[tuple[A
     """A pair is exact if each runs once and nothing else reads the convolution's output. Autograd's graph tells."""
     calls = calls_in(model, model.dummy_input().requires_grad_())  # a teacher's weights ask for no gradient
     nodes = nodes_behind(calls[model][0].made, set())
-    readers = Counter(earlier for node in nodes for earlier, _ in node.next_functions)
+    readers = Counter(earlier for node in nodes for earlier, _ in node.next_functions if earlier)
     readers.update(call.made for module in keep for call in calls.get(module, ()))
     once: dict[Any, Call] = {module: own[0] for module, own in calls.items() if len(own) == 1}
     convs = {call.made: conv for conv, call in once.items() if type(conv) is nn.Conv2d and readers[call.made] == 1}

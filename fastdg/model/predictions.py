@@ -1,0 +1,118 @@
+"""A model's answers for any number of images, a batch at a time."""
+
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from fastdg.data.spelling import as_label
+from fastdg.model.decision import Decider, Options
+from fastdg.model.serving import in_use, require_finite, runtime_of, stream_for
+from fastdg.models.inference import Plain
+from fastdg.run.model_file import SavedClassifier
+
+Columns = dict[str, NDArray[Any]]  # each has a row for every image
+
+
+@dataclass(frozen=True, eq=False)
+class Predictions:
+    """What a model says of some images. Every list and array has one row for each image, in the order given.
+
+    A file that cannot be read keeps its row. Its label is `None`, its numbers are NaN, and `errors` says why.
+
+    Attributes:
+        labels: Each image's class, or `None` if it was rejected. With several labels, it is the list of the classes
+            that are present, with the likeliest first. A model that was fitted on whole numbers gives whole numbers.
+        confidences: The probability of each image's likeliest class, as an array `[N]`. With several labels, each
+            image has a list, which goes with that in `labels`.
+        probabilities: Those of all the classes, as an array `[N, classes]`.
+        classes: The class of each column of `probabilities`.
+        top: Each image's likeliest classes, as pairs of a class and its probability. A rejected image has them too.
+        rejected: Whether each image's confidence is below the threshold, or `None` if there is no threshold.
+        novelty: How unlike the trained classes each image is, from 0 to 1, or `None` if that was not asked for.
+        paths: Each image's file, or `None` if the image was in memory.
+        errors: Why each file could not be read, or `None` if it could.
+    """
+
+    labels: list[Any]
+    confidences: Any
+    probabilities: NDArray[np.float32]
+    classes: list[Any]
+    top: list[list[tuple[Any, float]]]
+    rejected: NDArray[np.bool_] | None
+    novelty: NDArray[np.float32] | None
+    paths: list[str | None]
+    errors: list[str | None]
+
+    def __len__(self) -> int:
+        return len(self.labels)
+
+    def __repr__(self) -> str:
+        shown = ", ".join([*map(repr, self.labels[:5]), *["..."] * (len(self) > 5)])
+        unread = f", {count:,} not read" if (count := sum(map(bool, self.errors))) else ""
+        return f"<Predictions for {len(self):,} images{unread}: {shown}>"
+
+
+def predictions(
+    model: SavedClassifier, images: Any, options: Options, batch_size: int, pixel_range: Any, at_once: bool = False
+) -> Iterator[Predictions]:
+    """For each batch, or `at_once` for them all."""
+    decider = Decider(model, options)
+    classes = [as_label(name, bool(model.card.keys.get("data.integer_labels"))) for name in model.classes]
+
+    def kept(features: Tensor) -> dict[str, Tensor]:
+        return {name: own for name, own in decider(features).items() if name not in ("logits", "labels", "confidences")}
+
+    batches = outputs(model, images, kept, batch_size, pixel_range)
+    for columns in [joined(batches)] if at_once else batches:
+        yield _ranked(columns, classes, options.top or 1)
+
+
+def outputs(
+    model: SavedClassifier, images: Any, make: Callable[[Tensor], dict[str, Tensor]], batch_size: int, pixel_range: Any
+) -> Iterator[Columns]:
+    """What `make` gives for each batch's features, with its `paths` and `errors`. No image gives one empty batch."""
+    network, is_empty = Plain(model, runtime_of(model)), True
+
+    def columns(features: Tensor, paths: list[str | None], errors: list[str | None]) -> Columns:
+        with torch.no_grad():
+            made = {name: own.float() if own.is_floating_point() else own for name, own in make(features).items()}
+        arrays = {name: own.numpy(force=True).copy() for name, own in made.items()}
+        for own in arrays.values():
+            own[list(map(bool, errors))] = False if own.dtype == bool else np.nan
+        return arrays | {"paths": np.array(paths, object), "errors": np.array(errors, object)}
+
+    for paths, pixels, errors in stream_for(model, pixel_range).batches(images, batch_size):
+        with in_use(model):
+            found, is_empty = columns(require_finite(network.features(pixels)), paths, errors), False
+        yield found
+    if is_empty:
+        yield columns(model.head.weight[:0], [], [])
+
+
+def joined(batches: Iterable[Columns]) -> Columns:
+    parts = list(batches)
+    return {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
+
+
+def _ranked(columns: Columns, classes: list[Any], most: int) -> Predictions:
+    probabilities, present = columns["probabilities"], columns.get("present")
+    paths, errors = columns["paths"].tolist(), columns["errors"].tolist()
+    top = []
+    for row, shares in enumerate(probabilities):
+        order = np.argsort(-shares, kind="stable")
+        order = order[: 0 if errors[row] else most] if present is None else order[present[row, order]]
+        top.append([(classes[number], float(shares[number])) for number in order])
+    labels: list[Any]
+    if present is None:
+        labels, confidences = [own[0][0] if own else None for own in top], probabilities.max(axis=1)
+    else:
+        labels, confidences = ([[pair[at] for pair in own] for own in top] for at in (0, 1))
+    has_none = columns["errors"].astype(bool) | columns.get("rejected", False)
+    labels = [None if is_none else label for label, is_none in zip(labels, has_none, strict=True)]
+    rejected, novelty = columns.get("rejected"), columns.get("novelty")
+    return Predictions(labels, confidences, probabilities, classes, top, rejected, novelty, paths, errors)
