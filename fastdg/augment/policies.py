@@ -1,8 +1,7 @@
 """Draws the stages of the weak view, and of the policy that goes on top of it."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
-from functools import cache
 
 import numpy as np
 import torch
@@ -17,9 +16,9 @@ from fastdg.common.errors import UserError, suggest
 from fastdg.config.schema import AugmentConfig, Size
 
 Rng = np.random.Generator
-SubPolicy = Sequence[tuple[str, float, int | None]]  # twice (operation, probability, level)
 
 JITTER = ("Brightness", "Contrast", "Color", "Hue")
+IMAGENET = AutoAugment(AutoAugmentPolicy.IMAGENET).policies  # each is twice (operation, probability, level)
 AUTOAUGMENT_LEVELS = 10
 
 
@@ -94,14 +93,8 @@ def _stage(space: dict[str, Range], ops: list[str], shares: NDArray[np.float64],
     return Stage(tuple(space), ops, np.array([space[op].at(share, negate) for op, share, negate in draws], np.float64))
 
 
-@cache
-def _imagenet_policy() -> list[SubPolicy]:
-    return list(AutoAugment(AutoAugmentPolicy.IMAGENET).policies)
-
-
 def _autoaugment(space: dict[str, Range], count: int, rng: Rng) -> list[Stage]:
-    policy = _imagenet_policy()
-    chosen = [policy[i] for i in rng.integers(len(policy), size=count)]
+    chosen = [IMAGENET[i] for i in rng.integers(len(IMAGENET), size=count)]
     stages = []
     for entries in zip(*chosen, strict=True):
         ops = [op if rng.random() < probability and op in space else "Identity" for op, probability, _ in entries]

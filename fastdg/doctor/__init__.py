@@ -26,7 +26,7 @@ FORMAT = 1
 SECONDS = 285  # for all the parts
 PARTS = {"device": 0.2, "decoders": 0.25, "resnet": 0.7, "vit": 1.0}  # the most that each takes of the time left
 LIBRARIES = ("fastdg", "torch", "triton", "timm", "kornia", "pillow", "nvidia-dali", "nvidia-nvimgcodec")
-FINDINGS = "findings.jsonl"
+FINDINGS, OUTPUT = "findings.jsonl", "output"  # in a part's folder. The second has all that its process prints
 
 
 def examine() -> Iterator[Finding]:
@@ -48,7 +48,7 @@ def _run(part: str, folder: Path, seconds: float) -> list[Finding]:
     """What the part has found stands, however it ends."""
     (findings := folder / FINDINGS).touch()
     command = [sys.executable, "-P", "-m", __name__, part, str(folder)]
-    with (folder / "output").open("w+", errors="replace") as output:
+    with (folder / OUTPUT).open("w+", errors="replace") as output:
         process = subprocess.Popen(command, stdout=output, stderr=output, start_new_session=True)
         try:
             status = process.wait(seconds)

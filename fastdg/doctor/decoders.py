@@ -3,7 +3,7 @@
 import os
 import re
 from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from contextlib import closing
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -18,6 +18,7 @@ from fastdg.data.loading.loader import Loader, choose_backend
 from fastdg.data.loading.requests import Request
 from fastdg.data.loading.resident import ResidentLoader
 from fastdg.data.photos import photo
+from fastdg.doctor import OUTPUT
 from fastdg.doctor.findings import Finding, Status, guarded
 from fastdg.runtime.device import Runtime
 
@@ -52,17 +53,17 @@ def check(runtime: Runtime, folder: Path) -> Iterator[Finding]:
             why = "it cannot start" if backend == "dali" else "it cannot be imported"
             yield Finding("DALI", "off", f"{why}, so runs use the torch loader")
         for row, kind in enumerate(KINDS):
-            yield guarded(f"decoder, {kind}", partial(_decoder, loader, row, folder / "log"))
+            yield guarded(f"decoder, {kind}", partial(_decoder, loader, row, folder / OUTPUT))
         yield guarded("resident images", partial(_resident, loader))
 
 
 def _decoder(loader: Loader, row: int, log: Path, name: str) -> Finding:
     rows = np.array([row])
     is_meant_for_gpu = bool(loader.on_gpu(rows)[0])
-    with _output_to(log):
-        error = _error(loader, row)
+    start = log.stat().st_size
+    error = _error(loader, row)
     # Of its decoders, only the GPU's batched one leaves no line.
-    tried = re.findall(r"(\w+_decoder) process #", log.read_text(errors="replace"))
+    tried = re.findall(r"(\w+_decoder) process #", log.read_bytes()[start:].decode(errors="replace"))
     on_gpu = bool(loader.on_gpu(rows)[0]) and all(each.startswith("nvjpeg") for each in tried[-1:])
     decoder = "Pillow"
     if loader.is_fast(rows)[0]:
@@ -93,18 +94,3 @@ def _error(loader: Loader | ResidentLoader, row: int) -> float:
 def _judged(name: str, text: str, error: float, device: torch.device, otherwise: Status = "ok") -> Finding:
     status = otherwise if error < MOST_ERROR[device.type] else "wrong"
     return Finding(name, status, f"{text}, {error:.2f} grey levels from Pillow")
-
-
-@contextmanager
-def _output_to(path: Path) -> Iterator[None]:
-    """Also what a library writes from C++."""
-    before = {number: os.dup(number) for number in (1, 2)}
-    with path.open("wb") as file:
-        for number in before:
-            os.dup2(file.fileno(), number)
-    try:
-        yield
-    finally:
-        for number, kept in before.items():
-            os.dup2(kept, number)
-            os.close(kept)

@@ -4,19 +4,17 @@ import json
 import logging
 import warnings
 
-import numpy as np
 import onnxruntime
 import torch
-import torch.nn.functional as F
 from onnxscript.ir.passes.common import ClearMetadataAndDocStringPass
 from torch import Tensor, nn
 
 from fastdg.common.errors import TrainingError, UserError, first_line
 from fastdg.common.outputs import OutputFile
-from fastdg.config.schema import Size, as_shape
 from fastdg.model.decision import Decider, Options
 from fastdg.run.formats import MODEL_FORMAT
 from fastdg.run.model_file import SavedClassifier
+from fastdg.runtime.checks import trial_images
 
 DESCRIBED = "classes", "image_size", "pixels", "fit", "multilabel", "pixel_range", "temperature", "thresholds"
 TOLERANCES = {"logits": 1e-3, "confidences": 1e-2, "novelty": 5e-2}  # of the largest value, or of 1
@@ -40,13 +38,13 @@ def export_onnx(model: SavedClassifier, out: OutputFile, options: Options) -> tu
     if sum(tensor.nbytes for tensor in model.state_dict().values()) > LARGEST:
         raise UserError(f"{model.config.name} does not fit one ONNX file, which holds 2 GB.")
     network = _Exported(model, options).eval()
-    shapes = {name: list(value.shape[1:]) for name, value in network(_images(1, model.image_size)).items()}
+    shapes = {name: list(value.shape[1:]) for name, value in network(model.dummy_input()).items()}
     logging.getLogger("torch.onnx").setLevel(logging.ERROR)
     try:
         with warnings.catch_warnings(action="ignore"):
             program = torch.onnx.export(
                 network,
-                (_images(2, model.image_size),),
+                (trial_images(2, model.image_size) / 255,),
                 input_names=["images"],
                 output_names=list(shapes),
                 dynamic_shapes=({0: "batch"},),
@@ -74,19 +72,12 @@ def _compare(network: _Exported, content: bytes) -> float:
     names = [output.name for output in session.get_outputs() if output.name in TOLERANCES]
     worst = 0.0
     for count in (1, 3):
-        images = _images(count, network.model.image_size)
+        images = trial_images(count, network.model.image_size, seed=count) / 255
         expected = {name: value.numpy() for name, value in network(images).items()}
         for name, found in zip(names, session.run(names, {"images": images.numpy()}), strict=True):
-            difference = float(np.abs(found - expected[name]).max())
-            if not difference <= TOLERANCES[name] * max(1.0, np.abs(expected[name]).max()):
+            difference = float(abs(found - expected[name]).max())
+            if not difference <= TOLERANCES[name] * max(1.0, abs(expected[name]).max()):
                 problem = f"onnxruntime's values of `{name}` differ from the model's by {difference:.3g}"
                 raise TrainingError(f"{problem}, so nothing is written.")
             worst = max(worst, difference if name == "logits" else 0)
     return worst
-
-
-def _images(count: int, size: Size) -> Tensor:
-    """Patches of colour with grain. Plain noise looks the same to a network every time."""
-    rng = torch.Generator().manual_seed(count)
-    patches = F.interpolate(torch.rand(count, 3, 6, 6, generator=rng), as_shape(size))
-    return 0.8 * patches + 0.2 * torch.rand(patches.shape, generator=rng)

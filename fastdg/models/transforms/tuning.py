@@ -7,7 +7,7 @@ from torch.nn.modules.batchnorm import _BatchNorm
 from fastdg.common.errors import UserError
 from fastdg.config.schema import LoRAConfig
 from fastdg.models.classifier import Classifier
-from fastdg.models.stages import Stages, find_stages
+from fastdg.models.stages import find_stages
 from fastdg.models.transforms.cutting import POOLED
 from fastdg.models.transforms.lora import LoRALinear, adaptable_layers
 
@@ -40,7 +40,7 @@ def tune(model: Classifier, lora: LoRAConfig) -> None:
         what = "attention whose queries and values fastdg can find" if kind == "lora" else "attention"
         raise UserError(f"{setting} needs {what}, and {model.config.name} has none there. Use model.tune=last:N.")
     model.frozen_through = stages.ends[first - 1] if first else None
-    _freeze(model, trained, _lower_part(model, stages))
+    _freeze(model, trained, stages.modules_through(stages.ends[first - 1]) if first else [])
 
 
 def _add_adapters(model: Classifier, weights: list[str], config: LoRAConfig) -> set[str]:
@@ -58,10 +58,6 @@ def _attention(weights: list[str]) -> set[str]:
     if attention and "pos_embed" in weights:
         attention.add("pos_embed")
     return attention
-
-
-def _lower_part(model: Classifier, stages: Stages) -> list[str]:
-    return stages.modules_through(model.frozen_through) if model.frozen_through else []
 
 
 def _freeze(model: Classifier, trained: set[str], lower_part: list[str]) -> None:
