@@ -15,7 +15,8 @@ from fastdg.common.errors import UserError
 from fastdg.config.checks import build
 from fastdg.data.images import open_rgb
 from fastdg.data.in_memory import data_keys
-from fastdg.data.in_memory.images import as_files, one_or_many
+from fastdg.data.in_memory.images import as_files
+from fastdg.data.in_memory.unpacking import each_image
 from fastdg.data.index.building import build_index
 
 PIXELS = np.random.default_rng(0).integers(0, 256, (12, 9, 7, 3), np.uint8)
@@ -25,7 +26,7 @@ SITES = ["north"] * 6 + ["south"] * 6
 
 
 def read(images, folder, pixels="viewer", pixel_range=None):
-    return np.stack([open_rgb(path, pixels, pixel_range) for path in as_files(one_or_many(images), folder)])
+    return np.stack([open_rgb(path, pixels, pixel_range) for path in as_files(each_image(images), folder)])
 
 
 def index_of(data, folder, given=None):

@@ -8,7 +8,6 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
-from fastdg.data.in_memory import images as in_memory
 from PIL import Image, ImageSequence
 from torch.utils.data import DataLoader, TensorDataset
 from torchvision import transforms
@@ -17,6 +16,7 @@ from torchvision.datasets import ImageFolder
 import fastdg
 from fastdg.common.errors import UserError
 from fastdg.config.schema import ModelConfig
+from fastdg.data.in_memory import images as in_memory
 from fastdg.models.classifier import Classifier
 from fastdg.run.model_file import serialize_model
 from tests.support.images import picture

@@ -44,7 +44,7 @@ def columns_of(data: Any, chosen: Mapping[str, str]) -> Columns:
     if len({len(column) for column in columns.values()}) > 1:
         lengths = listed([f"'{name}' has {len(column):,}" for name, column in columns.items()])
         raise UserError(f"the columns differ in length: {lengths}. Each needs one value for each image.")
-    roles = _roles({name: next(iter(column), None) for name, column in columns.items()}, chosen)
+    roles = roles_of({name: next(iter(column), None) for name, column in columns.items()}, chosen)
     images = columns.pop(roles["path"])
     glances = [glance_at(image, row) for row, image in enumerate(images)]
     return Columns({name: list(column) for name, column in columns.items()}, roles, glances, images)
@@ -60,14 +60,14 @@ def _as_sequence(name: str, column: Any) -> Any:
     return column if hasattr(column, "__len__") else list(column)
 
 
-def _roles(first_row: Mapping[str, Any], chosen: Mapping[str, str]) -> dict[str, str]:
+def roles_of(first_row: Mapping[str, Any], chosen: Mapping[str, str]) -> dict[str, str]:
     names = list(first_row)
     roles = {role: names[at] for role, at in find_columns(names, chosen).items()}
     free = {simplified(name): name for name in names if name not in roles.values()}
     for role, further in FURTHER_NAMES.items():
         if role not in (*roles, *chosen) and (found := [free[name] for name in further if name in free]):
             roles[role] = found[0]
-    held = [name for name in names if _is_pixels(first_row[name])]
+    held = [name for name in names if is_pixels(first_row[name])]
     usual = [name for name in held if simplified(name) in ("image", "images", "img")]  # before the files' own names
     if "path" not in chosen and (found := usual or ([] if "path" in roles or len(held) > 1 else held)):
         roles["path"] = found[0]
@@ -77,7 +77,7 @@ def _roles(first_row: Mapping[str, Any], chosen: Mapping[str, str]) -> dict[str,
     return roles
 
 
-def _is_pixels(value: Any) -> bool:
+def is_pixels(value: Any) -> bool:
     return hasattr(value, "getbands") or isinstance(value, bytes | Mapping) or getattr(value, "ndim", 0) > 1
 
 
@@ -90,8 +90,8 @@ def _of_dataset(data: Any, chosen: Mapping[str, str]) -> Columns:
         raise UserError("the data has no images.")
     notes: set[str] = set()
     first = _sample(data, 0, notes)
-    roles = _roles(first, chosen)
-    cells: dict[str, list[Any]] = {name: [] for name in first if name != roles["path"] and not _is_pixels(first[name])}
+    roles = roles_of(first, chosen)
+    cells: dict[str, list[Any]] = {name: [] for name in first if name != roles["path"] and not is_pixels(first[name])}
     glances = []
     with tracked("reading the Dataset", len(data), "images") as advance:
         for row in range(len(data)):
@@ -105,20 +105,24 @@ def _of_dataset(data: Any, chosen: Mapping[str, str]) -> Columns:
     return Columns(cells, roles, glances, (_sample(data, row, notes)[roles["path"]] for row in range(len(data))))
 
 
-def _sample(data: Any, row: int, notes: set[str]) -> Mapping[str, Any]:
+def item_of(data: Any, row: int, notes: set[str]) -> Any:
     """An ImageFolder gives its file and the name of its class, also from inside a Subset or a ConcatDataset."""
     gets = type(data).__getitem__
     if gets is Subset.__getitem__:
-        return _sample(data.dataset, int(data.indices[row]), notes)
+        return item_of(data.dataset, int(data.indices[row]), notes)
     if gets is ConcatDataset.__getitem__:
         part = sum(end <= row for end in data.cumulative_sizes)
-        return _sample(data.datasets[part], row - [0, *data.cumulative_sizes][part], notes)
+        return item_of(data.datasets[part], row - [0, *data.cumulative_sizes][part], notes)
     if gets is DatasetFolder.__getitem__ and data.loader is default_loader:
         if data.transform:
             notes.add("the ImageFolder's transform is not used: fastdg resizes, augments and normalises by itself")
         path, number = data.samples[row]
         return {"image": path, "label": (data.target_transform or data.classes.__getitem__)(number)}
-    sample = data[row]
+    return data[row]
+
+
+def _sample(data: Any, row: int, notes: set[str]) -> Mapping[str, Any]:
+    sample = item_of(data, row, notes)
     if isinstance(sample, Mapping):
         return sample
     if not (isinstance(sample, tuple | list) and len(sample) in (2, 3)):

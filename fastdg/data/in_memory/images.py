@@ -5,7 +5,7 @@ import io
 import os
 import struct
 import zlib
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -25,6 +25,7 @@ DEEP_WHITE = 2**16 - 1
 OVERSHOOT = 0.1  # of the range, which a bicubic resize may add at either end
 DIMMEST, BRIGHT = 32, 200  # of 255. Normalised images stay below the first, and their outliers below the second
 FEW_DARK = 3
+MOST_HELD = 2**28  # bytes
 KINDS = "a path, a PIL image, or an array or a tensor of the shape [H, W], [H, W, C] or [C, H, W] with C = 1, 3 or 4"
 
 
@@ -37,23 +38,26 @@ class Glance(NamedTuple):
     most: float
 
 
-def one_or_many(images: Any) -> Sequence[Any]:
-    """An array of three dimensions is one image if it begins or ends with 1, 3 or 4 channels."""
-    shape = getattr(images, "shape", ())
-    is_array = len(shape) == 2 or (len(shape) == 3 and not {shape[0], shape[2]}.isdisjoint(PNG_COLOURS))
-    if is_array or isinstance(images, Image.Image | str | os.PathLike | bytes | Mapping):
-        return [images]
-    try:
-        return images if len(shape) > 2 else list(images)
-    except TypeError:
-        raise UserError(f"{type(images).__name__} is no image. Give one or many, each {KINDS}.") from None
+def as_files(
+    images: Iterable[Any], folder: Path, start: int = 0, scaled: Callable[[NDArray[Any]], NDArray[Any]] = np.asarray
+) -> list[str]:
+    """A file for each image, or for the first of them if they are large. They are read once, and count from `start`.
 
-
-def as_files(images: Sequence[Any], folder: Path) -> list[str]:
-    """A file for each image. Those that are not paths are written into `folder`."""
-    glances = [glance_at(image, row) for row, image in enumerate(images)]
-    write_files(images, glances, folder)
-    return [each if isinstance(each, str) else str(folder / file_name(row)) for row, each in enumerate(glances)]
+    Those that are not paths are `scaled`, and written into `folder` to be read at once.
+    """
+    files, held, size = [], {}, 0
+    for row, image in enumerate(images):
+        files.append(image if isinstance(image, str) else str(folder / file_name(row)))
+        if not isinstance(image, str):
+            values, orientation = _values(image, start + row)
+            held[files[-1]] = scaled(values).copy(), orientation  # a generator may fill the same array again
+            if (size := size + values.nbytes) >= MOST_HELD:
+                break
+    whites = _whites([Glance(b"", own.dtype, float(own.min()), float(own.max())) for own, _ in held.values()])
+    with writing(folder):
+        for file, (values, orientation) in held.items():
+            Path(file).write_bytes(_png(_levels(values, whites[values.dtype]), orientation, compression=0))
+    return files
 
 
 def file_name(row: int) -> str:
@@ -157,7 +161,7 @@ def _levels(values: NDArray[Any], white: int) -> NDArray[Any]:
     return levels
 
 
-def _png(levels: NDArray[Any], orientation: int) -> bytes:
+def _png(levels: NDArray[Any], orientation: int, compression: int = 1) -> bytes:
     """Pillow cannot write colour of 16 bits."""
     height, width, channels = levels.shape
     rows = np.ascontiguousarray(levels).reshape(height, -1).view(np.uint8)
@@ -167,6 +171,6 @@ def _png(levels: NDArray[Any], orientation: int) -> bytes:
         exif = Image.Exif()
         exif[EXIF_ORIENTATION] = orientation
         chunks.append(b"eXIf" + exif.tobytes().removeprefix(b"Exif\0\0"))
-    chunks += [b"IDAT" + zlib.compress(from_above.tobytes(), level=1), b"IEND"]
+    chunks += [b"IDAT" + zlib.compress(from_above.tobytes(), compression), b"IEND"]
     framed = ((len(chunk) - 4).to_bytes(4) + chunk + zlib.crc32(chunk).to_bytes(4) for chunk in chunks)
     return b"".join([b"\x89PNG\r\n\x1a\n", *framed])

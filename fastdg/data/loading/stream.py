@@ -117,7 +117,7 @@ class Stream:
             return values
         values, (black, white) = np.nan_to_num(values.astype(np.float32), posinf=0, neginf=0), self.config.pixel_range
         if why := self._misreading(Contents(Span(values.min(), values.max(), 1), 1, False), "viewer"):
-            raise Unreadable(f"it {why}")
+            raise UserError(f"an image {why}.")
         return ((values - black) * (255 / (white - black))).clip(0, 255).round().astype(np.uint8)
 
     def _misreading(self, contents: Contents, pixels: str) -> str:
@@ -140,7 +140,7 @@ class Stream:
             part=zeros,
             group=zeros,
             headers=np.array(list(headers), HEADER),
-            skipped=[],
+            annotations=[],
             ignored=0,
             doubts=[],
         )
