@@ -27,9 +27,9 @@ SHARED: dict[str, Callable[[Needs], bool]] = {
 def table() -> str:
     rows = [([name for name in METHODS if holds(METHODS[name].needs)], text) for text, holds in SHARED.items()]
     for name, method in METHODS.items():
-        rows += [
-            ([name], "It needs " + re.sub(r"\w+\.\w+(=\w+)?", r"`\g<0>`", what) + ".") for what in method.needs.also
-        ]
+        for what in method.needs.also:
+            with_keys_as_code = re.sub(r"\w+\.\w+(=\w+)?", r"`\g<0>`", what)
+            rows.append(([name], f"It needs {with_keys_as_code}."))
     return HEADER + "".join(f"| {', '.join(f'`{name}`' for name in names)} | {text} |\n" for names, text in rows)
 
 

@@ -3,6 +3,7 @@
 import csv
 import pkgutil
 import re
+import runpy
 import sys
 from dataclasses import replace
 
@@ -12,9 +13,12 @@ import torch
 
 import fastdg
 from fastdg.cli import main
+from fastdg.common.errors import UserError
 from fastdg.config import load_config
 from fastdg.config.presets import PRESETS
 from fastdg.methods.dcaug import Scores
+from fastdg.methods.lookup import build_objective
+from fastdg.methods.objective import Setup
 from fastdg.sweep.plan import plan_runs
 from fastdg.sweep.recipes import load_recipe
 from tests.support.jobs import last_state
@@ -74,6 +78,20 @@ def test_the_example_of_an_objective(with_example):
 
 
 @pytest.mark.slow
+def test_the_example_of_declarations(with_example):
+    def first_loss(weight):
+        _, lines, _ = with_example("declared.py", f"train.steps=1 objective.options.weight={weight}", str(weight))
+        return lines[0]["loss"]
+
+    mean, worst = first_loss(0), first_loss(1)
+    assert mean < worst and first_loss(0.25) == pytest.approx(0.75 * mean + 0.25 * worst)
+    with pytest.raises(UserError, match="needs a step's images by domain"):
+        build_objective(
+            load_config("demo", ["objective.name=declared.py:WorstDomain", "data.sampling=images"]), Setup(8, 2, 2, 2)
+        )
+
+
+@pytest.mark.slow
 def test_the_example_of_an_algorithm(with_example, tmp_path):
     _, lines, _ = with_example("tint.py")
     assert lines[0]["loss"] == lines[0]["loss_risk"] != lines[0]["loss_tinted"]
@@ -130,6 +148,11 @@ def test_each_equations_function_exists():
 def test_the_reference_has_every_public_name():
     shown = set(re.findall(r"^::: .*\.(\w+)$", (CHECKOUT / "docs/reference.md").read_text(), re.MULTILINE))
     assert {*fastdg.__all__, *fastdg.augment.__all__, *fastdg.data.__all__} - shown == {"augment", "data", "OPERATIONS"}
+
+
+def test_the_table_of_needs_is_current():
+    page = (CHECKOUT / "docs/baselines.md").read_text()
+    assert runpy.run_path(str(CHECKOUT / "docs/needs_table.py"))["with_table"](page) == page
 
 
 def test_every_method_has_a_row():
