@@ -85,10 +85,9 @@ def test_the_example_of_declarations(with_example):
 
     mean, worst = first_loss(0), first_loss(1)
     assert mean < worst and first_loss(0.25) == pytest.approx(0.75 * mean + 0.25 * worst)
+    config = load_config("demo", ["objective.name=declared.py:WorstDomain", "data.sampling=images"])
     with pytest.raises(UserError, match="needs a step's images by domain"):
-        build_objective(
-            load_config("demo", ["objective.name=declared.py:WorstDomain", "data.sampling=images"]), Setup(8, 2, 2, 2)
-        )
+        build_objective(config, Setup(8, 2, 2, 2))
 
 
 @pytest.mark.slow
