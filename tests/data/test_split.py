@@ -1,7 +1,11 @@
+import hashlib
 from collections import Counter
+from itertools import product
+from pathlib import Path
 
 import numpy as np
 import pytest
+from torchvision.datasets import ImageFolder
 
 from fastdg.common.errors import UserError
 from fastdg.config.schema import DataConfig
@@ -9,18 +13,30 @@ from fastdg.data.index.building import build_index
 from fastdg.data.split import UNSEEN, hold_out, say_which, split_index
 from tests.support.images import write_tree
 
+# The DCAug authors' code was run on 40 files of each class and domain of PACS. For seeds 0 and 1, these are digests
+# of the places that it held out, among each domain's files in the order of torchvision's ImageFolder.
+HELD_OUT = {
+    "art_painting": ("a2b5b2dc7e6e", "83d708a1abf3"),
+    "cartoon": ("9bab477f26f3", "961420d605af"),
+    "photo": ("b64215c3ef03", "1d51cc25a8d0"),
+    "sketch": ("c5f71a47343d", "dfc8f47b2bb5"),
+}
+CLASSES = ("dog", "elephant", "giraffe", "guitar", "horse", "house", "person")
+NAMES = ("pic_{:03}.jpg", "056_{:04}.jpg", "{}.png", "n021_{}.jpg", "n021_{}-2.png")  # as PACS names its files
 
-def test_holdout_is_the_authors_file_for_file(pacs_mini, pacs_holdout):
-    index = build_index(pacs_mini)
-    for seed, theirs in pacs_holdout.items():
-        for target in ("cartoon", None):
-            split = split_index(index, DataConfig(target=target), int(seed))
-            for domain, held in theirs.items():
-                everything = {file for file in index.files if file.startswith(f"{domain}/")}
-                held = {f"{domain}/{file}" for file in held}
-                rest = (split.target if domain == target else split.train)[domain]
-                assert {index.files[row] for row in rest} == everything - held
-                assert domain == target or {index.files[row] for row in split.validation[domain]} == held
+
+def test_holdout_is_the_authors_file_for_file(tmp_path):
+    names = [name.format(3**power) for name in NAMES for power in range(8)]
+    write_tree(tmp_path, ["/".join(parts) for parts in product(HELD_OUT, CLASSES, names)])
+    index = build_index(tmp_path)
+    for seed, target in product((0, 1), ("cartoon", None)):
+        split = split_index(index, DataConfig(target=target), seed)
+        for domain, digests in HELD_OUT.items():
+            files = [Path(file).relative_to(tmp_path).as_posix() for file, _ in ImageFolder(tmp_path / domain).samples]
+            rest = {index.files[row] for row in (split.target if domain == target else split.train)[domain]}
+            held = [place for place, file in enumerate(files) if file not in rest]
+            assert hashlib.sha256(str(held).encode()).hexdigest()[:12] == digests[seed] and len(rest) == 224
+            assert domain == target or {index.files[row] for row in split.validation[domain]} == set(files) - rest
 
 
 def test_seed_0_of_domain_0_shuffles_with_domainbeds_number():
