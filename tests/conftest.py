@@ -1,16 +1,21 @@
-import json
+import gc
 import os
+import sys
 from pathlib import Path
 
 import pytest
 import torch
 from safetensors.torch import save_file
 
+from tests.support.warm import warm_python
 from tests.support.weights import roughen
 
 # Triton reads this when it is imported. Without a GPU, its interpreter runs the kernels' own code.
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
+# The compiler's workers would each import torch, for cores that other tests are using.
+os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")
+gc.set_threshold(20_000)  # at the usual 700, importing and compiling spend much of their time looking for garbage
 
 SHARED = Path(__file__).resolve().parents[2] / "shared" / "data"
 
@@ -18,6 +23,28 @@ SHARED = Path(__file__).resolve().parents[2] / "shared" / "data"
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a CUDA device")
+
+
+@pytest.fixture(scope="module", autouse=True)
+def old_objects_are_left_alone():
+    """Or every `gc.collect()` would walk through all that has been imported."""
+    gc.collect()
+    gc.freeze()
+
+
+@pytest.fixture(scope="session")
+def warm_executable():
+    if sys.platform != "linux" or torch.cuda.is_available():
+        yield sys.executable
+        return
+    with warm_python() as executable:
+        yield executable
+
+
+@pytest.fixture
+def warm_starts(warm_executable, monkeypatch):
+    """Whoever starts `sys.executable`, the test or fastdg, gets a Python that has already imported torch."""
+    monkeypatch.setattr(sys, "executable", warm_executable)
 
 
 @pytest.fixture
@@ -80,11 +107,6 @@ def awkward():
     if not (SHARED / "awkward").is_dir():
         pytest.skip(f"real-data test: {SHARED / 'awkward'} is not there")
     return SHARED / "awkward"
-
-
-@pytest.fixture(scope="session")
-def pacs_holdout(pacs_mini):
-    return json.loads((SHARED / "pacs-mini-holdout.json").read_text())
 
 
 @pytest.fixture(scope="session")

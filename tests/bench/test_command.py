@@ -15,6 +15,7 @@ from tests.support.runs import python
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("warm_starts")
 def test_a_tiny_run_reports_ratios_of_its_own_rates(tmp_path, device):
     sizes = f"--image-size 32 --per-domain 1 --rounds 2 --turn 1 --minutes 60 --device {device.type}".split()
     headline = "dcaug_label/resnet18" if device.type == "cpu" else "dcaug_label/resnet50/pacs"
@@ -41,6 +42,7 @@ def test_copies_are_counted(digits, cache):
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("warm_starts")
 def test_indexing_is_timed_on_as_many_images_as_it_says(tmp_path):
     setting = Setting(Runtime(torch.device("cpu"), "fp32", False), replace(SIZES["cpu"], files=1, rounds=1), tmp_path)
     assert next(indexing.measure(setting)).what == "indexing 2,070 images as `domainbed`"
@@ -55,6 +57,7 @@ def test_the_shared_and_the_unshared_arm_end_with_the_same_weights(tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("warm_starts")
 def test_memory_is_measured_for_each_command_at_two_sizes(tmp_path):
     setting = Setting(Runtime(torch.device("cpu"), "fp32", False), replace(SIZES["cpu"], streamed=400), tmp_path)
     rows = list(streaming.measure(setting))

@@ -17,7 +17,7 @@ from tests.support.runs import make_trainer
 
 
 @pytest.fixture
-def examine(tmp_path, monkeypatch, capsys):
+def examine(tmp_path, monkeypatch, capsys, warm_starts):
     def examining(parts, fault=""):
         (tmp_path / "sitecustomize.py").write_text(fault)
         monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)

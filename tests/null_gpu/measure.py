@@ -15,6 +15,7 @@ from pathlib import Path
 from unittest.mock import patch
 
 import torch
+import torch._inductor.config
 import torchvision
 
 from fastdg.cli import main
@@ -93,5 +94,6 @@ def measure(command):
 
 
 if __name__ == "__main__":
+    torch._inductor.config.triton.autotune_pointwise = False  # every timing is a tie, so one block size will do
     reports = [measure(command) for command in sys.argv[2:]]
     Path(sys.argv[1].format(rank=os.environ.get("RANK", 0))).write_text(json.dumps(reports))

@@ -16,6 +16,7 @@ from bench.files import marked
 from fastdg.config.presets import PRESETS
 from tests.support.images import picture
 from tests.support.runs import CHECKOUT, OWN_UPDATE, SMALL_METHODS, train
+from tests.support.warm import warm_python
 
 RUN = Path(__file__).with_name("run")
 SMALL = "data.backend=torch data.batch_per_domain=4 data.holdout=0.05 train.steps=8 train.eval_every=8"
@@ -35,9 +36,18 @@ pytestmark = [
 ]
 
 
+@pytest.fixture(scope="module", autouse=True)
+def warm_starts_on_the_null_gpu():
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("TRITON_INTERPRET", "0")
+        patch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+        with warm_python(RUN) as executable:
+            patch.setattr(sys, "executable", executable)
+            yield
+
+
 def on_null_gpu(*arguments, devices=1, status=0, **variables):
-    environment = os.environ | {"TRITON_INTERPRET": "0", "NULL_GPU_DEVICES": str(devices)} | variables
-    environment.pop("CUDA_VISIBLE_DEVICES", None)
+    environment = os.environ | {"NULL_GPU_DEVICES": str(devices)} | variables
     command = [RUN, sys.executable, *map(str, arguments)]
     done = subprocess.run(command, cwd=CHECKOUT, env=environment, capture_output=True, text=True, timeout=1800)
     assert done.returncode == status, done.stderr[-3000:]

@@ -45,6 +45,7 @@ def test_the_final_run_has_the_backbone_of_the_forecast(digits, tmp_path, caplog
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("warm_starts")
 def test_three_domains_give_a_prediction_interval(digits, tmp_path, capsys):
     keys = f"data.root={digits}", f"out={tmp_path}", "data.target=collage", *QUICK.split()
     (tmp_path / "forecast.json").write_text("mine")
@@ -66,6 +67,7 @@ def test_what_cannot_be_forecast(digits, tmp_path, capsys):
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("warm_starts")
 def test_the_best_recipe_is_trained_on_everything(digits, tmp_path, capsys):
     root, out = tmp_path / "data", tmp_path / "out"
     for domain in ("neon", "pen"):

@@ -198,6 +198,7 @@ def test_all_processes_make_one_choice(small, tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("warm_starts")
 def test_a_sweep_and_its_report_take_runs_of_unequal_length_as_one_row(small, digits, tmp_path, capsys):
     target = sorted(digits.iterdir())[0].name
     command = ["sweep", *small, f"data.target={target}", "seed=0,1", "train.minutes=0.1", f"out={tmp_path}"]
