@@ -1,4 +1,4 @@
-"""The commands: the only code that prints or exits. Results go to stdout, all else to stderr."""
+"""The commands: the only code that exits. Results go to stdout, all else to stderr."""
 
 import argparse
 import io
@@ -9,17 +9,17 @@ from collections.abc import Sequence
 
 from fastdg import __version__
 from fastdg.cli import data, derive, doctor, evaluate, explain, forecast, predict, preview, report, sweep, train
-from fastdg.cli.progress import show_work
 from fastdg.cli.torchrun import is_first_rank, report_mistake
 from fastdg.common.errors import Stopped, TrainingError, UserError, exit_status
+from fastdg.common.processes import follow_the_sweep
 from fastdg.common.tracking import tracked_by
+from fastdg.progress import print_message, show_work
 
 
 class _Messages(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         if is_first_rank() or hasattr(record, "every_rank"):
-            # sys.stderr is looked up each time: a progress bar replaces it, to keep lines above itself.
-            print(("warning: " if record.levelno >= logging.WARNING else "") + record.getMessage(), file=sys.stderr)
+            print_message(record)
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -34,10 +34,11 @@ def main(argv: Sequence[str] | None = None) -> int:
     if rest:  # argparse leaves over the key=value words that follow an option
         arguments.settings = [*arguments.settings, *rest]
 
+    follow_the_sweep()
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # a name need not fit the terminal's encoding
     logger = logging.getLogger("fastdg")
-    handler = _Messages()
+    handler, level = _Messages(), logger.level
     logger.setLevel(logging.INFO)
     logger.addHandler(handler)
     try:
@@ -55,4 +56,5 @@ def main(argv: Sequence[str] | None = None) -> int:
         return 130
     finally:
         logger.removeHandler(handler)
+        logger.setLevel(level)
     return 0

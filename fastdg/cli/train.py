@@ -6,7 +6,7 @@ from collections.abc import Callable
 from textwrap import fill
 from typing import Any
 
-from fastdg.cli.progress import show_progress
+from fastdg.api import run_config
 from fastdg.cli.torchrun import end_rank
 from fastdg.common.errors import counted, listed
 from fastdg.config import load_config
@@ -42,7 +42,6 @@ def register(add_parser: Callable[..., argparse.ArgumentParser]) -> None:
 def run(arguments: argparse.Namespace) -> None:
     config = load_config(arguments.config, arguments.settings)
     # Imported late, so that --help and a misspelt key are answered without waiting for torch.
-    from fastdg.recipe.run import train
     from fastdg.runtime.allocator import keep_freed_memory
     from fastdg.runtime.driver import has_gpu
     from fastdg.runtime.processes import joined
@@ -50,9 +49,9 @@ def run(arguments: argparse.Namespace) -> None:
     with joined(end_rank) as ranks:
         if config.train.device == "cpu" or not has_gpu():
             keep_freed_memory()
-        result = train(config, show_progress, ranks)
+        finished = run_config(config, ranks, progress=ranks.first)
         if ranks.first:
-            print(summary(result, str(config.out)), flush=True)
+            print(summary(dict(finished.result), str(config.out)), flush=True)
 
 
 def summary(result: dict[str, Any], folder: str, is_forecast: bool = False) -> str:

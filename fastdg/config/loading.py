@@ -7,7 +7,7 @@ import io
 import logging
 import math
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass, replace
 from functools import cache
 from itertools import product
@@ -95,17 +95,6 @@ def parse_arguments(arguments: Sequence[str]) -> Settings:
     for key, value in map(_parse_argument, arguments):
         _set(settings, key, value)
     return settings
-
-
-def python_settings(keys: Mapping[str, Any]) -> Settings:
-    """From a program's mapping of keys, whose values may also be paths, tuples or numpy's."""
-
-    def plain(value: Any) -> Any:
-        if isinstance(value, os.PathLike):
-            return os.fspath(value)
-        return list(value) if isinstance(value, tuple) else value.tolist() if hasattr(value, "tolist") else value
-
-    return _settings({key: plain(value) for key, value in flatten(keys).items()})
 
 
 def to_yaml(config: Config) -> str:

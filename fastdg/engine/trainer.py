@@ -53,7 +53,7 @@ class Trainer:
         self.inference_batch = 2 * at_once
 
         hooks = load_hooks(config)
-        torch.manual_seed(torch_seed(config.seed, step=0))
+        runtime.seed(torch_seed(config.seed, step=0))
         self.learners = build_learners(config, split, runtime, hooks.loss)
         check_batch_size(config, self.learners, self.shard)
         classifier = self.learners["label"]

@@ -11,8 +11,8 @@ from torch import Tensor
 
 from fastdg.common.errors import UserError
 from fastdg.common.tracking import tracked
-from fastdg.config.loading import python_settings
 from fastdg.config.presets import Settings
+from fastdg.config.python_values import python_settings
 from fastdg.data import caveats
 from fastdg.data.caveats import Caveat
 from fastdg.data.in_memory import data_keys

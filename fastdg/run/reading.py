@@ -15,7 +15,7 @@ from fastdg.run.formats import CONFIG_FILE, METRICS_FILE, RESULT_FILE, RESULT_FO
 from fastdg.run.result import Result
 
 if TYPE_CHECKING:
-    from torch import nn
+    from fastdg.model.trained import Model
 
 
 class Run:
@@ -88,7 +88,7 @@ class Run:
         return ModelCard.read(self.path)
 
     @cached_property
-    def model(self) -> "nn.Module":
+    def model(self) -> "Model":
         """The model, as `fastdg.load` gives it. In a run that has not finished, it is the best one so far."""
         import fastdg
 

@@ -3,9 +3,11 @@
 import logging
 import os
 from collections.abc import Callable
+from itertools import count
 from typing import Any
 
 import torch
+import torch._dynamo
 import torch._functorch.config
 from torch._inductor.runtime.cache_dir_utils import default_cache_dir
 
@@ -19,14 +21,21 @@ Function = Callable[..., Any]
 
 CACHE_VARIABLE = "TORCHINDUCTOR_CACHE_DIR"
 MOST_VERSIONS = 64  # of one function. All stages of the views run through one, and all scoring models through another
+LIMITS = "recompile_limit", "accumulated_recompile_limit"
+EAGER_BACKWARD = "force_non_lazy_backward_lowering"  # so that it fails where `compiled_or` can catch it
+SETTINGS = [*((torch._dynamo.config, name) for name in LIMITS), (torch._functorch.config, EAGER_BACKWARD)]
+
+_runs = count(1)  # torch keeps the versions of this process's earlier runs, and counts them against its limits
 
 
 def choose_compiling(wanted: bool | str, device: torch.device, ways: Ways) -> bool:
     if not (device.type == "cuda" if wanted == "auto" else wanted):
         return False
     _keep_compiled_code()
-    torch._dynamo.config.recompile_limit = max(torch._dynamo.config.recompile_limit, MOST_VERSIONS)
-    torch._functorch.config.force_non_lazy_backward_lowering = True  # so that it fails where `compiled_or` can catch it
+    most = MOST_VERSIONS * next(_runs)
+    for name in LIMITS:
+        setattr(torch._dynamo.config, name, max(getattr(torch._dynamo.config, name), most))
+    setattr(torch._functorch.config, EAGER_BACKWARD, True)
     try:
         torch.compile(lambda x: x + 1)(torch.zeros(1, device=device))
     except Exception as error:  # no C compiler, no Triton, or a card too old for it
@@ -72,4 +81,4 @@ def _keep_compiled_code() -> None:
             folder.mkdir(parents=True, exist_ok=True)
             os.environ[CACHE_VARIABLE] = str(folder)
         except OSError as error:
-            log.warning("cannot write to %s (%s), so compiled code is kept in /tmp", folder, error.strerror)
+            log.warning("cannot write to %s (%s), so compiled code is kept only for a time", folder, error.strerror)

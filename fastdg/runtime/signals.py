@@ -1,7 +1,6 @@
 """Turns a signal to any rank into a stop of all of them, at a point where the run can be saved."""
 
 import signal
-import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -10,9 +9,10 @@ import torch
 import torch.distributed as dist
 
 from fastdg.common.errors import Stopped
+from fastdg.common.processes import handling, signals_among
 from fastdg.runtime.ranks import Ranks
 
-SIGNALS = [getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGUSR1") if hasattr(signal, name)]
+SIGNALS = signals_among("SIGINT", "SIGTERM", "SIGUSR1")
 
 
 class Listener:
@@ -25,13 +25,8 @@ class Listener:
     @contextmanager
     def listening(self) -> Iterator[Callable[[], None]]:
         """Gives a check for every rank to call equally often. It raises `Stopped` on all of them at the same call."""
-        allowed = threading.current_thread() is threading.main_thread()
-        before = {number: signal.signal(number, self.receive) for number in SIGNALS if allowed}
-        try:
+        with handling(SIGNALS, self.receive):
             yield self.check
-        finally:
-            for number, handler in before.items():
-                signal.signal(number, handler)
 
     def receive(self, number: int, frame: object) -> None:
         if number == self._received == signal.SIGINT:

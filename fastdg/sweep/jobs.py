@@ -1,8 +1,6 @@
 """One run of a sweep: as it is planned, and as a process with a command, a log and a step that it has reached."""
 
-import ctypes
 import os
-import signal
 import subprocess
 import sys
 from contextlib import suppress
@@ -12,12 +10,12 @@ from typing import NamedTuple
 
 from fastdg.common.atomic import writing
 from fastdg.common.errors import UserError
+from fastdg.common.processes import STARTED_BY
 from fastdg.common.text import parse_json
 from fastdg.config.presets import Settings
 from fastdg.run import Result, Run
 
 LOG = "log.txt"
-PR_SET_PDEATHSIG = 1  # from Linux's prctl.h
 
 
 class Draw(NamedTuple):
@@ -60,24 +58,17 @@ class Job:
 
     def start(self, environment: dict[str, str]) -> "subprocess.Popen[bytes]":
         """If this process is killed, the run gets SIGTERM, and so saves and lets go of its folder."""
-        prctl = ctypes.CDLL(None).prctl if sys.platform == "linux" else lambda *_: None
-
-        def prepare() -> None:
-            prctl(PR_SET_PDEATHSIG, signal.SIGTERM)
-            signal.signal(signal.SIGUSR2, signal.SIG_IGN)  # Slurm's warning to submitit reaches every process
-
         command = [sys.executable, "-m", "fastdg", "train", *self.arguments, f"out={self.folder}"]
         with writing(self.folder):
             self.folder.mkdir(parents=True, exist_ok=True)
             with (self.folder / LOG).open("ab") as log:
                 return subprocess.Popen(
                     command,
-                    env=os.environ | environment,
+                    env=os.environ | environment | {STARTED_BY: str(os.getpid())},
                     stdin=subprocess.DEVNULL,
                     stdout=log,
                     stderr=log,
                     process_group=0,  # Ctrl-C reaches it once, through the sweep
-                    preexec_fn=prepare,
                 )
 
     def result(self) -> Result | None:

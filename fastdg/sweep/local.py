@@ -6,15 +6,17 @@ import signal
 import subprocess
 import time
 from collections import deque
+from contextlib import ExitStack
 
 from fastdg.common.environment import JOBS_PER_GPU, cores
 from fastdg.common.errors import Stopped
+from fastdg.common.processes import handling, signals_among
 from fastdg.common.tracking import tracked
 from fastdg.sweep.jobs import LOG, Job, step_reached
 
 log = logging.getLogger(__name__)
 
-SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGHUP)
+SIGNALS = signals_among("SIGINT", "SIGTERM", "SIGUSR1", "SIGHUP")
 POLL = 0.25  # seconds
 
 Slot = dict[str, str]  # the environment that puts a job in it
@@ -41,8 +43,15 @@ def run_here(jobs: list[Job], free: list[Slot]) -> dict[str, str]:
     reached = {job.name: 0 for job in jobs}
     counts_steps = all(job.steps is not None for job in jobs)  # a run may choose its own
     wanted = [number for number in SIGNALS if signal.getsignal(number) != signal.SIG_IGN]  # nohup ignores SIGHUP
-    before = {number: signal.signal(number, lambda number, _: received.append(number)) for number in wanted}
-    try:
+
+    def stop_all() -> None:
+        for process in running:
+            process.terminate()
+        for process in running:
+            process.wait()
+
+    with handling(wanted, lambda number, _: received.append(number)), ExitStack() as stack:
+        stack.callback(stop_all)
         lengths = {job.name: (job.steps or 0) if counts_steps else 1 for job in jobs}
         with tracked("training", sum(lengths.values()), "steps" if counts_steps else "runs") as advance:
             while (waiting or running) and not received:
@@ -61,13 +70,6 @@ def run_here(jobs: list[Job], free: list[Slot]) -> dict[str, str]:
                         free.append(slot)
                         ended = len(jobs) - len(waiting) - len(running)
                         failed |= _report(job, status, f"[{ended}/{len(jobs)}]")
-    finally:
-        for process in running:
-            process.terminate()
-        for process in running:
-            process.wait()
-        for number, handler in before.items():
-            signal.signal(number, handler)
     if received:
         log.info("stopped, with every run saved. Run the same command again to go on")
         raise Stopped(signal.Signals(received[0]))

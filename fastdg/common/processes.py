@@ -1,0 +1,48 @@
+"""Signals and other processes, through calls that every system has."""
+
+import os
+import signal
+import threading
+import time
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, suppress
+
+import psutil
+
+STARTED_BY = "FASTDG_STARTED_BY"  # a sweep gives each of its jobs its own process id
+POLL = 0.25  # seconds
+
+
+def signals_among(*names: str) -> list[signal.Signals]:
+    """Those that this system has."""
+    return [getattr(signal, name) for name in names if hasattr(signal, name)]
+
+
+@contextmanager
+def handling(numbers: Iterable[int], handler: Callable[[int, object], None]) -> Iterator[None]:
+    """Only the main thread can handle a signal. A handler that was not set from Python could not be put back."""
+    is_main = threading.current_thread() is threading.main_thread()
+    ours = [number for number in numbers if is_main and signal.getsignal(number) is not None]
+    before = {number: signal.signal(number, handler) for number in ours}
+    try:
+        yield
+    finally:
+        for number, earlier in before.items():
+            signal.signal(number, earlier)
+
+
+def follow_the_sweep() -> None:
+    """If a sweep started this process and is killed, this one gets SIGTERM, and so saves and lets go of its folder."""
+    if not (sweep := os.environ.pop(STARTED_BY, None)):
+        return
+    for number in signals_among("SIGUSR2"):  # Slurm's warning to submitit reaches every process
+        signal.signal(number, signal.SIG_IGN)
+
+    def watch() -> None:
+        with suppress(psutil.NoSuchProcess):
+            process = psutil.Process(int(sweep))
+            while process.is_running() and process.status() != psutil.STATUS_ZOMBIE:
+                time.sleep(POLL)
+        signal.raise_signal(signal.SIGTERM)
+
+    threading.Thread(target=watch, name="fastdg-follow", daemon=True).start()
