@@ -7,14 +7,14 @@ import sysconfig
 import traceback
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from importlib import import_module
+from importlib import import_module, invalidate_caches
 from pathlib import Path
 from typing import Any
 
 from fastdg.common.errors import Stopped, TrainingError, UserError, first_line, is_out_of_memory, suggest
 from fastdg.common.text import parse_json
 from fastdg.config import Config
-from fastdg.config.plugin_files import folder_for, split_name
+from fastdg.config.plugin_files import INSTALLED, files_of, folder_for, split_name
 
 log = logging.getLogger(__name__)
 
@@ -28,6 +28,11 @@ def find(config: Config, key: str, name: str, wanted: str, fits: Callable[[Any],
         raise UserError(
             f"{key}={name} does not say where to find a {wanted}. Write {name if source else 'FILE.py'}:Name."
         )
+    if source == "__main__":
+        raise UserError(
+            f"{key}={name} is in no file of its own, so the run could not keep a copy of it. Save it as FILE.py, "
+            f"with %%writefile in a notebook, and set {key}=FILE.py:{attribute}."
+        )
     folder = folder_for(config, source)
     if config.stored_in and folder.is_relative_to(config.stored_in):
         log.info("%s is the run's own copy, in %s", source, folder)
@@ -39,6 +44,26 @@ def find(config: Config, key: str, name: str, wanted: str, fits: Callable[[Any],
         own = [each for each in found if getattr(names[each], "__module__", None) == names["__name__"]]
         raise UserError(f"{source} has no {wanted} called '{attribute}'. {suggest(attribute, own)}".strip())
     return names[attribute]
+
+
+@contextmanager
+def imported_afresh(config: Config) -> Iterator[None]:
+    """A run trains the code that its plug-ins' files hold now, whatever this process has imported before."""
+    packages = {place.split("/")[1].removesuffix(".py") for place in files_of(config)} - sys.stdlib_module_names
+
+    def take_out() -> dict[str, Any]:
+        names = [name for name in list(sys.modules) if name.partition(".")[0] in packages]
+        own = [name for name in names if not str(getattr(sys.modules[name], "__file__", "")).startswith(INSTALLED)]
+        return {name: sys.modules.pop(name) for name in own}
+
+    earlier, path = take_out(), sys.path.copy()
+    invalidate_caches()
+    try:
+        yield
+    finally:
+        take_out()
+        sys.modules.update(earlier)
+        sys.path[:] = path
 
 
 def typed_options(options: Mapping[str, str] | None) -> dict[str, Any]:

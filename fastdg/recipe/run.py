@@ -16,6 +16,7 @@ from fastdg.config.sizing import with_keys
 from fastdg.engine.output import Output, Progress
 from fastdg.evaluation import Evaluation
 from fastdg.evaluation.calibration import SOURCE_VALIDATION, Calibration
+from fastdg.methods.plugins import imported_afresh
 from fastdg.recipe.inputs import Inputs, Result, find_inputs
 from fastdg.recipe.job import Job, opened
 from fastdg.recipe.outcome import announce, measure
@@ -50,7 +51,7 @@ def train(config: Config, progress: ShowProgress, ranks: Ranks = ALONE) -> Resul
             job.callbacks.finish(stored)
             return stored
 
-    with _naming_a_cure_for_memory(config):
+    with _naming_a_cure_for_memory(config), imported_afresh(config):
         _check_launch(config, ranks)
         inputs = find_inputs(config, ranks)
         if inputs.finished or not config.train.retrain:

@@ -2,12 +2,14 @@
 
 import json
 import shutil
+import sys
 
 import pytest
 import torch
 from safetensors.torch import load_file
 
-from tests.support.runs import python
+from fastdg.cli import main
+from tests.support.runs import metrics, python
 from tests.support.sides import SMALL, write_scenes
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("cache")]
@@ -51,6 +53,22 @@ def test_a_run_repeats_from_any_folder_with_the_code_that_it_had(project, tmp_pa
     for weights in others:
         torch.testing.assert_close(weights, first, atol=0, rtol=0)
     run(tmp_path, "train moved/run/config.yaml out=moved/run train.steps=4")
+
+
+@pytest.mark.parametrize("source", ["mine.py", "mine"])
+def test_a_process_that_lives_on_trains_the_code_as_it_is_now(project, source, monkeypatch):
+    monkeypatch.chdir(project)
+    path, losses = sys.path.copy(), []
+    for weight in (0, 10, 200):
+        (project / "tools/beside.py").write_text(f"WEIGHT = {weight}\n")
+        assert main(f"train {KEYS} train.steps=1 objective.name={source}:Mine out=run{weight}".split()) == 0
+        losses.append(metrics(project / f"run{weight}")[0]["loss"])
+    assert losses[2] - losses[0] == pytest.approx(20 * (losses[1] - losses[0]), rel=1e-2) and losses[1] > losses[0]
+    assert sys.path == path and not {"mine", "tools", "tools.beside"} & sys.modules.keys()
+
+
+def test_a_class_that_is_in_no_file_is_refused(project):
+    assert "%%writefile" in run(project, f"train {KEYS} objective.name=__main__:Mine out=run", status=2)
 
 
 def test_a_run_goes_on_from_another_folder_with_the_model_that_it_began_from(project, tmp_path):
