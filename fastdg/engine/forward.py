@@ -86,7 +86,7 @@ class Forward:
                 with tracked("forward"):
                     pooled = passes.above([z_hat, *around], self._at_layer, noisy=True)
             logits = head(learner.model.head.prepare(pooled))
-            terms.append(noisy_loss(logits, labels, learner.config.sfa.gamma, self.batch.multilabel))
+            terms.append(noisy_loss(logits, labels, learner.config.sfa.gamma, self.batch.task))
         return features, torch.stack(terms) if terms else features.new_empty(0), set_aside
 
     def count_if_none_has(self, inputs: Tensor | None = None) -> None:

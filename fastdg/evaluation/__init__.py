@@ -8,7 +8,6 @@ from typing import Any
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from fastdg.common.errors import TrainingError
@@ -22,6 +21,7 @@ from fastdg.evaluation.criterion import Criterion
 from fastdg.evaluation.features import FeatureLoader, Network
 from fastdg.evaluation.metrics import Answers, pooled_figures
 from fastdg.evaluation.wilds import breakdown, domains_of, wilds_figures
+from fastdg.models.task import task_for
 from fastdg.runtime.device import Runtime
 from fastdg.runtime.transfer import upload
 
@@ -78,13 +78,10 @@ class Evaluator:
         multilabel = split.members is not None
 
         def kept(outputs: Tensor, rows: Ints) -> Tensor:
+            """With several labels, average precision needs every logit."""
             logits, more = outputs.split([classes, extras], dim=1)
-            labels = upload(split.labels_of(rows), outputs.device)
-            if multilabel:  # average precision needs every logit
-                losses = F.binary_cross_entropy_with_logits(logits, labels, reduction="none").sum(dim=1)
-                return torch.cat([losses[:, None], more, logits], dim=1)
-            losses = F.cross_entropy(logits, labels, ignore_index=UNSEEN, reduction="none")
-            return torch.cat([losses[:, None], more, logits.argmax(dim=1, keepdim=True)], dim=1)
+            losses = task_for(multilabel).loss(logits, upload(split.labels_of(rows).clip(min=0), logits.device), "none")
+            return torch.column_stack([losses, more, logits if multilabel else logits.argmax(dim=1)])
 
         rows = all_rows(parts)
         is_read, on_device = self.through(model)._for_each(rows, kept, 1 + extras + (classes if multilabel else 1))
@@ -93,13 +90,13 @@ class Evaluator:
         if lost := [name for number, name in enumerate(parts) if number not in domain]:
             raise TrainingError(f"none of the images to evaluate in '{lost[0]}' can be read any more.")
 
-        said, logits = found[:, 1 + extras :], None
+        said, logits, is_unseen = found[:, 1 + extras :], None, split.label[rows] == UNSEEN
         if split.members is not None:
             truth, predicted, logits = split.members[split.label[rows]], said >= np.array(self.thresholds or 0), said
         else:
             unseen = classes + np.searchsorted(self._unseen(), self.index.label[rows])
-            truth, predicted = np.where(split.label[rows] == UNSEEN, unseen, split.label[rows]), said[:, 0].astype(int)
-        loss, more = found[:, 0].astype(np.float64), found[:, 1 : 1 + extras]
+            truth, predicted = np.where(is_unseen, unseen, split.label[rows]), said[:, 0].astype(int)
+        loss, more = np.where(is_unseen, 0, found[:, 0].astype(np.float64)), found[:, 1 : 1 + extras]
         return Answers(list(parts), len(self.classes), rows, domain, truth, predicted, loss, logits, more)
 
     def summary(self, answers: Answers) -> Evaluation:

@@ -18,6 +18,7 @@ from fastdg.evaluation.features import Network
 from fastdg.evaluation.metrics import coverage_curve
 from fastdg.evaluation.novelty import fit_novelty
 from fastdg.evaluation.rejection import MOST_IMAGES, Cut
+from fastdg.models.task import task_for
 
 SOURCE_VALIDATION = "source validation"
 IMAGES_OF = "the images of "  # and then their folder
@@ -90,7 +91,7 @@ def fit_temperature(logits: Tensor, labels: Tensor) -> float:
     from scipy.optimize import minimize_scalar
 
     multilabel = labels.ndim == 2
-    if torch.equal((logits >= 0).float() if multilabel else logits.argmax(dim=1), labels):
+    if torch.equal(task_for(multilabel).decide(logits), labels):
         return 1.0
     loss = F.binary_cross_entropy_with_logits if multilabel else F.cross_entropy
     logits, labels = logits.double(), labels.double() if multilabel else labels

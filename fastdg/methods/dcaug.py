@@ -9,7 +9,7 @@ from torch import Tensor
 
 from fastdg.kernels.dispatch import use_triton
 from fastdg.kernels.select import check_select, fused_select
-from fastdg.methods.loss import classification_loss
+from fastdg.models.task import task_for
 from fastdg.runtime.ranks import Shard
 
 Task = Literal["label", "domain"]
@@ -30,7 +30,7 @@ class Scores(NamedTuple):
     def cross_entropy(self) -> Tensor:
         """The loss of each view of each image, `[2, B]`."""
         logits, labels = self.logits.float().flatten(0, 1), torch.cat([self.labels, self.labels])
-        return classification_loss(logits, labels, multilabel=labels.ndim == 2, reduction="none").view(2, -1)
+        return task_for(labels.ndim == 2).loss(logits, labels, "none").view(2, -1)
 
 
 def reward(student: Scores, teacher: Scores, lam: float) -> Tensor:

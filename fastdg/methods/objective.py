@@ -12,8 +12,8 @@ from torch import Tensor, nn
 from fastdg.common.errors import UserError
 from fastdg.config import Config
 from fastdg.config.fields import Needs
-from fastdg.methods.loss import classification_loss
 from fastdg.models.classifier import Classifier
+from fastdg.models.task import Task, task_for
 from fastdg.runtime.ranks import Shard
 from fastdg.runtime.transfer import upload
 
@@ -81,6 +81,10 @@ class Samples:
     drawn: Mapping[str, Tensor] = field(default_factory=dict)  # what `draw_step` gave, on the device
     phase: Any = None  # what `phase_of` gave
 
+    @property
+    def task(self) -> Task:
+        return task_for(self.multilabel)
+
     def by_domain(self, values: Tensor) -> Tensor:
         """Reshapes `[B, …]` to `[domains, per_domain, …]`."""
         if len(self.domains) < self.shard.total:
@@ -94,7 +98,7 @@ class Samples:
 
     def cross_entropy(self, logits: Tensor, rows: Tensor | None = None) -> Tensor:
         """The mean class loss of the whole batch's logits, or of the logits of those rows."""
-        return classification_loss(logits, self.labels if rows is None else self.labels[rows], self.multilabel)
+        return self.task.loss(logits, self.labels if rows is None else self.labels[rows])
 
     def at_label(self, values: Tensor) -> Tensor:
         """Picks the true class's column from `[B, C]`, which gives `[B, 1]`."""

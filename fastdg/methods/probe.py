@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from fastdg.methods.loss import classification_loss
+from fastdg.models.task import task_for
 
 MOST_ITERATIONS = 500
 
@@ -33,7 +33,7 @@ def fit_probe(
     def loss() -> Tensor:
         optimizer.zero_grad()
         logits = offset + F.linear(standard, w, b)
-        risk = weights @ classification_loss(logits, labels, multilabel=labels.ndim == 2, reduction="none")
+        risk = weights @ task_for(labels.ndim == 2).loss(logits, labels, "none")
         total = risk + l2 / 2 * w.square().sum()
         total.backward()
         return total

@@ -15,7 +15,7 @@ from fastdg.common.tracking import tracked
 from fastdg.config.schema import SFAConfig
 from fastdg.kernels.dispatch import use_triton
 from fastdg.kernels.noise import DISTRIBUTIONS, Noise, check_noise, fused_add_noise
-from fastdg.methods.loss import classification_loss
+from fastdg.models.task import Task
 from fastdg.models.transforms.cutting import Layer
 from fastdg.runtime.ranks import ALONE, Shard
 
@@ -47,9 +47,9 @@ def unit_noise(like: Tensor, distribution: str) -> Tensor:
     return -math.sqrt(0.5) * uniform.sign() * torch.log1p(-uniform.abs())
 
 
-def noisy_loss(logits: Tensor, labels: Tensor, gamma: float, multilabel: bool = False) -> Tensor:
+def noisy_loss(logits: Tensor, labels: Tensor, gamma: float, task: Task) -> Tensor:
     """The second term of equation 10, from the logits through ẑ. The first term is the run's objective."""
-    return gamma * classification_loss(logits, labels, multilabel)
+    return gamma * task.loss(logits, labels)
 
 
 def uses_kernel(device: torch.device) -> bool:

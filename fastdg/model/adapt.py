@@ -72,11 +72,10 @@ def adapt(model: Model, paths: list[Path], out: DerivedFolder, recipe: Recipe) -
             else:
                 t3a(model, images.batches, int(settings["supports"]))
     logits = images.logits()
-    before, after = _counts(model, original), _counts(model, logits)
+    before, after = model.task.counts(original), model.task.counts(logits)
     _refuse_collapse(model, before, after)
     if method == "auto":
-        confidence = cautious.mean_confidence(original, model.multilabel)
-        cautious.limit_confidence(model.head, logits, confidence, model.multilabel)
+        cautious.limit_confidence(model.head, logits, float(model.task.confidence(original).mean()), model.task)
 
     adapted = {"from": str(model.run.absolute()), "method": method, "images": min(images.readable, most)}
     adapted |= {"settings": settings | {"batch": recipe.batch, "seed": recipe.seed, "precision": runtime.precision}}
@@ -98,7 +97,7 @@ def _cautiously(model: Model, images: "_Images", live_bn: bool, supports: int) -
         return
     z = model.head.prepare(images.through(model.features, "adapting", HEAD_IMAGES))
     head = model.head.linear()
-    if (counts := _counts(model, head(z))).max() >= MOSTLY * len(z):
+    if (counts := model.task.counts(head(z))).max() >= MOSTLY * len(z):
         raise UserError(
             f"the model takes {counts.max() / len(z):.0%} of these images for '{model.classes[int(counts.argmax())]}', "
             "so it cannot tell their domain from their class. Give images of more classes. If they are evenly mixed "
@@ -176,11 +175,6 @@ class _Images:
         if not (logits := self.through(self.model, "checking", CHECKED_IMAGES).cpu()).isfinite().all():
             raise TrainingError("the model's logits are not finite, so nothing is written. With Tent, lower --lr.")
         return logits
-
-
-def _counts(model: Model, logits: Tensor) -> Tensor:
-    """How often each class is given."""
-    return (logits >= 0).sum(dim=0) if model.multilabel else logits.argmax(dim=1).bincount(minlength=logits.shape[1])
 
 
 def _refuse_collapse(model: Model, before: Tensor, after: Tensor) -> None:

@@ -34,7 +34,7 @@ class Decider(nn.Module):
     def __init__(self, model: SavedClassifier, options: Options) -> None:
         super().__init__()
         _check(options, model)
-        self.head, self.probabilities, self.multilabel = model.head, model.probabilities, model.multilabel
+        self.head, self.task, self.multilabel = model.head, model.task, model.multilabel
         self.top, self.reject_below, self.temperature, self.novelty = options.top or 1, options.reject_below, 1.0, None
         self.register_buffer("thresholds", model.head.bias.new_tensor(model.thresholds or [0] * len(model.classes)))
         if calibration := model.card.calibration:
@@ -48,7 +48,7 @@ class Decider(nn.Module):
     def forward(self, features: Tensor) -> dict[str, Tensor]:
         """docs/models.md lists the outputs."""
         logits = self.head(features)
-        shares = self.probabilities(logits / self.temperature)
+        shares = self.task.probabilities(logits / self.temperature)
         outputs = {"logits": logits, "probabilities": shares}
         if self.multilabel:
             outputs |= {"present": logits >= self.thresholds, "confidences": shares}

@@ -55,7 +55,7 @@ def explain(model: SavedClassifier, paths: list[str], label: str | None, layer_n
     for read, images in stream_for(model).readable(paths, AT_ONCE):
         logits = model(images)
         targets = logits.argmax(dim=1).tolist() if label is None else [model.classes.index(label)] * len(read)
-        shares = model.probabilities(logits)
+        shares = model.task.probabilities(logits)
         with ExitStack() as hooks:
             for norm in model.modules():
                 if type(norm) in (nn.LayerNorm, LayerNorm, LayerNorm2d):  # other kinds have other layouts

@@ -15,6 +15,7 @@ from fastdg.common.errors import UserError, first_line
 from fastdg.config.schema import Config, ModelConfig, Size, as_shape
 from fastdg.models.backbones import create_backbone, domain_backbone_for
 from fastdg.models.pair import create_pair
+from fastdg.models.task import Task, task_for
 from fastdg.runtime.checks import trial_images
 
 
@@ -97,8 +98,9 @@ class Classifier(nn.Module):
         pooled: Tensor = self.backbone(self.normalize(images))
         return pooled
 
-    def probabilities(self, logits: Tensor) -> Tensor:
-        return logits.sigmoid() if self.multilabel else logits.softmax(dim=1)
+    @property
+    def task(self) -> Task:
+        return task_for(self.multilabel)
 
     def train(self, mode: bool = True) -> Self:
         super().train(mode)

@@ -12,6 +12,7 @@ from fastdg.methods.adaptation.adabn import adabn
 from fastdg.methods.adaptation.t3a import t3a
 from fastdg.methods.adaptation.tent import tent
 from fastdg.models.classifier import Classifier
+from fastdg.models.task import task_for
 from fastdg.runtime.checks import trial_images
 from fastdg.runtime.device import Runtime
 
@@ -115,8 +116,8 @@ def test_prototypes_find_classes_that_have_moved():
 def test_confidence_is_lowered_and_never_raised(multilabel):
     head, _, z = clusters(torch.arange(100) % 5)
     logits = head(z)
-    cautious.limit_confidence(head, logits, 1, multilabel)
+    cautious.limit_confidence(head, logits, 1, task_for(multilabel))
     assert torch.equal(head(z), logits)
-    cautious.limit_confidence(head, logits, 0.6, multilabel)
+    cautious.limit_confidence(head, logits, 0.6, task_for(multilabel))
     shares = torch.maximum(head(z).sigmoid(), 1 - head(z).sigmoid()) if multilabel else head(z).softmax(1).amax(1)
     assert shares.mean() == pytest.approx(0.6, abs=1e-4) and torch.equal(head(z).argmax(1), logits.argmax(1))

@@ -11,6 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from fastdg.methods.adaptation import entropy
+from fastdg.models.task import Task
 
 FIRST_LAYERS = 0.25  # of those with batch norm
 OF_THE_SHIFT = 0.5  # that is removed. The rest may be a mix of classes that the model misjudges
@@ -52,17 +53,13 @@ def blend_in_prototypes(head: nn.Linear, z: Tensor, most_supports: int) -> None:
     head.bias.lerp_(-rows @ centre, OF_THE_HEAD)
 
 
-def mean_confidence(logits: Tensor, multilabel: bool) -> float:
-    return float((logits.abs().sigmoid() if multilabel else logits.softmax(dim=1).amax(dim=1)).mean())
-
-
 @torch.no_grad()
-def limit_confidence(head: nn.Linear, logits: Tensor, most: float, multilabel: bool) -> None:
+def limit_confidence(head: nn.Linear, logits: Tensor, most: float, task: Task) -> None:
     """Scales the head down, which changes no label. Images without labels are no evidence for being surer."""
     from scipy.optimize import brentq
 
     def excess(scale: float) -> float:
-        return mean_confidence(scale * logits.double(), multilabel) - most
+        return float(task.confidence(scale * logits.double()).mean()) - most
 
     if excess(0) < 0 < excess(1):
         scale = brentq(excess, 0, 1)

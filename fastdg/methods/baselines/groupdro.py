@@ -7,7 +7,6 @@ import torch
 from torch import Tensor, nn
 
 from fastdg.config.fields import Needs, at_least
-from fastdg.methods.loss import classification_loss
 from fastdg.methods.objective import Loss, Objective, Samples, Setup
 
 
@@ -23,7 +22,6 @@ class GroupDRO(Objective):
         self.register_buffer("log_q", torch.zeros(setup.domains))
 
     def loss(self, features: Tensor, head: nn.Linear, batch: Samples) -> Loss:
-        losses = classification_loss(head(features), batch.labels, batch.multilabel, reduction="none")
-        risks = batch.by_domain(losses).mean(dim=1)
+        risks = batch.by_domain(batch.task.loss(head(features), batch.labels, "none")).mean(dim=1)
         self.log_q.copy_((self.log_q + self.hparams.eta * risks.detach()).log_softmax(dim=0))
         return self.log_q.exp() @ risks

@@ -15,7 +15,6 @@ from torch import Tensor, nn
 
 from fastdg.config.fields import at_least, between, one_of
 from fastdg.methods.algorithm import Algorithm
-from fastdg.methods.loss import classification_loss
 from fastdg.methods.objective import Loss, Setup
 from fastdg.methods.step import Step
 
@@ -44,7 +43,7 @@ class JiGen(Algorithm):
         """The puzzles' features, and the two terms of the loss."""
         batch, puzzles = step.batch, step.batch.drawn["puzzles"]
         features, sfa = step.features_and_sfa(jigsaw(step.images, batch.drawn["orders"], batch.drawn["is_gray"]))
-        losses = classification_loss(step.head(features), batch.labels, batch.multilabel, reduction="none")
+        losses = batch.task.loss(step.head(features), batch.labels, "none")
         counts = puzzles == 0 if self.hparams.classify == "ordered" else torch.ones_like(puzzles)
         risk = (losses * counts).sum() / counts.sum().clamp(min=1) + sfa
         puzzle = self.hparams.weight * F.cross_entropy(self.puzzle_head(features), puzzles)
