@@ -2,12 +2,15 @@
 
 import os
 import secrets
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO, Any
 
 from fastdg.common.errors import TrainingError
+
+WAITS = (0.01, 0.1, 0.5, 2)  # seconds
 
 
 def write_atomically(path: Path, content: bytes | memoryview) -> None:
@@ -26,16 +29,25 @@ def open_atomically(path: Path, mode: str, **options: Any) -> Iterator[IO[Any]]:
                 yield file
                 file.flush()
                 os.fsync(file.fileno())
-            partial.replace(path)
+            _replace(partial, path)
     finally:
         with suppress(OSError):
             partial.unlink()
-    with suppress(OSError):  # not every file system can do this
+    with suppress(OSError):  # Windows and some file systems cannot do this
         folder = os.open(path.parent, os.O_RDONLY)
         try:
             os.fsync(folder)  # the rename must be on disk before a caller deletes an older file
         finally:
             os.close(folder)
+
+
+def _replace(partial: Path, path: Path) -> None:
+    for seconds in WAITS:
+        with suppress(PermissionError):  # Windows refuses while a sweep or a virus scanner is reading the file
+            partial.replace(path)
+            return
+        time.sleep(seconds)
+    partial.replace(path)
 
 
 @contextmanager

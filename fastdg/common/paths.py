@@ -14,6 +14,14 @@ def user_path(given: str | Path) -> Path:
         raise UserError(f"cannot expand the ~ in {given}: there is no such user. Did you mean ~/…?") from None
 
 
+def path_from(start: Path, path: Path) -> str:
+    """With forward slashes on every system. It is absolute if the two lie on different drives of Windows."""
+    try:
+        return Path(os.path.relpath(path, start)).as_posix()
+    except ValueError:
+        return path.absolute().as_posix()
+
+
 def cache_folder() -> Path:
     """The folder for files that can be made again. It may be deleted between runs."""
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "fastdg"

@@ -2,6 +2,7 @@
 
 import os
 import signal
+import subprocess
 import threading
 import time
 from collections.abc import Callable, Iterable, Iterator
@@ -29,6 +30,19 @@ def handling(numbers: Iterable[int], handler: Callable[[int, object], None]) -> 
     finally:
         for number, earlier in before.items():
             signal.signal(number, earlier)
+
+
+def kill_with_children(process: "subprocess.Popen[bytes]") -> None:
+    """It must have been started in a session of its own. Where there are sessions, that finds its orphans too."""
+    if hasattr(os, "killpg"):
+        with suppress(ProcessLookupError):
+            os.killpg(process.pid, signal.SIGKILL)
+    elif process.poll() is None:
+        with suppress(psutil.NoSuchProcess):
+            for child in psutil.Process(process.pid).children(recursive=True):
+                child.kill()
+        process.kill()
+    process.wait()
 
 
 def follow_the_sweep() -> None:

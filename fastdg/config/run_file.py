@@ -4,7 +4,6 @@ Its older format is read here, and not in `fastdg.run.upgrade`, because `load_co
 """
 
 import json
-import os
 import re
 from contextlib import suppress
 from dataclasses import asdict
@@ -14,6 +13,7 @@ from typing import Any, NamedTuple
 import yaml
 
 from fastdg.common.errors import Damaged, UserError, check_format
+from fastdg.common.paths import path_from
 from fastdg.config.checks import RETIRED, flatten
 from fastdg.config.limits import LOADER, check_yaml
 from fastdg.config.schema import Config
@@ -31,7 +31,7 @@ class RunFile(NamedTuple):
 
 def run_file_text(config: Config, auto_chose: list[str], folder: Path) -> str:
     """The working folder is stored as seen from the run's own, so that both may move."""
-    fields = {"auto_chose": auto_chose, "began_in": os.path.relpath(Path.cwd(), folder.resolve())}
+    fields = {"auto_chose": auto_chose, "began_in": path_from(folder.resolve(), Path.cwd())}
     keys = yaml.safe_dump(fields | asdict(config), sort_keys=False, allow_unicode=True)
     return f"{HEADER}\n# format: {FORMAT}\n{keys}"
 

@@ -55,9 +55,11 @@ def reading() -> Iterator[None]:
 
 def open_image(file: IO[bytes]) -> Image.Image:
     """Reads only the header."""
-    if "HEIF" not in _formats() and file.read(12)[4:].startswith(HEIC_MARKS):
+    start = file.read(12)
+    formats = _formats(is_boxed=start[4:8] == b"ftyp")
+    if "HEIF" not in formats and start[4:].startswith(HEIC_MARKS):
         raise Unreadable('HEIC, which needs `pip install "fastdg[heic]"`')
-    image = Image.open(file, formats=_formats())
+    image = Image.open(file, formats=formats)
     if image.width * image.height > MOST_PIXELS:
         raise Image.DecompressionBombError
     return image
@@ -144,11 +146,13 @@ def open_bytes(encoded: bytes) -> Image.Image:
 
 
 @cache
-def _formats() -> tuple[str, ...]:
-    with suppress(ImportError):  # it is an extra, and `open_image` says when a file needs it
-        from pillow_heif import register_heif_opener
+def _formats(is_boxed: bool) -> tuple[str, ...]:
+    """HEIF's reader is loaded only for a file that begins as HEIF and AVIF do."""
+    if is_boxed:
+        with suppress(ImportError):  # it is an extra, and `open_image` says when a file needs it
+            from pillow_heif import register_heif_opener
 
-        register_heif_opener()
+            register_heif_opener()
     Image.init()
     return tuple(name for name in FORMATS if name in Image.OPEN)
 

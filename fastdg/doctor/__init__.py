@@ -5,19 +5,18 @@ Each part runs in a process of its own, because a crash, a hang or an error of C
 
 import json
 import logging
-import os
 import platform
 import signal
 import subprocess
 import sys
 import time
 from collections.abc import Iterator
-from contextlib import suppress
 from dataclasses import replace
 from importlib.metadata import distributions
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
+from fastdg.common.processes import kill_with_children
 from fastdg.doctor.findings import Finding, anonymous
 
 log = logging.getLogger(__name__)
@@ -55,9 +54,7 @@ def _run(part: str, folder: Path, seconds: float) -> list[Finding]:
         except subprocess.TimeoutExpired:
             status = None
         finally:
-            with suppress(ProcessLookupError):
-                os.killpg(process.pid, signal.SIGKILL)  # with the compiler's workers
-            process.wait()
+            kill_with_children(process)  # such as the compiler's workers
         output.seek(0)
         last_line = output.read().strip().rpartition("\n")[2]
     found = [Finding(**json.loads(line)) for line in findings.read_text().splitlines()]

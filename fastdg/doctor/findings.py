@@ -16,7 +16,8 @@ from fastdg.common.errors import first_line
 # "off" is not in use here, and runs do without it. "failed" could not be checked.
 Status = Literal["ok", "off", "wrong", "failed"]
 
-PATH = re.compile(r"""'[^']*/[^']*'|"[^"]*/[^"]*"|(?<!\S)(?!images/s)\S*/\S*""")  # in quotes, or a word with a slash
+# In quotes, or a word with a slash of either kind.
+PATH = re.compile(r"""'[^']*[/\\][^']*'|"[^"]*[/\\][^"]*"|(?<!\S)(?!images/s)\S*[/\\]\S*""")
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,7 @@
 """Tells a machine that has no NVIDIA card from one whose card torch cannot use, and says what to install."""
 
 import ctypes
+import sys
 from typing import NamedTuple
 
 import torch
@@ -20,7 +21,7 @@ class Driver(NamedTuple):
 def find_driver() -> Driver | None:
     """Asks the driver itself, since torch answers every problem with "not available"."""
     try:
-        library = ctypes.CDLL("libcuda.so.1")
+        library = ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
     except OSError:
         return None
     version = ctypes.c_int()

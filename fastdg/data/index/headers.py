@@ -115,11 +115,11 @@ def _suits_nvjpeg(image: Any, file: IO[bytes]) -> bool:
 
 def stamp_files(root: Path, files: Files) -> NDArray[np.int64]:
     """A number for each file, which changes with its name, length or times. Takes no more than a `stat`."""
-    folder = os.open(root, os.O_RDONLY)
+    folder = os.open(root, os.O_RDONLY) if os.stat in os.supports_dir_fd else None  # Windows opens no folder
 
     def stamp(name: bytes) -> int:
         try:
-            status = os.stat(name, dir_fd=folder)
+            status = (root / os.fsdecode(name)).stat() if folder is None else os.stat(name, dir_fd=folder)
         except OSError:
             return NO_STAMP
         return hash((zlib.crc32(name), status.st_size, status.st_mtime_ns, status.st_ctime_ns))
@@ -130,7 +130,8 @@ def stamp_files(root: Path, files: Files) -> NDArray[np.int64]:
     try:
         return np.concatenate(list(in_chunks("looking for changes", len(files), 4000, stamp_chunk)))
     finally:
-        os.close(folder)
+        if folder is not None:
+            os.close(folder)
 
 
 def read_headers(root: Path, files: Files, rows: NDArray[np.int64], plain: bool) -> tuple[Headers, dict[int, str]]:

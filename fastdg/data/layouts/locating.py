@@ -8,6 +8,7 @@ from functools import cache, partial
 from pathlib import Path
 
 from fastdg.common.errors import UserError
+from fastdg.common.paths import path_from
 from fastdg.data.layouts.listing import Place
 from fastdg.data.layouts.parts import SplitPart, part_in
 from fastdg.data.layouts.survey import Survey, stem_of
@@ -44,7 +45,7 @@ def locator(
                 "Paths must be absolute, or count from that folder."
             )
     base = bases[found.index(max(found))]
-    prefix = "" if base == survey.root else f"{os.path.relpath(base, survey.root)}/"
+    prefix = "" if base == survey.root else f"{path_from(survey.root, base)}/"
 
     def locate(paths: list[str], place: Place) -> list[str]:
         together = "\0".join(paths)
@@ -52,7 +53,7 @@ def locator(
             paths = list(map(_tidy, paths))
         if not together.isascii():
             paths = [path if path.isascii() else _as_stored(base, path) for path in paths]
-        return [path if path[0] == "/" else prefix + path for path in paths] if prefix else paths
+        return [path if path[0] == "/" or path[1:3] == ":/" else prefix + path for path in paths] if prefix else paths
 
     return locate
 

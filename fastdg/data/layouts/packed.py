@@ -6,7 +6,9 @@ One image cannot be read quickly from such a file, so they are all copied once i
 import hashlib
 import json
 import os
+import re
 import shutil
+import sys
 import tarfile
 import zlib
 from collections import Counter, defaultdict
@@ -90,6 +92,8 @@ def _copied(layout: str, path: Path, column: str, copy: Callable[[Path], Iterabl
 def _place_for(folder: Path, row: int, name: str) -> Path:
     """The original name comes first, so that the images sort as they did. Without its folders, it cannot lead out."""
     original = name.rpartition("/")[2].replace("\0", "")[:60]
+    if sys.platform == "win32":
+        original = re.sub(r'[\\:*?"<>|\0-\x1f]', "_", original)
     copy = folder / str(row // ROWS_PER_FOLDER) / f"{original}#{row:09}"
     copy.parent.mkdir(exist_ok=True)
     return copy
