@@ -172,7 +172,8 @@ def test_a_confidence_column_is_a_models_only_if_its_labels_are_the_folders(tmp_
     write_tree(tmp_path / "days", each("day_{day}/{n}.png"))
     write(tmp_path / "days/labels.csv", "path,label,confidence", *each("day_{day}/{n}.png,{label},0.9"))
     found = check(tmp_path / "days", capsys)
-    assert found.status == 2 and "labels.csv has a confidence column" in found.said
+    assert found.status == 2 and "labels.csv is not read: it has a confidence column" in found.refusal
+    assert "labels.csv is not read" in check(tmp_path / "days", capsys, "data.target=east").said
     assert check(tmp_path / "days", capsys, "data.layout=table").domains == AS_ONE
 
     write_tree(tmp_path / "classes", each("{label}/{n}.png"))

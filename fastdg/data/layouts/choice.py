@@ -1,38 +1,31 @@
 """Chooses what a folder's labels are read from: lists, tables, parquet files, shards, or the names of its folders."""
 
-from collections import Counter
-from contextlib import suppress
+from logging import INFO
 from pathlib import Path
 
-from fastdg.common.errors import UserError, listed
+from fastdg.common.errors import UserError
 from fastdg.data.layouts.folders import read_folders
-from fastdg.data.layouts.listing import Listing
-from fastdg.data.layouts.lists import find_lists, first_image_line, read_lists
+from fastdg.data.layouts.listing import Listing, Note
+from fastdg.data.layouts.lists import find_lists, read_lists
 from fastdg.data.layouts.packed import holds_images, is_shard, read_packed
 from fastdg.data.layouts.parts import PART_FILE, PARTS, SplitPart, are_parts, part_in
-from fastdg.data.layouts.survey import LISTS, SHARDS, TABLES, Survey
+from fastdg.data.layouts.survey import SHARDS, TABLES, Survey
 from fastdg.data.layouts.tables import TextTable, read_tables
-from fastdg.data.layouts.unread import Concern, Reason, is_one_to_one
+from fastdg.data.layouts.unread import CLASS, DOMAIN, DOUBT, agree, name_pairs
 
-MOST_LISTS = 10  # that are compared with the folders
-DOMAIN, CLASS = 0, 1  # in a `Place`
 MOSTLY = 0.75
 LABELS_BY_CONVENTION = ("metadata", "_classes")  # what Hugging Face and Roboflow call the file
-TO_USE, TO_KEEP = "To use it, set data.layout=table", "To take the folders for the classes, set data.layout=folders"
 
 
 class Choice:
-    """A file that plainly describes the images wins over the folders that they lie in. docs/data.md has the order."""
+    """A file that plainly describes the images wins over the folders that they lie in."""
 
     def __init__(self, survey: Survey) -> None:
         self.survey, self.layout = survey, survey.config.layout
         self.tables = [TextTable(survey, path, survey.chosen) for path in survey.to_open(TABLES)]
         self.parquet = sorted(survey.ending_in((".parquet",)))
-        self.reasons: dict[Path, Reason] = {}  # for the files that were tried, and put aside
-        for path in (table.path for table in self.tables if "submission" in table.path.name.lower()):
-            if "sample" in path.name.lower() or len(self.tables) > 1:
-                self.reasons[path] = Concern.NONE, "by its name it holds a competition's answers, and no true labels"
-        self.candidates = [table for table in self.tables if table.path not in self.reasons]
+        self.reasons: dict[Path, Note] = {}  # for the tables that were tried, and put aside
+        self.candidates = [table for table in self.tables if not self._holds_answers(table.path.name.lower())]
         self.usable = [table for table in self.candidates if {"path", "label"} <= set(table.columns)]
 
     def read(self) -> Listing:
@@ -52,8 +45,11 @@ class Choice:
                 return listing
             if not lacks_a_level or folders.layout == "single" or survey.chosen:
                 return self._from_unknown_table(insist=needs_a_file) or folders
-        self._pass_over_lists_that_agree(folders)
         return self._from_rivals(folders) or folders
+
+    def _holds_answers(self, name: str) -> bool:
+        """A competition's, which are no true labels."""
+        return "submission" in name and ("sample" in name or len(self.tables) > 1)
 
     def _from_the_top(self) -> Listing | None:
         survey, layout, root = self.survey, self.layout, self.survey.root
@@ -94,12 +90,6 @@ class Choice:
         is_wanted = tables and self.layout in ("auto", "table")
         return read_tables(self.survey, [max(tables, key=promise)]) if is_wanted else None
 
-    def _pass_over_lists_that_agree(self, folders: Listing) -> None:
-        for path in self.survey.to_open(LISTS)[:MOST_LISTS]:
-            with suppress(UserError):  # it is then named as any other file is
-                if first_image_line(self.survey, path) and _agree(read_lists(self.survey, [path]), folders, CLASS):
-                    self.reasons[path] = Concern.NONE, "it says what the folders say"
-
     def _from_rivals(self, folders: Listing) -> Listing | None:
         """The folders could be classes. Tables beside the images may win all the same, unless they are a model's."""
         classes = {name.casefold() for name in folders.class_sizes()}
@@ -112,21 +102,17 @@ class Choice:
             return None
         try:
             listing = read_tables(self.survey, tables)
-            reason = _why_folders_win(tables[0], listing, folders)
+            roles = (CLASS, DOMAIN) if "domain" in tables[0].columns else (CLASS,)
+            if all(agree(listing, folders, role) for role in roles):
+                reason = INFO, "it says what the folders say. To use its names and parts, set data.layout=table"
+            elif doubt := _doubt(tables[0], listing, folders):
+                reason = DOUBT, f"{doubt}. To use it, set data.layout=table"
+            else:
+                return listing
         except UserError as error:
-            if tables[0].path.stem in LABELS_BY_CONVENTION:
-                raise UserError(f"{error} {TO_KEEP}.") from None
-            reason = Concern.DOUBT, str(error).removesuffix(".")
-        if reason:
-            self.reasons |= {table.path: reason for table in tables}
-            return None
-        if tables[0].holds_confidences:
-            raise UserError(
-                f"{tables[0].path} has a confidence column, so it may hold a model's predictions. But its labels, "
-                f"{listed(sorted(listing.class_sizes()))}, are not the folders' names. To train on them, set "
-                f"data.layout=table. {TO_KEEP}."
-            )
-        return listing
+            reason = DOUBT, str(error).removesuffix(".")
+        self.reasons = {table.path: reason for table in tables}
+        return None
 
 
 def _foremost(tables: list[TextTable]) -> list[TextTable]:
@@ -137,33 +123,19 @@ def _foremost(tables: list[TextTable]) -> list[TextTable]:
     return of_parts if len(of_parts) > 1 else tables
 
 
-def _why_folders_win(table: TextTable, listing: Listing, folders: Listing) -> Reason | None:
-    if _agree(listing, folders, CLASS) and ("domain" not in table.columns or _agree(listing, folders, DOMAIN)):
-        return Concern.NONE, "it says what the folders say. To use its names and parts, set data.layout=table"
+def _doubt(table: TextTable, listing: Listing, folders: Listing) -> str:
+    """Why a table that differs from the folders may not hold the true labels, or nothing."""
     named, present = listing.class_sizes().total(), folders.class_sizes().total()
     if 2 * named < present:
-        return Concern.DOUBT, f"it has only {named:,} of the {present:,} images. {TO_USE}"
+        return f"it has only {named:,} of the {present:,} images"
+    if table.holds_confidences:
+        return "it has a confidence column, so it may hold a model's predictions"
     if table.path.stem in LABELS_BY_CONVENTION:
-        return None
+        return ""
     if table.one_hot:
-        return Concern.DOUBT, "its columns of 0 and 1 may or may not be classes. To use them, set data.layout=table"
-    pairs = _pairs(listing, folders, CLASS)
+        return "its columns of 0 and 1 may or may not be classes"
+    pairs = name_pairs(listing, folders, CLASS)
     commonest_last = sorted(pairs.items(), key=lambda item: item[1])
     alike = min(sum({pair[side]: count for pair, count in commonest_last}.values()) for side in (0, 1))
-    if alike >= MOSTLY * pairs.total() or set(listing.class_sizes()) <= set(folders.class_sizes()):
-        return Concern.DOUBT, f"it may hold predictions or corrections of the folders. {TO_USE}"
-    return None
-
-
-def _agree(listing: Listing, folders: Listing, role: int) -> bool:
-    """Whether the two sort the images alike, even if one has numbers where the other has names."""
-    pairs = _pairs(listing, folders, role)
-    theirs = {other for _, other in pairs}
-    return bool(pairs) and is_one_to_one(pairs) and not any(own != other and own in theirs for own, other in pairs)
-
-
-def _pairs(listing: Listing, folders: Listing, role: int) -> Counter[tuple[str, str]]:
-    """How many images have each pair of names: the listing's and the folders'."""
-    theirs = {path: str(place[role]) for place, paths in folders.paths.items() for path in paths}
-    ours = ((str(place[role]), path) for place, paths in listing.paths.items() for path in paths)
-    return Counter((name, theirs[path]) for name, path in ours if path in theirs)
+    is_alike = alike >= MOSTLY * pairs.total() or set(listing.class_sizes()) <= set(folders.class_sizes())
+    return "it may hold predictions or corrections of the folders" if is_alike else ""
