@@ -32,11 +32,6 @@ def is_deep(image: Image.Image) -> bool:
     return is_deep_grey(image) or any(COLOUR_16.fullmatch(_raw_mode(tile)) for tile in getattr(image, "tile", ()))
 
 
-def is_unusual_tiff(image: Image.Image) -> bool:
-    """Whether Pillow's values need more than scaling by 65,535."""
-    return is_deep_grey(image) and (_white_is_zero(image) or full_white(image) == 2**12 - 1)
-
-
 def full_white(image: Image.Image) -> float:
     if image.mode == "F":
         return 1.0
@@ -69,7 +64,7 @@ def to_8_bits(image: Image.Image, values: NDArray[np.float32], pixel_range: Pixe
         measured = measured_values(image, values)
         black, white = (float(measured.min()), float(measured.max())) if len(measured) else (0, 1)
     levels = ((values - black) * (255 / (white - black or 1))).clip(0, 255).round().astype(np.uint8)
-    if _white_is_zero(image):
+    if white_is_zero(image):
         levels = 255 - levels
     if "transparency" in image.info:
         is_clear = (np.atleast_3d(values) == image.info["transparency"]).all(axis=2)
@@ -80,7 +75,7 @@ def to_8_bits(image: Image.Image, values: NDArray[np.float32], pixel_range: Pixe
     return shown
 
 
-def _white_is_zero(image: Image.Image) -> bool:
+def white_is_zero(image: Image.Image) -> bool:
     return bool(getattr(image, "tag_v2", {}).get(PHOTOMETRIC) == WHITE_IS_ZERO)
 
 

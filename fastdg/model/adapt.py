@@ -5,7 +5,6 @@ import logging
 import math
 from collections.abc import Callable, Iterator
 from contextlib import suppress
-from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -16,7 +15,7 @@ from torch import Tensor
 from fastdg.common.errors import TrainingError, UserError
 from fastdg.common.tracking import tracked
 from fastdg.config.sizing import AUTO
-from fastdg.data.index.files import BLOCK, Files
+from fastdg.data.index.files import Files
 from fastdg.data.layouts.walk import image_paths
 from fastdg.data.wilds import TEST
 from fastdg.methods.adaptation import cautious
@@ -148,7 +147,7 @@ class _Images:
 
     def __init__(self, model: Model, paths: Iterator[str], recipe: Recipe) -> None:
         self.model, self.size, self.stream = model, recipe.batch, stream_for(model)
-        self.files = Files(iter(lambda: Files.block(islice(paths, BLOCK // 16)), b""))
+        self.files = Files.of(paths)
         self.order = np.random.default_rng(recipe.seed).permutation(len(self.files))
 
     @property

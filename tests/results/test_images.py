@@ -111,4 +111,4 @@ def test_resuming_a_run_whose_pixels_were_misread_is_refused(bordered, tmp_path,
     train(bordered, tmp_path / "run", KEYS)
     as_in_the_first_release(tmp_path / "run")
     assert resume(bordered, tmp_path / "run") == 2 and "such as x/a/scan.tif" in capsys.readouterr().err
-    assert "an earlier fastdg misread" in measured(tmp_path / "run", capsys)[1]
+    assert "reads some of its files differently" in measured(tmp_path / "run", capsys)[1]

@@ -39,9 +39,9 @@ class Index:
 
     root: Path
     layout: str
-    annotations: list[str]  # this and the next two are as in `Listing`
-    ignored: int
-    doubts: list[str]
+    annotations: list[str] = field(default_factory=list)  # this and the next two are as in `Listing`
+    ignored: int = 0
+    doubts: list[str] = field(default_factory=list)
     domains: list[str]  # also those that are not in use, and have no rows: their positions seed the split
     classes: list[str]
     files: Files
@@ -154,7 +154,7 @@ class Index:
         return replace(
             self,
             classes=list(compress(self.classes, present)),
-            files=self.files.where(kept),
+            files=Files.of(compress(self.files, kept)),
             domain=self.domain[kept],
             label=(present.cumsum(dtype=np.int32) - 1)[self.label[kept]],
             part=self.part[kept],
@@ -175,8 +175,7 @@ class Index:
     def with_places(self, places: dict[str, dict[str, Any]]) -> "Index":
         """Puts back the rows of files that went bad during a run, so that its split and batches do not shift."""
         gone = {path: at for path, at in places.items() if at["domain"] in self.domains and at["class"] in self.classes}
-        paths = sorted((path for path in gone if path not in self.files), key=lambda path: gone[path]["row"])
-        if not paths:
+        if not gone or not (paths := sorted(gone.keys() - self.files, key=lambda path: gone[path]["row"])):
             return self
         lost = [gone[path] for path in paths]
         before = [min(at["row"] - earlier, len(self.files)) for earlier, at in enumerate(lost)]
@@ -187,7 +186,7 @@ class Index:
         return replace(
             self,
             region=region,
-            files=self.files.with_inserted(before, paths),
+            files=Files.of(np.insert(np.fromiter(self.files, object), before, paths)),
             domain=np.insert(self.domain, before, [self.domains.index(at["domain"]) for at in lost]),
             label=np.insert(self.label, before, [self.classes.index(at["class"]) for at in lost]),
             part=np.insert(self.part, before, [at["part"] for at in lost]),

@@ -58,7 +58,7 @@ def _cached_catalogue(cache: Path, root: Path, config: DataConfig) -> tuple[Inde
     fits = about["targets"] == config.targets or all(level < logging.WARNING for level, _ in about["notes"])
     if not (fits and about["keys"] == _keys(root, config) and about["times"] == _times(list(about["times"]))):
         return None
-    files = Files([arrays.pop("files").data])
+    files = Files(arrays.pop("buffer"), arrays.pop("starts"))
     arrays["group"] = np.broadcast_to(arrays["group"], len(files))
     index = Index(root=Path(about["root"]), files=files, **about["facts"] | arrays)
     if NO_STAMP in (stamps := stamp_files(index.root, files)):
@@ -72,6 +72,8 @@ def _new_catalogue(cache: Path, root: Path, config: DataConfig) -> tuple[Index, 
     began, listing = time.time_ns(), list_images(root, config)
     try:
         index = make_catalogue(listing)
+    except UserError as error:  # a target may be unknown only because the file that names it is not read
+        raise UserError("\n".join([str(error), *listing.doubts[:MOST_NAMED]])) from None
     finally:
         log_notes(listing.notes)
     stamps = stamp_files(index.root, index.files)
@@ -84,7 +86,7 @@ def _new_catalogue(cache: Path, root: Path, config: DataConfig) -> tuple[Index, 
             text = json.dumps(about | {"root": str(index.root), "facts": {key: getattr(index, key) for key in FACTS}})
             arrays = {key: vars(index)[key] for key in ("domain", "label", "part", "region")}
             group = index.group if index.group.any() else NO_GROUP
-            save_arrays(cache, about=bytearray(text.encode()), files=index.files.buffer, group=group, **arrays)
+            save_arrays(cache, about=bytearray(text.encode()), group=group, **arrays, **vars(index.files))
     return index, stamps
 
 

@@ -27,17 +27,17 @@ def make_catalogue(listing: Listing) -> Index:
     domains, pieces = _match_names(listing, listing.config)
     classes, keys, parts = sorted({name for _, name in pieces}), sorted(pieces), []
 
-    def blocks() -> Iterator[bytes]:
+    def ordered() -> Iterator[str]:
         for key in keys:
             paths, their_parts = _in_order(pieces.pop(key))
             parts.append(np.array(their_parts, np.uint8))
-            yield Files.block(paths)
+            yield from paths
 
     def numbered(names: list[str], side: int) -> Ints:
         numbers = {name: number for number, name in enumerate(names)}
         return np.repeat(np.array([numbers[key[side]] for key in keys], np.int32), list(map(len, parts)))
 
-    files = Files(blocks())
+    files = Files.of(ordered())
     return Index(
         root=listing.root,
         layout=listing.layout,

@@ -2,63 +2,42 @@
 
 import os
 from collections.abc import Iterable, Iterator
-from itertools import compress
+from dataclasses import dataclass
+from itertools import islice
 from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
 
-BLOCK = 2**16  # paths
+BLOCK = 4096  # paths
 
 
+@dataclass(frozen=True)
 class Files:
     """Paths that are relative to the data's root, or absolute."""
 
-    def __init__(self, blocks: Iterable[bytes | memoryview]) -> None:
-        """Each block is paths that all end in a zero byte."""
-        self._buffer = bytearray()
-        ends = [np.zeros(1, np.int64)]
-        for block in blocks:
-            ends.append(len(self._buffer) + 1 + np.flatnonzero(np.frombuffer(block, np.uint8) == 0))
-            self._buffer += block
-        self._starts = np.concatenate(ends)
+    buffer: NDArray[np.uint8]  # each path ends in a zero byte
+    starts: NDArray[np.int64]  # [N + 1]
 
     @staticmethod
-    def block(paths: Iterable[str]) -> bytes:
-        return os.fsencode("\0".join([*paths, ""]))
-
-    @property
-    def buffer(self) -> memoryview:
-        """One block that holds them all."""
-        return memoryview(self._buffer)
+    def of(paths: Iterable[str]) -> "Files":
+        paths, buffer, starts = iter(paths), bytearray(), [np.zeros(1, np.int64)]
+        while block := os.fsencode("\0".join([*islice(paths, BLOCK), ""])):
+            starts.append(len(buffer) + 1 + np.flatnonzero(np.frombuffer(block, np.uint8) == 0))
+            buffer += block
+        return Files(np.frombuffer(buffer, np.uint8), np.concatenate(starts))
 
     def __len__(self) -> int:
-        return len(self._starts) - 1
+        return len(self.starts) - 1
 
     def __getitem__(self, row: int) -> str:
-        return os.fsdecode(bytes(self._buffer[self._starts[row] : self._starts[row + 1] - 1]))
+        return self.between(row, row + 1)[0]
 
     def __iter__(self) -> Iterator[str]:
-        return (os.fsdecode(name) for rows in self._blocks() for name in self.encoded(rows))
+        return (path for at in range(0, len(self), BLOCK) for path in self.between(at, min(at + BLOCK, len(self))))
 
-    def __contains__(self, path: str) -> bool:
-        name = self.block([path])
-        return self._buffer.startswith(name) or b"\0" + name in self._buffer
+    def between(self, start: int, stop: int) -> list[str]:
+        return os.fsdecode(self.buffer[self.starts[start] : self.starts[stop]].tobytes()).split("\0")[:-1]
 
     def path(self, root: Path, row: int) -> str:
         return os.path.join(root, self[row])  # noqa: PTH118 (a Path is slow to make)
-
-    def encoded(self, rows: slice) -> list[bytes]:
-        return bytes(self._buffer[self._starts[rows.start] : self._starts[rows.stop]]).split(b"\0")[:-1]
-
-    def where(self, kept: NDArray[np.bool_]) -> "Files":
-        return Files(b"\0".join([*compress(self.encoded(rows), kept[rows]), b""]) for rows in self._blocks())
-
-    def with_inserted(self, before: list[int], paths: list[str]) -> "Files":
-        """As `np.insert`, with `before` in order."""
-        cuts = [0, *self._starts[before], len(self._buffer)]
-        added = [*(self.block([path]) for path in paths), b""]
-        return Files(bytes(self._buffer[a:b]) + new for a, b, new in zip(cuts, cuts[1:], added, strict=False))
-
-    def _blocks(self) -> Iterator[slice]:
-        return (slice(start, min(start + BLOCK, len(self))) for start in range(0, len(self), BLOCK))

@@ -14,24 +14,13 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
-from fastdg.data.depth import is_deep, is_unusual_tiff
+from fastdg.data.depth import is_deep
 from fastdg.data.images import JPEG_END, Unreadable, open_image, open_rgb, orientation_of, pages_of, reading
 from fastdg.data.index.files import Files
 from fastdg.data.index.workers import for_each_file, in_chunks
 
 Headers = NDArray[Any]
 
-HEADER = np.dtype(
-    [
-        ("size", "<i4", 2),
-        ("encoding", "u1"),
-        ("orientation", "u1"),
-        ("deep", "?"),
-        ("pages", "u1"),
-        ("digest", "<i8"),
-        ("content", "<i8"),
-    ]
-)
 PNG_END = b"IEND\xaeB`\x82"
 HUFFMAN_FRAMES = (0xC0, 0xC1, 0xC2)  # the markers of a baseline, an extended and a progressive JPEG
 OTHER_FRAMES = (0xC3, 0xC5, 0xC6, 0xC7, 0xC9, 0xCA, 0xCB, 0xCD, 0xCE, 0xCF)  # lossless, hierarchical or arithmetic
@@ -45,19 +34,19 @@ class Encoding(IntEnum):
     PNG = 1  # whole, opaque, and colour or grey
     OTHER = 2  # left to Pillow
     TRUNCATED = 3  # a JPEG, of which Pillow reads the first part
-    UNUSUAL_TIFF = 4  # white-is-zero or 12-bit, which the first release misread. Left to Pillow
 
 
 class Header(NamedTuple):
-    """A row of `HEADER`."""
-
     size: tuple[int, int]  # of the upright image
     encoding: Encoding
     orientation: int
     deep: bool  # whether it has more than 8 bits a channel
     pages: int  # of full size
-    digest: int  # of its length and its last bytes, which is all that the first release's runs recorded
+    digest: int  # of its length and its last bytes, by which the oldest runs know their files
     content: int  # a hash of all its bytes
+
+
+HEADER = np.dtype({"names": Header._fields, "formats": ["(2,)<i4", "u1", "u1", "?", "u1", "<i8", "<i8"]})
 
 
 def read_header(path: str | Path, plain: bool) -> Header:
@@ -83,8 +72,6 @@ def as_number(digest: bytes) -> int:
 
 
 def _encoding(image: Image.Image, file: IO[bytes], tail: bytes, path: str | Path) -> Encoding:
-    if is_unusual_tiff(image):
-        return Encoding.UNUSUAL_TIFF
     kind = {"JPEG": Encoding.JPEG, "MPO": Encoding.JPEG, "PNG": Encoding.PNG}.get(image.format or "", Encoding.OTHER)
     simple = image.mode in ("RGB", "L") and "transparency" not in image.info
     simple &= kind != Encoding.JPEG or _suits_nvjpeg(image, file)
@@ -115,23 +102,19 @@ def _suits_nvjpeg(image: Any, file: IO[bytes]) -> bool:
 
 def stamp_files(root: Path, files: Files) -> NDArray[np.int64]:
     """A number for each file, which changes with its name, length or times. Takes no more than a `stat`."""
-    folder = os.open(root, os.O_RDONLY) if os.stat in os.supports_dir_fd else None  # Windows opens no folder
+    folder = os.path.join(root, "")  # noqa: PTH118
 
-    def stamp(name: bytes) -> int:
+    def stamp(name: str) -> int:
         try:
-            status = (root / os.fsdecode(name)).stat() if folder is None else os.stat(name, dir_fd=folder)
+            status = os.stat(name if os.path.isabs(name) else folder + name)  # noqa: PTH116, PTH117
         except OSError:
             return NO_STAMP
-        return hash((zlib.crc32(name), status.st_size, status.st_mtime_ns, status.st_ctime_ns))
+        return hash((zlib.crc32(os.fsencode(name)), status.st_size, status.st_mtime_ns, status.st_ctime_ns))
 
     def stamp_chunk(rows: slice) -> NDArray[np.int64]:
-        return np.fromiter(map(stamp, files.encoded(rows)), np.int64)
+        return np.fromiter(map(stamp, files.between(rows.start, rows.stop)), np.int64)
 
-    try:
-        return np.concatenate(list(in_chunks("looking for changes", len(files), 4000, stamp_chunk)))
-    finally:
-        if folder is not None:
-            os.close(folder)
+    return np.concatenate(list(in_chunks("looking for changes", len(files), 4000, stamp_chunk)))
 
 
 def read_headers(root: Path, files: Files, rows: NDArray[np.int64], plain: bool) -> tuple[Headers, dict[int, str]]:

@@ -16,7 +16,7 @@ from fastdg.common.paths import cache_folder
 
 log = logging.getLogger(__name__)
 
-VERSION = 6  # raise it when the same data would be listed, read or matched otherwise
+VERSION = 7  # raise it when the same data would be listed, read or matched otherwise
 WORTH_CACHING = 1000  # files
 
 

@@ -1,11 +1,14 @@
 """The first release knew a file only by its length and its last bytes, and it misread some TIFF files."""
 
 import logging
+from contextlib import suppress
+from pathlib import Path
 
 import numpy as np
 
+from fastdg.data.depth import full_white, white_is_zero
+from fastdg.data.images import Unreadable, open_image, reading
 from fastdg.data.index import Index
-from fastdg.data.index.headers import Encoding
 from fastdg.run.upgrade import Stored
 
 log = logging.getLogger(__name__)
@@ -13,9 +16,10 @@ log = logging.getLogger(__name__)
 
 def misreading(index: Index, stored: Stored) -> str:
     """Why these very files look different now to the run that `stored` is of, if they do."""
-    rows = np.flatnonzero(index.headers["encoding"] == Encoding.UNUSUAL_TIFF)
-    if _began(stored) and len(rows) and not index.plain:
-        return f"an earlier fastdg misread some of its files, such as {index.files[rows[0]]}"
+    for row in np.flatnonzero(index.headers["deep"]).tolist() if _began(stored) and not index.plain else ():
+        with suppress(Unreadable), reading(), Path(index.path(row)).open("rb") as file, open_image(file) as image:
+            if white_is_zero(image) or full_white(image) == 2**12 - 1:
+                return f"this fastdg reads some of its files differently, such as {index.files[row]}"
     return ""
 
 
