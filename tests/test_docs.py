@@ -165,7 +165,11 @@ def test_a_model_works_without_fastdg(digits, tmp_path):
     assert main(["export", str(tmp_path), "--onnx", str(tmp_path / "m.onnx")]) == 0
     path = digits / "pen/3/000.jpg"
     expected = fastdg.load(tmp_path)(fastdg.data.load_image(path)[None])
-    for example in examples("models.md", "python"):
+    with_fastdg, *without = examples("models.md", "python")
+    exec(with_fastdg, names := {"path": path, "run": tmp_path})
+    assert names["label"] == str(int(expected.argmax()))
+    assert names["accuracy"] == fastdg.open_run(tmp_path).result.target_accuracy
+    for example in without:
         names = {"path": path, "onnx_file": tmp_path / "m.onnx", "model_file": tmp_path / "model.safetensors"}
         exec(example, names)
         assert "import fastdg" not in example and names["label"] == str(int(expected.argmax()))

@@ -5,26 +5,33 @@ import io
 import sys
 from collections.abc import Callable, Iterable
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from fastdg.common.errors import UserError
 from fastdg.common.outputs import OutputFile
 from fastdg.common.paths import user_path
-from fastdg.config.checks import build
 from fastdg.config.loading import parse_arguments
-from fastdg.config.presets import Settings
+
+if TYPE_CHECKING:
+    from fastdg.model.trained import Model
 
 AddParser = Callable[..., argparse.ArgumentParser]
+Handler = Callable[[argparse.Namespace], None]
 
 SELECTION_RULES = ("source", "leave_one_out", "oracle")
 PICTURES = (".png", ".jpg", ".jpeg")
 
 
-def model_command(
-    add_parser: AddParser, name: str, run: Callable[[argparse.Namespace], None], about: str
-) -> argparse.ArgumentParser:
-    parser = add_parser(name, help=about, description=f"{about[0].upper()}{about[1:]}.")
-    parser.add_argument("model", metavar="RUN", type=user_path, help="a run's folder, or its model.safetensors")
+def command(add_parser: AddParser, name: str, run: Handler, about: str, more: str = "") -> argparse.ArgumentParser:
+    parser = add_parser(name, help=about, description=f"{about[0].upper()}{about[1:]}.{more}")
     parser.set_defaults(run=run)
+    add_force(parser)
+    return parser
+
+
+def model_command(add_parser: AddParser, name: str, run: Handler, about: str) -> argparse.ArgumentParser:
+    parser = command(add_parser, name, run, about)
+    parser.add_argument("model", metavar="RUN", type=user_path, help="a run's folder, or its model.safetensors")
     return parser
 
 
@@ -35,13 +42,15 @@ def add_paths(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--pixel-range", metavar="BLACK,WHITE", help=about)
 
 
-def pixel_range(arguments: argparse.Namespace) -> list[float] | None:
-    return build(parse_arguments([f"data.pixel_range={arguments.pixel_range or 'null'}"])).data.pixel_range
+def served(arguments: argparse.Namespace, precision: str) -> "Model":
+    """The model, as the flags of `add_paths` ask for it."""
+    keys = [f"train.device={arguments.device}", f"train.precision={precision}"]
+    given = parse_arguments([*keys, f"data.pixel_range={arguments.pixel_range or 'null'}"])
+    from fastdg.model.trained import serve
 
-
-def how_to_run(**flags: object) -> Settings:
-    """A command's flags as the `train.` keys of those names."""
-    return parse_arguments([f"train.{name}={value}" for name, value in flags.items()])
+    model = serve(arguments.model, given)
+    model.read_with(given["data.pixel_range"])
+    return model
 
 
 def add_force(parser: argparse.ArgumentParser) -> None:

@@ -3,7 +3,7 @@
 import argparse
 import logging
 
-from fastdg.cli.arguments import AddParser, add_force, add_paths, how_to_run, model_command, pixel_range
+from fastdg.cli.arguments import AddParser, add_paths, command, model_command, served
 from fastdg.common.errors import check_range
 from fastdg.common.paths import user_path
 from fastdg.config.checks import KEYS
@@ -25,21 +25,18 @@ def register(add_parser: AddParser) -> None:
     parser.add_argument("--seed", type=int, default=0, help="of the images' order (default: %(default)s)")
     parser.add_argument("--lr", type=float, help="Tent's learning rate")
     parser.add_argument("--supports", metavar="M", type=int, help="the features that make each class's prototype")
-    add_force(parser)
 
     about = "fit a model's temperature and thresholds anew, on its source validation or on other labelled images"
     parser = model_command(add_parser, "calibrate", run_calibrate, about)
     parser.add_argument("settings", metavar="key=value", nargs="*", default=[], help="such as data.root=OTHER")
     parser.add_argument("--out", metavar="DIR", type=user_path, required=True, help="the new model's folder")
-    add_force(parser)
 
     about = "average the weights of runs that share an initialisation (DiWA)"
-    parser = add_parser("average", help=about, description=f"A{about[1:]}.")
+    parser = command(add_parser, "average", run_average, about)
     parser.add_argument("runs", metavar="RUN", nargs="+", help="runs' folders or model files, and keys as for evaluate")
     parser.add_argument("--out", metavar="DIR", type=user_path, default="runs/average", help="default: %(default)s")
     parser.add_argument("--greedy", action="store_true", help="leave out a run that lowers source validation accuracy")
-    add_force(parser)
-    parser.set_defaults(run=run_average, settings=[])
+    parser.set_defaults(settings=[])
 
 
 def run_adapt(arguments: argparse.Namespace) -> None:
@@ -47,14 +44,11 @@ def run_adapt(arguments: argparse.Namespace) -> None:
     check_range("--seed", arguments.seed, 0)
     check_range("--lr", arguments.lr, 1e-12)
     check_range("--supports", arguments.supports, 1)
-    keys, own_range = how_to_run(device=arguments.device, precision=arguments.precision), pixel_range(arguments)
     from fastdg.model.adapt import Recipe, adapt
-    from fastdg.model.trained import serve
     from fastdg.run.derived import derived_folder
 
     with derived_folder(arguments.out, "adapt", [arguments.model], arguments.force) as out:
-        model = serve(arguments.model, keys)
-        model.read_with(own_range)
+        model = served(arguments, arguments.precision)
         record = adapt(model, arguments.paths, out, Recipe(*(getattr(arguments, name) for name in Recipe._fields)))
     print(f"{arguments.out}: adapted to {record['images']:,} images with {record['method']}")
     if own := record["on_target"]:

@@ -4,7 +4,7 @@ import argparse
 import json
 from dataclasses import asdict
 
-from fastdg.cli.arguments import AddParser, add_force
+from fastdg.cli.arguments import AddParser, command
 from fastdg.common.errors import TrainingError, listed
 from fastdg.common.outputs import OutputFile
 from fastdg.common.paths import user_path
@@ -15,10 +15,8 @@ NAME_WIDTH = 33
 
 def register(add_parser: AddParser) -> None:
     about = "check what runs on this machine, whether its values are right, and how fast it is"
-    parser = add_parser("doctor", help=about, description=f"C{about[1:]}. It takes under five minutes.")
+    parser = command(add_parser, "doctor", run, about, " It takes under five minutes.")
     parser.add_argument("--json", metavar="FILE", type=user_path, help="also write the findings, for a bug report")
-    add_force(parser)
-    parser.set_defaults(run=run)
 
 
 def run(arguments: argparse.Namespace) -> None:

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from itertools import islice
 from typing import Any
 
-from fastdg.cli.arguments import AddParser, add_force, model_command, output_file
+from fastdg.cli.arguments import AddParser, model_command, output_file
 from fastdg.cli.findings import MOST_CLASSES, MOST_DOMAINS
 from fastdg.common.paths import user_path
 from fastdg.common.tables import TextTable
@@ -22,7 +22,6 @@ def register(add_parser: AddParser) -> None:
     parser.add_argument("settings", metavar="key=value", nargs="*", default=[], help="such as data.root=OTHER")
     parser.add_argument("--json", action="store_true", help="fractions in full, for a program")
     parser.add_argument("--html", metavar="FILE", type=user_path, help="also write a page, with figures and mistakes")
-    add_force(parser)
 
 
 def run(arguments: argparse.Namespace) -> None:

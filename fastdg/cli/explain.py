@@ -4,16 +4,7 @@ import argparse
 import logging
 from itertools import islice
 
-from fastdg.cli.arguments import (
-    PICTURES,
-    AddParser,
-    add_force,
-    add_paths,
-    how_to_run,
-    model_command,
-    output_file,
-    pixel_range,
-)
+from fastdg.cli.arguments import PICTURES, AddParser, add_paths, model_command, output_file, served
 from fastdg.common.paths import user_path
 
 log = logging.getLogger(__name__)
@@ -27,24 +18,20 @@ def register(add_parser: AddParser) -> None:
     parser.add_argument("--out", metavar="FILE", type=user_path, required=True, help="a .png, .jpg, .pdf or .html")
     parser.add_argument("--class", dest="label", metavar="NAME", help="default: each image's likeliest class")
     parser.add_argument("--layer", metavar="NAME", help="a module of the backbone (default: its last stage)")
-    add_force(parser)
 
 
 def run(arguments: argparse.Namespace) -> None:
     out = output_file("--out", arguments.out, (*PICTURES, ".pdf", ".html"), arguments.force)
-    keys = how_to_run(device=arguments.device, precision="fp32")
     from fastdg.data.inspect.sheet import evenly_spaced
     from fastdg.data.layouts.walk import image_paths
     from fastdg.model.explain import explain
-    from fastdg.model.trained import serve
     from fastdg.report.heat_maps import Pictured, render, side_by_side
     from fastdg.report.machine_paths import shortener
 
     paths = out.without_itself(islice(image_paths(arguments.paths), MOST_LISTED))
     if len(paths) > MOST_SHOWN:
         log.warning("there are more than %d images, so only that many are drawn, evenly spaced", MOST_SHOWN)
-    model = serve(arguments.model, keys)
-    model.read_with(pixel_range(arguments))
+    model = served(arguments, "fp32")
     shorten = shortener([arguments.model, *(path if path.is_dir() else path.parent for path in arguments.paths)])
     pictures = []
     for found in explain(model, evenly_spaced(paths, MOST_SHOWN), arguments.label, arguments.layer):

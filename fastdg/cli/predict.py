@@ -5,8 +5,9 @@ import logging
 from collections.abc import Callable, Iterable, Iterator
 from typing import TYPE_CHECKING
 
-from fastdg.cli.arguments import AddParser, add_force, add_paths, how_to_run, model_command, pixel_range, print_csv
+from fastdg.cli.arguments import AddParser, add_paths, model_command, print_csv, served
 from fastdg.common.cells import csv_line, csv_record
+from fastdg.common.errors import check_range
 from fastdg.common.outputs import OutputFile
 from fastdg.common.paths import user_path
 from fastdg.common.text import as_text_cell
@@ -25,7 +26,7 @@ def register(add_parser: AddParser) -> None:
     add_paths(parser)
     parser.add_argument("--out", metavar="FILE.csv", type=user_path, help="default: stdout")
     parser.add_argument("--precision", default="auto", help="as train.precision (default: the run's own)")
-    parser.add_argument("--batch", metavar="N", default="64", help="images at once (default: %(default)s)")
+    parser.add_argument("--batch", metavar="N", type=int, default=64, help="images at once (default: %(default)s)")
     _add_options(parser)
 
     parser = model_command(add_parser, "export", run_export, "write a model as ONNX")
@@ -41,7 +42,6 @@ def _add_options(parser: argparse.ArgumentParser) -> None:
     about = "reject so that at least this share of the labels is right, with 95%% confidence. It implies --calibrated"
     rejecting.add_argument("--wanted-precision", metavar="P", type=float, help=about)
     parser.add_argument("--novelty", action="store_true", help="score how unlike its training an image is, from 0 to 1")
-    add_force(parser)
 
 
 def _options(arguments: argparse.Namespace) -> "Options":
@@ -52,15 +52,13 @@ def _options(arguments: argparse.Namespace) -> "Options":
 
 
 def run_predict(arguments: argparse.Namespace) -> None:
-    keys = how_to_run(device=arguments.device, precision=arguments.precision, micro_batch=arguments.batch)
+    check_range("--batch", arguments.batch, 1)
     out = arguments.out and OutputFile(arguments.out, "csv", arguments.force)
     from fastdg.data.layouts.walk import image_paths
-    from fastdg.model.predictions import predictions
     from fastdg.model.serving import prepared
-    from fastdg.model.trained import serve
 
-    paths, model = image_paths(arguments.paths), prepared(serve(arguments.model, keys))
-    batches = predictions(model, paths, _options(arguments), keys["train.micro_batch"] or 64, pixel_range(arguments))
+    paths, model = image_paths(arguments.paths), prepared(served(arguments, arguments.precision))
+    batches = model.predict_batches(paths, batch_size=arguments.batch, **_options(arguments)._asdict())
     rows = (_cells(own, row, model.multilabel) for own in batches for row in range(len(own)) if not own.errors[row])
     if not out:
         print_csv(_lines(rows, lambda more: None))
@@ -107,4 +105,4 @@ def run_export(arguments: argparse.Namespace) -> None:
         return f"{name} [{', '.join(['N', *map(str, sides)])}]"
 
     images, outputs = shaped("images", (3, *as_shape(model.image_size))), map(shaped, shapes, shapes.values())
-    print(f"{arguments.onnx}: {images} -> {', '.join(outputs)}. onnxruntime agrees to {difference:.1e}")
+    print(f"{arguments.onnx}: {images} from 0 to 1 -> {', '.join(outputs)}. onnxruntime agrees to {difference:.1e}")

@@ -4,7 +4,6 @@ import os
 import re
 from collections.abc import Iterator
 from contextlib import closing
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +18,7 @@ from fastdg.data.loading.requests import Request
 from fastdg.data.loading.resident import ResidentLoader
 from fastdg.data.photos import photo
 from fastdg.doctor import OUTPUT
-from fastdg.doctor.findings import Finding, Status, guarded
+from fastdg.doctor.findings import Finding, Status, Verdict, guarded
 from fastdg.runtime.device import Runtime
 
 MOST_ERROR = {"cpu": 1, "cuda": 2}  # grey levels, on average. nvJPEG's transform is not libjpeg's
@@ -53,11 +52,11 @@ def check(runtime: Runtime, folder: Path) -> Iterator[Finding]:
             why = "it cannot start" if backend == "dali" else "it cannot be imported"
             yield Finding("DALI", "off", f"{why}, so runs use the torch loader")
         for row, kind in enumerate(KINDS):
-            yield guarded(f"decoder, {kind}", partial(_decoder, loader, row, folder / OUTPUT))
-        yield guarded("resident images", partial(_resident, loader))
+            yield guarded(f"decoder, {kind}", _decoder, loader, row, folder / OUTPUT)
+        yield guarded("resident images", _resident, loader)
 
 
-def _decoder(loader: Loader, row: int, log: Path, name: str) -> Finding:
+def _decoder(loader: Loader, row: int, log: Path) -> Verdict:
     rows = np.array([row])
     is_meant_for_gpu = bool(loader.on_gpu(rows)[0])
     start = log.stat().st_size
@@ -70,16 +69,16 @@ def _decoder(loader: Loader, row: int, log: Path, name: str) -> Finding:
         decoder = f"DALI's {tried[-1] if tried else 'batched nvJPEG'}" if loader.name == "dali" else "nvJPEG"
     text = f"{decoder} on the {'GPU' if on_gpu else 'CPU'}"
     if is_meant_for_gpu and not on_gpu:
-        return _judged(name, f"{text}, though it should be on the GPU", error, loader.device, "failed")
-    return _judged(name, text, error, loader.device)
+        return _judged(f"{text}, though it should be on the GPU", error, loader.device, "failed")
+    return _judged(text, error, loader.device)
 
 
-def _resident(loader: Loader, name: str) -> Finding:
+def _resident(loader: Loader) -> Verdict:
     if loader.device.type == "cpu":
-        return Finding(name, "off", "a CPU decodes at every step")
+        return "off", "a CPU decodes at every step"
     resident = ResidentLoader(loader, np.arange(len(KINDS)))
     error = max(_error(resident, row) for row in range(len(KINDS)))
-    return _judged(name, "crops are cut on the GPU", error, loader.device)
+    return _judged("crops are cut on the GPU", error, loader.device)
 
 
 def _error(loader: Loader | ResidentLoader, row: int) -> float:
@@ -91,6 +90,6 @@ def _error(loader: Loader | ResidentLoader, row: int) -> float:
     return float(np.abs(loaded.images[0].cpu().permute(1, 2, 0).numpy() - expected).mean())
 
 
-def _judged(name: str, text: str, error: float, device: torch.device, otherwise: Status = "ok") -> Finding:
+def _judged(text: str, error: float, device: torch.device, otherwise: Status = "ok") -> Verdict:
     status = otherwise if error < MOST_ERROR[device.type] else "wrong"
-    return Finding(name, status, f"{text}, {error:.2f} grey levels from Pillow")
+    return status, f"{text}, {error:.2f} grey levels from Pillow"

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable, Iterator
-from functools import partial
 from pathlib import Path
 
 import torch
@@ -12,7 +11,7 @@ from torch.nn.attention import SDPBackend
 
 from fastdg.common.environment import cores
 from fastdg.common.errors import first_line
-from fastdg.doctor.findings import Finding, Status, guarded
+from fastdg.doctor.findings import Finding, Status, Verdict, guarded
 from fastdg.kernels.dispatch import TRITON_DEVICES
 from fastdg.kernels.noise import check_noise
 from fastdg.kernels.resize import check_resize
@@ -33,36 +32,34 @@ KERNELS: dict[str, Callable[[torch.device], None]] = {
 def check(runtime: Runtime, _folder: Path) -> Iterator[Finding]:
     yield guarded("driver", _driver)
     for precision in dict.fromkeys([runtime.precision, "fp32"]):
-        yield guarded(
-            f"precision, {precision}", partial(_precision, Runtime(runtime.device, precision, False), runtime)
-        )
-    yield guarded("attention", partial(_attention, runtime))
+        yield guarded(f"precision, {precision}", _precision, Runtime(runtime.device, precision, False), runtime)
+    yield guarded("attention", _attention, runtime)
     for name, kernel in KERNELS.items():
-        yield guarded(f"kernel, {name}", partial(_kernel, kernel, runtime.device))
+        yield guarded(f"kernel, {name}", _kernel, kernel, runtime.device)
 
 
-def _driver(name: str) -> Finding:
+def _driver() -> Verdict:
     host = f"{cores()} CPU cores with {torch.backends.cpu.get_cpu_capability()}"
     if not has_gpu():
-        return Finding(name, "off", f"there is no NVIDIA card with a driver, so runs use {host}")
+        return "off", f"there is no NVIDIA card with a driver, so runs use {host}"
     check_card(torch.device("cuda"))
     card, driver = torch.cuda.get_device_properties(0), find_driver()
     supported = ".".join(map(str, driver.cuda)) if driver else "unknown"
     cards = f"{torch.cuda.device_count()} × {card.name}, sm_{card.major}{card.minor}, {card.total_memory / 1e9:.0f} GB"
-    return Finding(name, "ok", f"{cards}; CUDA {supported} in the driver and {torch.version.cuda} in torch; {host}")
+    return "ok", f"{cards}; CUDA {supported} in the driver and {torch.version.cuda} in torch; {host}"
 
 
-def _precision(runtime: Runtime, usual: Runtime, name: str) -> Finding:
+def _precision(runtime: Runtime, usual: Runtime) -> Verdict:
     def layers(images: Tensor, kernel: Tensor, weight: Tensor) -> Tensor:
         features = F.conv2d(images.contiguous(memory_format=torch.channels_last), kernel / 24, padding=1)
         return F.linear(features.movedim(1, 3), weight / 8)
 
     error = _error(layers, layers, [(8, 64, 14, 14), (64, 64, 3, 3), (64, 64)], runtime)
     use = "runs use it" if runtime.precision == usual.precision else "it is there on request"
-    return _judged(name, f"{use}; a convolution and a product are", error, runtime)
+    return _judged(f"{use}; a convolution and a product are", error, runtime)
 
 
-def _attention(runtime: Runtime, name: str) -> Finding:
+def _attention(runtime: Runtime) -> Verdict:
     def written_out(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         return (query @ key.mT / math.sqrt(query.shape[-1])).softmax(dim=-1) @ value
 
@@ -70,19 +67,19 @@ def _attention(runtime: Runtime, name: str) -> Finding:
     example = torch.zeros(shape, dtype=runtime.dtype, device=runtime.device, requires_grad=True)
     backend = SDPBackend(torch._fused_sdp_choice(example, example, example)).name.lower().removesuffix("_attention")
     error = _error(F.scaled_dot_product_attention, written_out, [shape] * 3, runtime)
-    return _judged(name, f"torch takes its {backend} kernel, which is", error, runtime)
+    return _judged(f"torch takes its {backend} kernel, which is", error, runtime)
 
 
-def _kernel(kernel: Callable[[torch.device], None], device: torch.device, name: str) -> Finding:
+def _kernel(kernel: Callable[[torch.device], None], device: torch.device) -> Verdict:
     if device.type not in TRITON_DEVICES:
-        return Finding(name, "off", "PyTorch does its work on a CPU")
+        return "off", "PyTorch does its work on a CPU"
     try:
         kernel(device)
     except AssertionError:
         raise
     except Exception as error:  # Triton is missing, or the card is too old for it
-        return Finding(name, "off", f"PyTorch does its work, since Triton cannot ({first_line(error)})")
-    return Finding(name, "ok", "Triton gives PyTorch's values")
+        return "off", f"PyTorch does its work, since Triton cannot ({first_line(error)})"
+    return "ok", "Triton gives PyTorch's values"
 
 
 def _error(
@@ -104,6 +101,6 @@ def _error(
     return max(distance(*pair) for pair in pairs)
 
 
-def _judged(name: str, beginning: str, error: float, runtime: Runtime) -> Finding:
+def _judged(beginning: str, error: float, runtime: Runtime) -> Verdict:
     status: Status = "ok" if error <= ROUNDING[runtime.precision] else "wrong"
-    return Finding(name, status, f"{beginning} off by {error:.0e}, and may be by {ROUNDING[runtime.precision]:.0e}")
+    return status, f"{beginning} off by {error:.0e}, and may be by {ROUNDING[runtime.precision]:.0e}"

@@ -15,6 +15,7 @@ from fastdg.common.errors import first_line
 
 # "off" is not in use here, and runs do without it. "failed" could not be checked.
 Status = Literal["ok", "off", "wrong", "failed"]
+Verdict = tuple[Status, str]
 
 # In quotes, or a word with a slash of either kind.
 PATH = re.compile(r"""'[^']*[/\\][^']*'|"[^"]*[/\\][^"]*"|(?<!\S)(?!images/s)\S*[/\\]\S*""")
@@ -32,10 +33,10 @@ class Finding:
         return self.status in ("wrong", "failed")
 
 
-def guarded(name: str, check: Callable[[str], Finding]) -> Finding:
+def guarded(name: str, check: Callable[..., Verdict], *arguments: object) -> Finding:
     """The checks of values raise an AssertionError."""
     try:
-        return check(name)
+        return Finding(name, *check(*arguments))
     except Exception as error:
         return Finding(name, "wrong" if isinstance(error, AssertionError) else "failed", first_line(error))
 

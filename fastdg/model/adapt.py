@@ -26,6 +26,7 @@ from fastdg.model.calibrate import fit_anew
 from fastdg.model.labelled import labelled
 from fastdg.model.serving import runtime_of, stream_for
 from fastdg.model.trained import Model, load
+from fastdg.models.inference import Plain
 from fastdg.run import Run
 from fastdg.run.derived import DerivedFolder, save_derived
 from fastdg.run.formats import ADAPTATION_FORMAT
@@ -94,7 +95,7 @@ def _cautiously(model: Model, images: "_Images", live_bn: bool, supports: int) -
             adabn(model, images.batches, cautious.FIRST_LAYERS)
     if model.multilabel:
         return
-    z = model.head.prepare(images.through(model.features, "adapting", HEAD_IMAGES))
+    z = model.head.prepare(images.through(images.network.features, "adapting", HEAD_IMAGES))
     head = model.head.linear()
     if (counts := model.task.counts(head(z))).max() >= MOSTLY * len(z):
         raise UserError(
@@ -146,7 +147,7 @@ class _Images:
     """The files in a random order. A folder's own order would give batches of one class, with the wrong statistics."""
 
     def __init__(self, model: Model, paths: Iterator[str], recipe: Recipe) -> None:
-        self.model, self.size, self.stream = model, recipe.batch, stream_for(model)
+        self.network, self.size, self.stream = Plain(model, runtime_of(model)), recipe.batch, stream_for(model)
         self.files = Files.of(paths)
         self.order = np.random.default_rng(recipe.seed).permutation(len(self.files))
 
@@ -164,14 +165,12 @@ class _Images:
                     yield images
                 advance(len(images))
 
-    @torch.no_grad()
     def through(self, network: Callable[[Tensor], Tensor], name: str, most: int) -> Tensor:
         """What it gives for the first images."""
-        with runtime_of(self.model).autocast():
-            return torch.cat([network(images) for images in self.batches(name, most)] or [torch.empty(0)])
+        return torch.cat(list(map(network, self.batches(name, most))) or [torch.empty(0)])
 
     def logits(self) -> Tensor:
-        if not (logits := self.through(self.model, "checking", CHECKED_IMAGES).cpu()).isfinite().all():
+        if not (logits := self.through(self.network, "checking", CHECKED_IMAGES).cpu()).isfinite().all():
             raise TrainingError("the model's logits are not finite, so nothing is written. With Tent, lower --lr.")
         return logits
 

@@ -1,11 +1,12 @@
 """From a model's features to its answer. `predict` runs this module, and the ONNX file holds it."""
 
 import logging
-from typing import NamedTuple
+from collections.abc import Mapping
+from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
-from fastdg.common.errors import UserError, check_range
+from fastdg.common.errors import UserError, check_range, suggest
 from fastdg.evaluation.calibration import Calibration
 from fastdg.evaluation.novelty import Novelty
 from fastdg.evaluation.rejection import cut_for, highest_precision, labels_lacking
@@ -23,6 +24,12 @@ class Options(NamedTuple):
     wanted_precision: float | None = None
     novelty: bool = False
     are_flags: bool = False  # whether a command has given them, for messages
+
+    @staticmethod
+    def of(given: Mapping[str, Any]) -> "Options":
+        if unknown := given.keys() - Options._fields:
+            raise UserError(f"unknown option '{min(unknown)}'. {suggest(min(unknown), Options._fields[:-1])}")
+        return Options(**given)
 
     def spelled(self, name: str) -> str:
         return f"--{name.replace('_', '-')}" if self.are_flags else name

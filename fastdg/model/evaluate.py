@@ -63,7 +63,7 @@ def evaluate_any(model: SavedClassifier, data: Any, keys: Mapping[str, Any]) -> 
     if isinstance(data, Mapping) and all(str(key).startswith(("data.", "train.")) for key in data):
         data, keys = None, {**data, **keys}
     if "train.device" in (given := python_settings(keys)):
-        raise UserError("a model is measured on its own device. In place of train.device, move it with model.to(…).")
+        raise UserError("in place of train.device, give the device to fastdg.load, or move the model with model.to(…).")
     if data is None:
         return evaluate(model, given)
     with TemporaryDirectory(prefix="fastdg-") as folder:

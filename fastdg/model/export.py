@@ -56,8 +56,9 @@ def export_onnx(model: SavedClassifier, out: OutputFile, options: Options) -> tu
         raise TrainingError(f"torch cannot export {model.config.name}: {why}.") from None
     assert program is not None
     ClearMetadataAndDocStringPass()(program.model)  # each node has a stack trace, with this machine's paths
+    program.model.graph.inputs[0].doc_string = "RGB from 0 to 1, not from 0 to 255, and not normalised"
     described = {name: getattr(model, name) for name in DESCRIBED}
-    described |= {"fastdg_format": MODEL_FORMAT, "reject_below": network.decider.reject_below}
+    described |= {"fastdg_format": MODEL_FORMAT, "input_range": [0, 1], "reject_below": network.decider.reject_below}
     program.model.metadata_props.update({name: json.dumps(own) for name, own in described.items() if own is not None})
     content = program.model_proto.SerializeToString()
     difference = _compare(network, content)

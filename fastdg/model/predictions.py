@@ -1,7 +1,9 @@
 """A model's answers for any number of images, a batch at a time."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
+from contextlib import closing, nullcontext
 from dataclasses import dataclass
+from itertools import chain, islice
 from typing import Any
 
 import numpy as np
@@ -9,13 +11,20 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from fastdg.common.errors import check_range
+from fastdg.common.tracking import Work
+from fastdg.config.checks import checked
+from fastdg.config.sizing import RANGE_KEY
 from fastdg.data.spelling import as_label
 from fastdg.model.decision import Decider, Options
 from fastdg.model.serving import in_use, require_finite, runtime_of, stream_for
 from fastdg.models.inference import Plain
+from fastdg.progress import show_work
 from fastdg.run.model_file import SavedClassifier
 
 Columns = dict[str, NDArray[Any]]  # each has a row for every image
+
+BRIEF = 4  # batches, for which a bar would only flicker
 
 
 @dataclass(frozen=True, eq=False)
@@ -57,49 +66,55 @@ class Predictions:
         return f"<Predictions for {len(self):,} images{unread}: {shown}>"
 
 
-def predictions(
-    model: SavedClassifier, images: Any, options: Options, batch_size: int, pixel_range: Any, at_once: bool = False
-) -> Iterator[Predictions]:
-    """For each batch, or `at_once` for them all."""
+def answers(
+    model: SavedClassifier, images: Any, options: Options, batch_size: int, pixel_range: Any
+) -> Iterator[Columns]:
+    """For `ranked`."""
     decider = Decider(model, options)
-    classes = [as_label(name, bool(model.card.keys.get("data.integer_labels"))) for name in model.classes]
 
     def kept(features: Tensor) -> dict[str, Tensor]:
         return {name: own for name, own in decider(features).items() if name not in ("logits", "labels", "confidences")}
 
-    batches = outputs(model, images, kept, batch_size, pixel_range)
-    for columns in [joined(batches)] if at_once else batches:
-        yield _ranked(columns, classes, options.top or 1)
+    return outputs(model, images, kept, batch_size, pixel_range)
 
 
 def outputs(
     model: SavedClassifier, images: Any, make: Callable[[Tensor], dict[str, Tensor]], batch_size: int, pixel_range: Any
 ) -> Iterator[Columns]:
     """What `make` gives for each batch's features, with its `paths` and `errors`. No image gives one empty batch."""
+    check_range("batch_size", batch_size, 1)
+    stream = stream_for(model, checked(RANGE_KEY, np.asarray(pixel_range).tolist()))
     network, is_empty = Plain(model, runtime_of(model)), True
 
+    @torch.no_grad()
     def columns(features: Tensor, paths: list[str | None], errors: list[str | None]) -> Columns:
-        with torch.no_grad():
-            made = {name: own.float() if own.is_floating_point() else own for name, own in make(features).items()}
+        made = {name: own.float() if own.is_floating_point() else own for name, own in make(features).items()}
         arrays = {name: own.numpy(force=True).copy() for name, own in made.items()}
         for own in arrays.values():
             own[list(map(bool, errors))] = False if own.dtype == bool else np.nan
         return arrays | {"paths": np.array(paths, object), "errors": np.array(errors, object)}
 
-    for paths, pixels, errors in stream_for(model, pixel_range).batches(images, batch_size):
-        with in_use(model):
-            found, is_empty = columns(require_finite(network.features(pixels)), paths, errors), False
-        yield found
+    with closing(stream.batches(images, batch_size)) as batches:  # or a kept traceback would keep its threads
+        for paths, pixels, errors in batches:
+            with in_use(model):
+                found, is_empty = columns(require_finite(network.features(pixels)), paths, errors), False
+            yield found
     if is_empty:
         yield columns(model.head.weight[:0], [], [])
 
 
-def joined(batches: Iterable[Columns]) -> Columns:
-    parts = list(batches)
+def joined(batches: Iterator[Columns], name: str, progress: bool) -> Columns:
+    first, parts = list(islice(batches, BRIEF)), []
+    with show_work(Work(name, None, "images")) if progress and len(first) == BRIEF else nullcontext() as advance:
+        for part in chain(first, batches):
+            parts.append(part)
+            if advance:
+                advance(len(part["paths"]))
     return {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
 
 
-def _ranked(columns: Columns, classes: list[Any], most: int) -> Predictions:
+def ranked(columns: Columns, model: SavedClassifier, most: int) -> Predictions:
+    classes = [as_label(name, bool(model.card.keys.get("data.integer_labels"))) for name in model.classes]
     probabilities, present = columns["probabilities"], columns.get("present")
     paths, errors = columns["paths"].tolist(), columns["errors"].tolist()
     top = []

@@ -30,7 +30,7 @@ def stream_for(model: SavedClassifier, pixel_range: Any = None) -> Stream:
     """As in `read_with`, no image is doubted that is read with a user's range."""
     config = DataConfig(image_size=model.image_size, fit=model.fit, pixels=model.pixels)
     config.pixel_range = pixel_range or model.pixel_range
-    config.backend = "torch" if model.card.keys.get("data.backend") == "torch" else "auto"
+    config.backend = "auto" if model.head.weight.is_cuda and model.card.keys.get("data.backend") != "torch" else "torch"
     return Stream(config, 0 if pixel_range else model.dimmest, model.head.weight.device)
 
 

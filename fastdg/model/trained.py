@@ -1,26 +1,30 @@
 """The model that `fastdg.load` gives."""
 
 from collections.abc import Iterator, Mapping
+from contextlib import nullcontext
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
+from PIL.Image import Image
 from torch import Tensor
 
-from fastdg.common.errors import UserError, check_range
+from fastdg.common.errors import UserError
+from fastdg.common.tracking import tracked_by
 from fastdg.config.checks import build, checked
 from fastdg.config.presets import Settings
-from fastdg.config.sizing import RANGE_KEY
 from fastdg.model.decision import Options
 from fastdg.model.evaluate import Figures, evaluate_any
 from fastdg.model.labelled import HOW_TO_RUN
-from fastdg.model.predictions import Predictions, joined, outputs, predictions
+from fastdg.model.predictions import Predictions, answers, joined, outputs, ranked
+from fastdg.progress import show_work
 from fastdg.run import ModelCard
 from fastdg.run.model_file import SavedClassifier
 from fastdg.runtime.device import choose_runtime
+from fastdg.runtime.driver import check_card, has_gpu
 
 LOWEST, HIGHEST = -0.5, 2.0  # of floats that are meant to run from 0 to 1. A resize or noise may overshoot
 
@@ -31,8 +35,8 @@ class Model(SavedClassifier):
     Calling it takes RGB images `[N, 3, H, W]` of its own size, as floats from 0 to 1 or as uint8. It normalises them
     and gives logits. It refuses values on another scale, such as floats from 0 to 255 or normalised ones.
 
-    Its methods do all the preprocessing. They run on the model's own device and with its current weights, and they
-    leave it as it was. A mistake in what they are given raises a `UserError`.
+    Its methods do all the preprocessing. They use its current weights, and leave it as it was. They run on a GPU if
+    there is one, unless `fastdg.load` was given another device. A mistake in what they are given raises a `UserError`.
 
     Attributes:
         classes: The names of the logits.
@@ -46,7 +50,11 @@ class Model(SavedClassifier):
         card: All else that its file says.
     """
 
-    def predict(self, images: Any, *, batch_size: int = 64, pixel_range: Any = None, **options: Any) -> Predictions:
+    seeks_gpu = False
+
+    def predict(
+        self, images: Any, *, batch_size: int = 64, pixel_range: Any = None, progress: bool = True, **options: Any
+    ) -> Predictions:
         """Labels one image or many.
 
         Args:
@@ -58,6 +66,7 @@ class Model(SavedClassifier):
             batch_size: How many images the model takes at a time. Only a few batches are in memory at once.
             pixel_range: The values of black and white in images of more than 8 bits, such as `(0, 4095)`. The default
                 is the model's own.
+            progress: Whether to show the progress of long work.
 
         Other Args:
             calibrated (bool): Whether the probabilities are computed with the model's temperature.
@@ -70,24 +79,27 @@ class Model(SavedClassifier):
         Returns:
             The `labels`, `confidences` and `probabilities`, with a row for each image even if there is only one.
         """
-        (found,) = predictions(self, images, Options(**options), *_reading(batch_size, pixel_range), at_once=True)
-        return found
+        batches = answers(self._placed(), images, Options.of(options), batch_size, pixel_range)
+        return ranked(joined(batches, "predicting", progress), self, options.get("top") or 1)
 
     def predict_batches(
         self, images: Any, *, batch_size: int = 64, pixel_range: Any = None, **options: Any
     ) -> Iterator[Predictions]:
-        """As `predict`, but gives each batch's answers when they are ready, so that they need not fit in memory."""
-        return predictions(self, images, Options(**options), *_reading(batch_size, pixel_range))
+        """As `predict`, but gives one batch's answers at a time. It reads up to 16 batches ahead."""
+        batches = answers(self._placed(), images, Options.of(options), batch_size, pixel_range)
+        return (ranked(columns, self, options.get("top") or 1) for columns in batches)
 
-    def embed(self, images: Any, *, batch_size: int = 64, pixel_range: Any = None) -> NDArray[np.float32]:
+    def embed(
+        self, images: Any, *, batch_size: int = 64, pixel_range: Any = None, progress: bool = True
+    ) -> NDArray[np.float32]:
         """Gives the backbone's pooled features, `[N, features]`. The arguments are those of `predict`.
 
         A file that cannot be read is named in a warning, and its row is NaN.
         """
-        batches = outputs(self, images, lambda features: {"features": features}, *_reading(batch_size, pixel_range))
-        return joined(batches)["features"]
+        batches = outputs(self._placed(), images, lambda features: {"features": features}, batch_size, pixel_range)
+        return joined(batches, "embedding", progress)["features"]
 
-    def evaluate(self, data: Any = None, keys: Mapping[str, Any] | None = None) -> Figures:
+    def evaluate(self, data: Any = None, keys: Mapping[str, Any] | None = None, *, progress: bool = True) -> Figures:
         """Measures the model on labelled images, as `fastdg evaluate` does.
 
         Args:
@@ -95,44 +107,54 @@ class Model(SavedClassifier):
                 The default is the run's own split.
             keys: Further `data.` keys, such as `{"data.rename": {"kitten": "cat"}}`, and `train.precision` or
                 `train.micro_batch`.
+            progress: As for `predict`.
 
         Returns:
             The figures. Images that the model was trained on are measured apart, as the set `trained`.
         """
-        return evaluate_any(self, data, keys or {})
+        with tracked_by(show_work) if progress else nullcontext():
+            return evaluate_any(self._placed(), data, keys or {})
 
     def features(self, images: Tensor) -> Tensor:
+        if isinstance(images, np.ndarray | Image) or (isinstance(images, Tensor) and images.ndim != 4):
+            raise UserError("calling the model takes a tensor [N, 3, H, W]. For other images, call model.predict.")
         if not self.config.standardize and _has_values(images) and images.dtype != torch.uint8:
             _check_scale(images)
         return super().features(images)
 
+    def _placed(self) -> Self:
+        """The module itself stays on the CPU, where a caller's own tensors are."""
+        if not (self.seeks_gpu and self.head.weight.is_cpu and has_gpu()):
+            return self
+        check_card(device := torch.device("cuda", torch.cuda.current_device()))
+        with torch.inference_mode(False):
+            return self.copy().to(device)
 
-def load(run: str | Path, device: str | torch.device = "cpu", precision: str = "auto") -> Model:
+
+def load(run: str | Path, device: str | torch.device = "auto", precision: str = "auto") -> Model:
     """Loads a trained model, in eval mode.
 
     Args:
         run: A run's folder, or its `model.safetensors`.
-        device: Where to put the model.
+        device: Where to put the model, and to run its methods. With `auto` it lies on the CPU, and if there is a GPU,
+            each call of `predict`, `embed` or `evaluate` copies it there.
         precision: What `predict`, `embed` and `evaluate` compute in: `fp32`, `bf16` or `fp16`. The default is the
             run's own, or `fp32` on a device that has no instructions for that.
     """
+    if str(device).startswith("cuda") and not has_gpu():
+        raise UserError(f'the device is {device}, but torch finds no CUDA device. Check the driver, or give "cpu".')
     with torch.random.fork_rng(devices=[]):  # a new network draws its weights
         model = Model(ModelCard.read(run))
-    model.precision = checked("train.precision", precision)
-    return model.to(device)
+    model.precision, model.seeks_gpu = checked("train.precision", precision), device == "auto"
+    return model if model.seeks_gpu else model.to(device)
 
 
 def serve(run: Path, given: Settings) -> Model:
     """For a command: on the device and in the precision that its `train.` keys choose."""
-    model, train = load(run), build({key: given[key] for key in HOW_TO_RUN if key in given}).train
+    model, train = load(run, "cpu"), build({key: given[key] for key in HOW_TO_RUN if key in given}).train
     runtime = choose_runtime(replace(train, compile=False, cuda_graphs=False), began_in=model.card.precision)
     model.precision = runtime.precision
     return model.to(runtime.device)
-
-
-def _reading(batch_size: int, pixel_range: Any) -> tuple[int, list[float] | None]:
-    check_range("batch_size", batch_size, 1)
-    return batch_size, checked(RANGE_KEY, np.asarray(pixel_range).tolist())
 
 
 def _has_values(images: Tensor) -> bool:

@@ -10,7 +10,7 @@ from fastdg.common.errors import UserError, first_line
 
 NO_CARD = (34, 100)  # CUDA's errors for a stub in place of the driver, and for no visible device
 OLDEST_DRIVERS = {12: 525, 13: 580}  # by CUDA's major version
-ON_THE_CPU = "To use the CPU, set train.device=cpu, or --device cpu where the command has it."
+ON_THE_CPU = 'To use the CPU, set train.device=cpu, or --device cpu where the command has it, or load(run, "cpu").'
 
 
 class Driver(NamedTuple):

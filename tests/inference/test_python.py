@@ -1,8 +1,11 @@
 """`predict`, `embed` and `evaluate` of a loaded model, against Pillow and the module's own forward pass."""
 
 import copy
+import io
 import json
 import shutil
+import threading
+import time
 
 import numpy as np
 import pandas as pd
@@ -14,19 +17,20 @@ from torchvision import transforms
 from torchvision.datasets import ImageFolder
 
 import fastdg
-from fastdg.common.errors import UserError
-from fastdg.config.schema import ModelConfig
+from fastdg.common.errors import TrainingError, UserError
+from fastdg.config.schema import DataConfig, ModelConfig
 from fastdg.data.in_memory import images as in_memory
+from fastdg.data.loading.stream import Stream
 from fastdg.models.classifier import Classifier
 from fastdg.run.model_file import serialize_model
 from tests.support.images import picture
-from tests.support.using import logits_of, printed, squashed
+from tests.support.using import logits_of, predicted, printed, squashed
 from tests.support.weights import roughen
 
 
 @pytest.fixture(scope="module")
 def model(trained):
-    return fastdg.load(trained[1])
+    return fastdg.load(trained[1], "cpu")
 
 
 @pytest.fixture(scope="module")
@@ -48,7 +52,7 @@ def untrained(folder, name="digits_cnn", reading="viewer", training=None, **attr
     model = roughen(Classifier(ModelConfig(name, pretrained=False), ["0", "1", "2"], 32))
     vars(model).update(attributes)
     (folder / "model.safetensors").write_bytes(serialize_model(model, 1, reading, training or {}))
-    return fastdg.load(folder)
+    return fastdg.load(folder, "cpu")
 
 
 def one_buffer(pixels):
@@ -70,6 +74,7 @@ FORMS = {
     "an array of paths": lambda files, pixels: np.array(list(map(str, files))),
     "PIL": lambda files, pixels: map(Image.open, files),
     "bytes": lambda files, pixels: [file.read_bytes() for file in files],
+    "uploads": lambda files, pixels: [io.BytesIO(file.read_bytes()) for file in files],
     "RGBA": lambda files, pixels: [Image.open(file).convert("RGBA") for file in files],
     "NHWC": lambda files, pixels: pixels,
     "NCHW": lambda files, pixels: as_tensor(pixels),
@@ -94,7 +99,8 @@ def test_every_form_gives_the_answers_of_the_files(model, files, pixels, expecte
 
 
 def test_one_image_none_and_a_folder(model, trained, files, pixels, expected):
-    for one in (files[0], str(files[0]), Image.open(files[0]), pixels[0], as_tensor(pixels)[0]):
+    upload = io.BytesIO(files[0].read_bytes())
+    for one in (files[0], str(files[0]), Image.open(files[0]), pixels[0], as_tensor(pixels)[0], upload):
         np.testing.assert_allclose(model.predict(one).probabilities, expected[:1], atol=1e-5)
     assert model.predict([], novelty=True).probabilities.shape == (0, 3)
     assert model.embed([]).shape == (0, model.head.in_features)
@@ -136,6 +142,43 @@ def test_a_file_that_cannot_be_read_keeps_its_row(model, files, expected, tmp_pa
         model.predict(tmp_path / "gone.png")
 
 
+def test_a_stream_gives_pillows_images_in_either_loader(files, pixels, tmp_path, backend, device):
+    picture(0, 90, 70).save(tmp_path / "a.jpg")
+    (tmp_path / "page.jpg").write_text("<html>")
+    given = [tmp_path / "a.jpg", tmp_path / "page.jpg", pixels[0]] * 12  # in more than one index
+    batches = list(Stream(DataConfig(image_size=32, backend=backend), 0, device).batches(given, 2))
+    assert [bool(error) for batch in batches for error in batch.errors] == [False, True, False] * 12
+    found = torch.cat([batch.images for batch in batches]).cpu().view(12, 3, 3, 32, 32)[:, ::2]
+    assert (found.float() - squashed([tmp_path / "a.jpg", files[0]])).abs().mean(dim=(2, 3, 4)).max() < 1
+
+
+def test_the_command_gives_the_same_answers_though_it_folds_batch_norm(files, tmp_path, capsys):
+    found = untrained(tmp_path, "test_resnet").predict(files)
+    rows = predicted(capsys, tmp_path, *files, "--device", "cpu")
+    assert [row["label"] for row in rows] == found.labels
+    assert [float(row["confidence"]) for row in rows] == pytest.approx(found.confidences, abs=1e-4)
+
+
+@pytest.mark.slow
+def test_only_long_work_shows_its_progress(model, pixels, capsys):
+    def slowly():
+        yield from [pixels[0]] * 16
+        time.sleep(2.1)
+        yield pixels[0]
+
+    assert len(model.predict(pixels)) and len(model.embed(slowly(), batch_size=1, progress=False)) == 17
+    assert capsys.readouterr() == ("", "")
+    assert len(model.predict(slowly(), batch_size=1)) == 17 and "predicting: 17 images" in capsys.readouterr().err
+
+
+def test_an_error_leaves_no_thread_behind(files, tmp_path):
+    model, before = untrained(tmp_path), set(threading.enumerate())
+    model.backbone.blocks[-1][0].bias.data[:] = torch.inf
+    with pytest.raises(TrainingError, match="not finite") as kept:  # as a notebook keeps it
+        model.predict(files, batch_size=1)
+    assert kept.tb and set(threading.enumerate()) <= before
+
+
 def test_large_images_are_not_held_many_at_once(model, pixels, monkeypatch):
     monkeypatch.setattr(in_memory, "MOST_HELD", 2 * pixels[0].nbytes)
     images = iter(pixels)
@@ -153,6 +196,8 @@ def test_large_images_are_not_held_many_at_once(model, pixels, monkeypatch):
         (lambda pixels: np.tile(pixels[0], 2)[..., :5], "shape"),
         (lambda pixels: np.tile(pixels, 2), "shape"),
         (lambda pixels: [list(pixels[:2]), list(pixels[2:4])], "shape"),
+        (lambda pixels: pixels[0].tolist(), "array"),
+        (lambda pixels: "", "no image"),
         (lambda pixels: [pixels[0], None], "image 1 is None"),
         (lambda pixels: {"a": pixels, "b": pixels}, "column"),
         (lambda pixels: 7, "image 0 is 7"),
@@ -181,6 +226,9 @@ def test_calling_the_module_refuses_another_scale(model, files):
     for wrong in (images.float(), (images / 255 - 0.45) / 0.225, images / 127.5 - 1, images.int() * 16):
         with pytest.raises(UserError, match="floats from 0 to 1"):
             model(wrong)
+    for wrong in (images.numpy(), images[0], Image.open(files[0])):
+        with pytest.raises(UserError, match=r"model\.predict"):
+            model(wrong)
     torch.testing.assert_close(model(images.long()), model(images))
     assert model(1.2 * images / 255 - 0.1).shape == (len(files), 3)  # as after a sharp resize
     whole = torch.compile(model, backend="eager", fullgraph=True)  # it would stop at a read of the values
@@ -195,7 +243,7 @@ def test_the_options(model, trained, files):
     assert [[name for name, _ in own] for own in found.top] == np.array(model.classes)[order[:, :2]].tolist()
     np.testing.assert_allclose([[share for _, share in own] for own in found.top], shares[:, :2], atol=1e-5)
     assert found.novelty.shape == (len(files),)
-    for name, value in {"top": 4, "reject_below": 90, "batch_size": 0, "wanted_precision": 0.999}.items():
+    for name, value in {"top": 4, "reject_below": 90, "batch_size": 0, "wanted_precision": 0.999, "topk": 2}.items():
         with pytest.raises(UserError, match=rf"(?<!-){name}"):
             model.predict(files, **{name: value})
 

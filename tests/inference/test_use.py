@@ -101,6 +101,7 @@ def test_onnx(digits, tmp_path):
     assert main(["export", str(tmp_path), "--onnx", str(tmp_path / "m.onnx")]) == 0
     session, images = onnxruntime.InferenceSession(tmp_path / "m.onnx"), torch.rand(5, 3, 32, 32)
     assert json.loads(session.get_modelmeta().custom_metadata_map["classes"]) == list("0123456789")
+    assert json.loads(session.get_modelmeta().custom_metadata_map["input_range"]) == [0, 1]
     np.testing.assert_allclose(
         session.run(None, {"images": images.numpy()})[0], fastdg.load(tmp_path)(images).detach(), atol=1e-4
     )

@@ -370,6 +370,12 @@ import fastdg
 model, images = fastdg.load(sys.argv[1].split()[1], "cuda"), torch.rand(5, 3, 24, 40, device="cuda")
 assert len(model.predict(images)) == len(model.embed(images)) == len(model(images)) == 5
 assert model.evaluate().images == 80
+for device, seeks_gpu in (("auto", True), ("cpu", False)):
+    on_host = fastdg.load(model.run, device)
+    before = torch.cuda.memory_stats()["allocation.all.allocated"]
+    with torch.inference_mode():
+        assert len(on_host.predict(torch.rand(5, 3, 9, 9))) == 5 and on_host.evaluate().images == 80
+    assert (torch.cuda.memory_stats()["allocation.all.allocated"] > before) == seeks_gpu and on_host.head.weight.is_cpu
 with torch.no_grad(), torch.cuda.graph(torch.cuda.CUDAGraph()):  # which refuses to wait for the device
     model(images)
 """

@@ -1,5 +1,6 @@
 """The single images in whatever a program holds them in. They are taken out only as they are asked for."""
 
+import io
 import logging
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sized
@@ -34,7 +35,7 @@ def each_image(images: Any) -> Iterator[Any]:
         yield from each_image(_images_of({name: images[name] for name in getattr(images, "columns", images)}))
     elif _is_stack_of_greys(images):
         yield from images
-    elif isinstance(images, str) or is_pixels(images) or not isinstance(images, Iterable):
+    elif isinstance(images, str | io.IOBase) or is_pixels(images) or not isinstance(images, Iterable):
         yield from _within(images)
     else:
         for item in images:
@@ -44,7 +45,12 @@ def each_image(images: Any) -> Iterator[Any]:
 def _within(item: Any) -> Iterator[Any]:
     """It may be a folder, a batch, or an image with its label."""
     if isinstance(item, str | os.PathLike):
-        yield from image_paths([path]) if os.path.isdir(path := user_path(item)) else [str(path)]  # noqa: PTH112
+        is_folder = item and os.path.isdir(user_path(item))  # noqa: PTH112 (an empty cell is not this folder)
+        yield from image_paths([user_path(item)]) if is_folder else [str(user_path(item))]
+    elif isinstance(item, io.IOBase):
+        yield item.read()
+    elif isinstance(item, list):  # one image's rows would pass for many small images
+        raise UserError("a list inside the list of images has no clear shape. Make an array of each image.")
     elif isinstance(item, Mapping) and "bytes" not in item:
         yield from _within(_images_of(item))
     elif isinstance(item, tuple) and item and _kind(item[0]) not in map(_kind, item[1:]):

@@ -2,7 +2,7 @@
 
 import logging
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sized
+from collections.abc import Generator, Iterable, Iterator, Sized
 from contextlib import closing
 from itertools import compress, islice
 from pathlib import Path
@@ -54,7 +54,7 @@ class Stream:
         self.skipped: set[str | None] = set()  # by `readable`
         self._doubted = Counter[str]()
 
-    def batches(self, images: Any, size: int) -> Iterator[Streamed]:
+    def batches(self, images: Any, size: int) -> Generator[Streamed]:
         """Names each file that cannot be read, and raises at the end if there was no other."""
         is_any_read, example = isinstance(images, Sized) and not len(images), ""
         for batch in self._batches(each_image(images), size):
@@ -75,7 +75,7 @@ class Stream:
                 yield [str(given[row]) for row in rows], images[rows] if any(errors) else images
 
     def _batches(self, images: Iterator[Any], size: int) -> Iterator[Streamed]:
-        backend, done = choose_backend(self.config.backend if self.device.type == "cuda" else "torch"), 0
+        backend, done = choose_backend(self.config.backend), 0
         loader = Loader(backend, self._index([], []), self.config, size, self.device)
         with TemporaryDirectory(prefix="fastdg-") as folder, closing(loader):
             while files := as_files(islice(images, BATCHES * size), Path(folder), done, self._on_its_scale):
