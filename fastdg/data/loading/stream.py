@@ -56,7 +56,8 @@ class Stream:
 
     def batches(self, images: Any, size: int) -> Generator[Streamed]:
         """Names each file that cannot be read, and raises at the end if there was no other."""
-        is_any_read, example = isinstance(images, Sized) and not len(images), ""
+        is_container = isinstance(images, Sized) and not isinstance(images, str) and getattr(images, "ndim", 1)
+        is_any_read, example = is_container and not len(images), ""  # an empty one is no mistake
         for batch in self._batches(each_image(images), size):
             for path, error in zip(batch.paths, batch.errors, strict=True):
                 if error:
