@@ -35,12 +35,15 @@ def _declared_in(package: str) -> dict[str, Method]:
                 lines = [line for line in owner.body if _name_of(line) in Method.__annotations__]
                 found: dict[str, Any] = {}
                 exec(compile(ast.Module(lines, []), file, "exec"), vars(fields), found)
+                found.pop("__annotations__", None)
                 found["Keys"] = dataclass(found["Keys"])
                 methods[file.stem] = Method(f"fastdg.methods.{package}.{file.stem}", owner.name, **found)
     return dict(sorted(methods.items(), key=lambda item: item[1].order))
 
 
 def _name_of(line: ast.stmt) -> str:
+    if isinstance(line, ast.AnnAssign) and line.value:
+        return ast.unparse(line.target)
     return ast.unparse(line.targets[0]) if isinstance(line, ast.Assign) else getattr(line, "name", "")
 
 

@@ -62,8 +62,9 @@ def why_not_capturable(trainer: Trainer) -> str | None:
     learner, name = trainer.learners["label"], config.objective.name
     if plugins := ["objective.name"] * config.objective.is_own + [key for key, _ in config.hooks_in_use]:
         return f"a replay would not run the Python of {plugins[0]}"
-    if not needs_of(learner.objective).same_work:
-        return f"the draws of {name} decide what work a step does"
+    for each, method in {name: learner.objective, **learner.addons}.items():
+        if not needs_of(method).same_work:
+            return f"the draws of {each} decide what work a step does"
     if config.train.micro_batch and not learner.is_mean_over_samples:
         return f"with train.micro_batch, {name} winds the random numbers back to run each part again"
     if config.train.profile and config.train.cuda_graphs == "auto":

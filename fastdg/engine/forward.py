@@ -25,7 +25,8 @@ class Forward:
         """`inputs` are this rank's views, as the passes take them."""
         self.learner, self.plan, self.inputs, self.batch = learner, plan, inputs, batch
         self.noise = plan.noise if learner.sfa else None
-        self.addons = {name: each for name, each in learner.addons.items() if each.taps and not plan.head_only}
+        addons = {} if plan.head_only else learner.addons
+        self.addons = {name: addon for name, addon in addons.items() if addon.overrides("loss")}
         self.has_terms = self.is_passed_over = bool(self.noise or self.addons)
         self.logged: dict[str, Tensor] = {}  # the add-ons' terms
         self._at_layer = lambda z: learner.objective.at_layer(z, batch)
@@ -75,7 +76,7 @@ class Forward:
             z, *around = passes.below(inputs, self._at_layer, tapped)
             pooled = passes.above([z, *around], self._at_layer, tapped)
         features = learner.model.head.prepare(pooled)
-        if self.addons:
+        if tapped and self.addons:
             with torch.no_grad(), autocast(), tracked("forward"):
                 learner.pretrained_passes.above([inputs], unchanged, pretrained)
         with tracked("objective"):

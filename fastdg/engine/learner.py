@@ -46,7 +46,7 @@ class Learner:
         self.setup = setup = Setup(model.head.in_features, len(model.classes), domains, per_domain, model)
         self.objective = self.new_objective()
         self.is_mean_over_samples = is_mean_over_samples(self.objective)
-        self.addons = build_addons(config, model) if task == "label" else {}
+        self.addons = build_addons(config, setup) if task == "label" else {}
 
         places = _places(task, model, self.objective, config)
         places = places._replace(taps=[tap for addon in self.addons.values() for tap in addon.taps])
@@ -74,6 +74,7 @@ class Learner:
         optim = _optim_config(task, config)
         groups = [*backbone_groups(model, optim), Group([each for each in beside if each.requires_grad], 1.0)]
         for addon in self.addons.values():
+            runtime.ranks.copy_from_first(addon.weights.state_dict().values())
             groups.append(Group(list(addon.weights.to(runtime.device).parameters()), addon.rate_scale))
         self.optimizer = build_optimizer(groups, optim)
 

@@ -28,7 +28,7 @@ class Addon:
         self.weights = nn.Module()  # whatever it trains beside the classifier
 
     def loss(self, tapped: Tensors, pretrained: Tensors) -> Tensor:
-        """A further term, from the taps' outputs in the model and in a copy that does not train."""
+        """A further term, after the head's warm-up. It gets the taps' outputs in the model and in a frozen copy."""
         raise NotImplementedError
 
     def gradient(self, gradient: Gradient, again: Callable[[], Gradient], loss_scale: Tensor) -> Gradient:

@@ -34,9 +34,9 @@ class Algorithm(Objective):
         with tracked("objective"):
             terms = named_terms(self.loss(features, step.head, step.batch), f"{type(self).__name__}.loss")
         loss = torch.stack([*terms.values()]).sum() + sfa
-        # Every rank has to exchange the same gradients, even of something that its loss leaves out at this step.
-        unused = [0 * parameter.sum() for parameter in self.parameters()]
-        step.descend(sum(unused, loss))
+        # What a loss leaves out at this step has a gradient of zero, so every rank exchanges the same ones.
+        optional = () if is_mean_over_samples(self) else (features, *step.head.parameters(), *self.parameters())
+        step.descend(sum((0 * tensor.sum() for tensor in optional), loss))
         named = {name: term for name, term in terms.items() if name}
         return {"": loss, **named} if named else loss
 

@@ -15,13 +15,15 @@ from fastdg.methods.algorithm import OwnOptimizer, has_own_update, optimizers_of
 from fastdg.methods.objective import Objective, Setup, needs_of
 from fastdg.methods.plugins import blamed, find, typed_options
 from fastdg.methods.step import CLASSIFIER
-from fastdg.models.classifier import Classifier
 
 log = logging.getLogger(__name__)
 
 
-def build_addons(config: Config, model: Classifier) -> dict[str, Addon]:
-    return {name: addon.load()(model, config.keys_of(name)) for name, addon in ADDONS.items() if config.has(name)}
+def build_addons(config: Config, setup: Setup) -> dict[str, Addon]:
+    in_use = {name: addon for name, addon in ADDONS.items() if config.has(name)}
+    for name, addon in in_use.items():
+        setup.require(name, addon.needs.domains, addon.needs.images_per_domain)
+    return {name: addon.load()(setup.classifier, config.keys_of(name)) for name, addon in in_use.items()}
 
 
 def build_objective(config: Config, setup: Setup) -> Objective:

@@ -112,7 +112,7 @@ class Samples:
 
 
 def as_tensor(drawn: ArrayLike) -> Tensor:
-    values = torch.as_tensor(np.asarray(drawn))
+    values = torch.from_numpy(np.array(drawn))  # a copy, since torch takes no reversed view
     return values.to(torch.get_default_dtype()) if values.is_floating_point() else values
 
 

@@ -97,6 +97,11 @@ class Step:
         `head` replaces the classifier's in SFA's term.
         """
         shard = self._ranks.shard(len(self.batch.labels))
+        if images is not None and len(images) != shard.total:
+            raise UserError(
+                f"`risk` and `features_and_sfa` take one view of each of the step's {shard.total} images, not "
+                f"{len(images)}. Call them once for each view, or use `step.features`."
+            )
         own = self._own if images is None else images[shard.rows]
         return self._update.forward.with_terms(own, self.batch.labels[shard.rows], shard, head or self.head)
 

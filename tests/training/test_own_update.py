@@ -3,6 +3,7 @@
 import os
 from functools import partial
 
+import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
@@ -20,6 +21,7 @@ from tests.training.test_ranks import by_part, smooth
 
 CPU = torch.device("cpu")
 PLAIN = "risk = step.risk(step.images); step.descend(risk); return risk"
+COMBINED = ("erm", "cdann", "crossgrad", "eisnet", "masf", "metareg", "mldg")
 SMALL = f"data.image_size=16 augment.jitter=0 {SMALL_METHODS}"
 
 
@@ -91,6 +93,13 @@ def test_an_overflow_skips_the_step_and_leaves_the_losses_finite(name):
     assert all(map(torch.equal, before, trainer.final_model.parameters())) and trainer.scaler.get_scale() == 2.0**39
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("name", OWN_UPDATE)
+def test_sam_with_no_distance_changes_nothing(name):
+    plain, with_sam = (snapshot(trained(f"method={name} sam.kind={kind} sam.rho=0", 3)) for kind in ("none", "sam"))
+    torch.testing.assert_close(with_sam, plain, atol=0, rtol=0)
+
+
 def test_own_optimisers_follow_the_schedule_and_the_backbones_share():
     trainer = trained("method=crossgrad optim.lr=0.1 optim.backbone_lr_scale=0.5 optim.warmup=10", steps=2)
     groups = trainer.learners["label"].own_optimizers["domain"].param_groups
@@ -158,6 +167,35 @@ def test_two_processes_share_the_batch_norm_of_every_network(tmp_path):
         one, two = (by_part(load_file(tmp_path / f"{name}-{count}-0")) for count in (1, 2))
         for part in one:
             assert relative_error(two[part], one[part]) < (5e-3 if "optimizer" in part else 1e-4), (name, part)
+
+
+def consistency(weak, wider, labels, student, teacher):
+    return (student(wider) - teacher(weak)).square().mean()
+
+
+def with_everything_added(folder, rank):
+    smooth(rank)
+    ranks = Ranks(rank, int(os.environ["WORLD_SIZE"]))
+    dist.init_process_group("gloo")
+    keys = f"{SMALL} {WITH_XI} sfa.alpha=false sfa.beta=false optim.name=sgd optim.lr=0.003 augment.policy=trivial"
+    keys += f" sam.kind=sagm miro.enabled=true hooks.loss={__name__}:consistency"
+    keys += " train.micro_batch=4" * (ranks.count > 1)  # it splits one rank's 5, and not the other's 4
+    for name in COMBINED:
+        _, trainer = make_trainer(CPU, f"method={name} {keys}", ranks=ranks)
+        logged = [trainer.train_step(make_batch(number, 16, CPU, ranks)).values for number in (1, 2, 3)]
+        save_file(snapshot(trainer) | {"label/logged/": torch.cat(logged)}, folder / f"{name}-{ranks.count}-{rank}")
+    os._exit(0)
+
+
+@pytest.mark.slow
+def test_sam_miro_and_a_loss_on_both_views_act_alike_however_the_batch_is_split(tmp_path):
+    for count in (1, 2):
+        Job(count, [], tmp_path, partial(with_everything_added, tmp_path)).succeeds()
+    for name in COMBINED:
+        one, two = (by_part(load_file(tmp_path / f"{name}-{count}-0")) for count in (1, 2))
+        for part in (part for part, values in one.items() if any(value.any() for value in values)):
+            assert relative_error(two[part], one[part]) < (2e-3 if "optimizer" in part else 1e-4), (name, part)
+        torch.testing.assert_close(*(load_file(tmp_path / f"{name}-2-{rank}") for rank in (0, 1)), atol=0, rtol=0)
 
 
 @pytest.mark.slow
@@ -232,6 +270,28 @@ def test_an_objective_may_still_have_helpers_of_these_names(tmp_path):
     torch.testing.assert_close(ours, usual)
 
 
+def test_what_an_objectives_loss_leaves_out_steps_with_a_gradient_of_zero(digits, tmp_path):
+    (tmp_path / "apart.py").write_text(
+        "import fastdg, torch\n"
+        "class Apart(fastdg.Objective):\n"
+        "    def __init__(self, setup):\n"
+        "        super().__init__(setup)\n"
+        "        self.head = torch.nn.Linear(setup.features, setup.classes)\n"
+        "    def loss(self, features, head, batch):\n"
+        "        return self.risk(features.detach(), self.head, batch)\n"
+    )
+    keys = f"method=erm objective.name={tmp_path}/apart.py:Apart optim.name=sgd optim.lr=0.1 optim.weight_decay=1"
+    before, after = (snapshot(trained(keys, steps)) for steps in (0, 1))
+    for name in ("label/model/head.weight", "label/model/backbone.blocks.0.0.weight"):
+        torch.testing.assert_close(after[name], 0.9 * before[name])
+    train(digits, tmp_path / "run", f"{keys} train.steps=1 data.backend=torch")  # its trial step has a spare objective
+
+
+def test_draws_reach_the_device_in_any_order_of_memory():
+    batch = trained("method=erm", 0).planner.plan(make_batch(1, 16, CPU))[0].samples()
+    assert batch.tensor(np.arange(3.0)[::-1]).tolist() == [2, 1, 0]
+
+
 VIEW = "def optimizers(self): return {'view': self.optimizer_for(self.view%s)}"
 
 
@@ -249,6 +309,7 @@ VIEW = "def optimizers(self): return {'view': self.optimizer_for(self.view%s)}"
         ("super().update(step)", "", "", "must give a scalar tensor"),
         ("loss = step.domain_risk(0); step.descend(loss); return loss", "", "sfa.enabled=true", "without SFA's noise"),
         ("step.run(self.view, step.images)", "", "train.micro_batch=2", "would see only a part of the batch"),
+        ("step.risk(torch.cat([step.images] * 2))", "", "", "step's 12 images, not 24"),
         ("step.run(self.veiw, step.images)", "", "", "own.py, line 8"),
     ],
 )

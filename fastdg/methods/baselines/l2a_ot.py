@@ -54,6 +54,9 @@ class L2AOT(Algorithm):
 
         codes = torch.eye(2 * sources, device=x.device)
         x_tilde = step.run(self.generator, x, codes[sources + batch.domains])
+        risk = (1 - self.hparams.alpha) * step.risk(x) + self.hparams.alpha * step.risk(x_tilde.detach())
+        step.descend(risk)  # before G moves, so that SAM's second gradient is of the same x̃
+
         with torch.no_grad():
             old = batch.by_domain(step.features(x, self.critic))
         new = batch.by_domain(step.features(x_tilde, self.critic))
@@ -64,9 +67,6 @@ class L2AOT(Algorithm):
             "label": self.hparams.label * batch.cross_entropy(step.run(self.y_hat, x_tilde)),
         }
         step.descend(torch.stack([*terms.values()]).sum(), "generator")
-
-        risk = (1 - self.hparams.alpha) * step.risk(x) + self.hparams.alpha * step.risk(x_tilde.detach())
-        step.descend(risk)
         return {"risk": risk} | terms
 
     def pretrain(self, step: Step) -> Loss:
