@@ -9,13 +9,11 @@ from importlib.metadata import version
 import numpy as np
 import torch.nn.functional as F
 from numpy.typing import NDArray
-from safetensors.numpy import load, save
 from torch import Tensor
 
-from fastdg.common.atomic import write_atomically
-from fastdg.common.errors import TrainingError
 from fastdg.common.paths import cache_folder
 from fastdg.data.index import Index
+from fastdg.data.index.storage import load_arrays, save_arrays
 from fastdg.data.loading.loader import Loaded, Source
 from fastdg.data.loading.requests import Request
 from fastdg.runtime.transfer import upload
@@ -51,14 +49,13 @@ class StoredFeatures:
         self._known: dict[int, NDArray[np.float32]] = {}
         self._unsaved: list[int] = []
         self._is_writable = True
-        for path in sorted(self._folder.glob("*.safetensors")):
-            with suppress(OSError):  # another job may have removed it
-                if path.name == _name_for(content := path.read_bytes()):
-                    stored = load(content)
-                    self._known |= zip(stored["contents"].tolist(), stored["features"], strict=True)
-                else:
+        for path in sorted(self._folder.glob("*.npz")):
+            if stored := load_arrays(path):
+                self._known |= zip(stored["contents"].tolist(), stored["features"], strict=True)
+            else:
+                log.info("%s does not match its checksum, so its features are computed again", path)
+                with suppress(OSError):  # another job may have removed it
                     path.unlink()
-                    log.info("%s does not match its checksum, so its features are computed again", path)
 
     def load(self, requests: Iterable[Request]) -> Iterator[Loaded]:
         pairs = [(request, self._unknown(request)) for request in requests]
@@ -90,19 +87,7 @@ class StoredFeatures:
 
     def _save(self) -> None:
         contents, self._unsaved = self._unsaved, []
-        if not (contents and self._is_writable):
-            return
-        features = np.stack([self._known[content] for content in contents])
-        content = save({"contents": np.array(contents, np.int64), "features": features})
-        try:
-            write_atomically(self._folder / _name_for(content), content)
-        except TrainingError:
-            self._is_writable = False
-            log.warning(
-                "cannot write to %s, so the next run computes its features again. Set XDG_CACHE_HOME", self._folder
-            )
-
-
-def _name_for(content: bytes) -> str:
-    """A file is named by its checksum."""
-    return f"{hashlib.sha256(content).hexdigest()[:32]}.safetensors"
+        if contents and self._is_writable:
+            path = self._folder / f"{hashlib.sha256(repr(contents).encode()).hexdigest()[:32]}.npz"
+            features = np.stack([self._known[content] for content in contents])
+            self._is_writable = save_arrays(path, contents=np.array(contents, np.int64), features=features)

@@ -1,4 +1,4 @@
-"""The files of the index's caches."""
+"""The files of the caches: the index's, and that of features."""
 
 import hashlib
 import io
@@ -34,14 +34,16 @@ def load_arrays(path: Path) -> dict[str, NDArray[Any]]:
         return {}
 
 
-def save_arrays(path: Path, **arrays: Any) -> None:
-    """Those that are None are left out."""
+def save_arrays(path: Path, **arrays: Any) -> bool:
+    """Whether it could be written. Those that are None are left out."""
     arrays, content = {name: array for name, array in arrays.items() if array is not None}, io.BytesIO()
     np.savez(content, **arrays, names=list(arrays))
     try:
         write_atomically(path, content.getbuffer())
     except TrainingError:
         log.warning("cannot write %s, so the next start is as slow as this one. Set XDG_CACHE_HOME", path)
+        return False
+    return True
 
 
 def look_up(path: Path, keys: NDArray[Any], dtype: DTypeLike) -> tuple[NDArray[Any], NDArray[np.int64]]:
