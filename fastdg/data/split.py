@@ -12,12 +12,12 @@ from numpy.typing import NDArray
 from fastdg.common.errors import UserError, listed
 from fastdg.config.schema import DataConfig
 from fastdg.data.copies.memory import Memory
-from fastdg.data.index import Index, Ints
+from fastdg.data.index import Index, Ints, Mask
 from fastdg.data.layouts.parts import SplitPart
 from fastdg.data.sides import OPEN, TARGET, TRAINING, VALIDATION, Sides, keep_apart
 from fastdg.data.stratified import hold_out_in_turn
-from fastdg.data.wilds import ID_TEST, TEST, TRAIN, VAL, WILDS
-from fastdg.data.wilds_split import check_wilds_keys, rows_by_set
+from fastdg.data.wilds import TRAIN, VAL
+from fastdg.data.wilds_split import wilds_sets
 
 log = logging.getLogger(__name__)
 
@@ -43,7 +43,7 @@ class Split:
     def of_every_image(index: Index, classes: list[str], numbers: Mapping[str, int]) -> "Split":
         """Every domain is a target, and is measured whole. `numbers` has each known name's place in `classes`."""
         label, members = _numbered(index, numbers, len(classes))
-        return Split(classes, label, {}, {}, by_domain(index, np.ones(len(index.files), bool)), [], members)
+        return Split(classes, label, {}, {}, by_domain(index, slice(None)), [], members)
 
     def labels_of(self, rows: Ints) -> NDArray[Any]:
         """The classes [B], or with several labels [B, C], which is 1 for each class that an image has."""
@@ -98,13 +98,9 @@ def split_index(
 def _split(index: Index, config: DataConfig, seed: int, memory: Memory, record: dict[str, Any] | None) -> Split:
     if config.added and config.split != "stratified":
         raise UserError(f"data.added needs data.split=stratified, and the split is {config.split}.")
-    if index.layout in WILDS and config.split == "official":
-        return _as_wilds_has_it(index, config)
-    if index.layout in WILDS and TEST in config.targets:
-        raise UserError(
-            f"data.target={TEST} is a set of WILDS's own split, and data.split is {config.split}. "
-            f"Set data.split=official, or make a domain the target, such as {index.domains[0]}."
-        )
+    if sets := wilds_sets(index, config):
+        train, target = by_domain(index, sets.pop(TRAIN)), {name: sets[name] for name in config.targets}
+        return replace(_with_classes(index, train, {VAL: sets[VAL]}, target, index.domains), wilds=sets)
     sources = source_domains(index, config)
     if not sources:
         raise UserError(f"with {listed(config.targets)} left out, no domain is left to train on. Set data.target=null.")
@@ -126,7 +122,7 @@ def _split(index: Index, config: DataConfig, seed: int, memory: Memory, record: 
 
 def training_sizes(index: Index, config: DataConfig, seed: int) -> list[int]:
     """The sources' training images before any copy is moved, so that a run's length does not depend on its target."""
-    if config.copies is None or (index.layout in WILDS and config.split == "official"):
+    if config.copies is None or wilds_sets(index, config):
         return [len(rows) for rows in split_index(index, config, seed).train.values()]
     side = _given_sides(index, config, seed, sources := source_domains(index, config)).side
     counts = (np.bincount(side[index.rows_of([name])], minlength=OPEN + 1).tolist() for name in sources)
@@ -151,8 +147,8 @@ def _given_sides(index: Index, config: DataConfig, seed: int, sources: list[str]
     return sides
 
 
-def by_domain(index: Index, is_chosen: NDArray[np.bool_]) -> dict[str, Ints]:
-    rows = np.flatnonzero(is_chosen)
+def by_domain(index: Index, chosen: Ints | Mask | slice) -> dict[str, Ints]:
+    rows = np.arange(len(index.files))[chosen]
     return {index.domains[number]: rows[index.domain[rows] == number] for number in np.unique(index.domain[rows])}
 
 
@@ -180,21 +176,6 @@ def _as_published(index: Index, config: DataConfig, seed: int, sources: list[str
         elif name in (*sources, *config.targets):
             raise _too_small(name, len(rows), config)
     return _with_classes(index, train, validation, test, official)
-
-
-def _as_wilds_has_it(index: Index, config: DataConfig) -> Split:
-    """Without a target, a run uses neither of the test sets."""
-    check_wilds_keys(config)
-    sets = {name: rows for name, rows in rows_by_set(index).items() if config.target or name not in (ID_TEST, TEST)}
-    if lacking := [name for name in (TRAIN, VAL, *config.targets) if name not in sets]:
-        title = WILDS[index.layout].title
-        raise UserError(f"{index.root} has no image of {title}'s set '{lacking[0]}'. Unpack the whole archive again.")
-    train, target = (
-        by_domain(index, index.part & SplitPart.TRAIN.value > 0),
-        {name: sets[name] for name in config.targets},
-    )
-    del sets[TRAIN]
-    return replace(_with_classes(index, train, {VAL: sets[VAL]}, target, index.domains), wilds=sets)
 
 
 def _with_classes(

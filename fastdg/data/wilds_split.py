@@ -9,7 +9,7 @@ from fastdg.data.index import Index, Ints
 from fastdg.data.layouts.parts import WILDS_PARTS
 from fastdg.data.layouts.wilds import wilds_in
 from fastdg.data.synthetic import data_root
-from fastdg.data.wilds import TEST
+from fastdg.data.wilds import ID_TEST, TEST, TRAIN, VAL, WILDS
 
 OWN_DOMAINS = "To hold out domains of your choice, set data.split=domainbed"
 
@@ -29,6 +29,23 @@ def check_wilds_keys(config: DataConfig) -> None:
     changing = {"data.sources": config.sources, "data.small_domains=drop": config.small_domains == "drop"}
     if key := next((key for key, is_set in changing.items() if is_set), None):
         raise UserError(f"{key} would leave out images of WILDS's split. Remove it. {OWN_DOMAINS}.")
+
+
+def wilds_sets(index: Index, config: DataConfig) -> dict[str, Ints]:
+    """The sets that a run uses, or none if its split is another. Without a target, it uses neither test set."""
+    if index.layout in WILDS and config.split != "official" and TEST in config.targets:
+        raise UserError(
+            f"data.target={TEST} is a set of WILDS's own split, and data.split is {config.split}. "
+            f"Set data.split=official, or make a domain the target, such as {index.domains[0]}."
+        )
+    if index.layout not in WILDS or config.split != "official":
+        return {}
+    check_wilds_keys(config)
+    sets = {name: rows for name, rows in rows_by_set(index).items() if config.target or name not in (ID_TEST, TEST)}
+    if lacking := [name for name in (TRAIN, VAL, *config.targets) if name not in sets]:
+        title = WILDS[index.layout].title
+        raise UserError(f"{index.root} has no image of {title}'s set '{lacking[0]}'. Unpack the whole archive again.")
+    return sets
 
 
 def rows_by_set(index: Index) -> dict[str, Ints]:
