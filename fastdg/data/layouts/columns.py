@@ -3,12 +3,13 @@
 import json
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from fastdg.common.errors import UserError
+from fastdg.common.tracking import tracked
 from fastdg.config.names import NULL
 from fastdg.data.layouts.labels import as_flag
 from fastdg.data.layouts.parts import names_a_part
@@ -23,7 +24,7 @@ NAMES = {
     "group": (),
     "present": (),
 }
-SAMPLED_ROWS = 200
+SAMPLED_ROWS, ROWS_PER_ADVANCE = 200, 10_000
 MOST_COLUMNS, MOST_VALUES, LONGEST_VALUE = 20, 3, 40  # in a message
 
 Row = list[str]
@@ -45,9 +46,22 @@ class Table(ABC):
     def rows(self) -> Iterable[tuple[int, Row]]:
         """Every row, with its number."""
 
-    @abstractmethod
     def where(self, number: int) -> str:
         """The file and the row of that number, for a message."""
+        return f"{self.path}, line {number}"
+
+    def whole_rows(self, needed: int) -> Iterator[tuple[int, Row]]:
+        """Those with at least so many cells, and none beyond the header's. Any other must be blank or a comment."""
+        width = max(number for number, name in enumerate(self.names, 1) if name)
+        with tracked(f"reading {self.path.name}", unit="rows") as advance:
+            for line, row in self.rows():
+                if len(row) >= needed and (len(row) <= width or not "".join(row[width:]).strip()):
+                    yield line, row
+                elif len(row) > width or ("".join(row).strip() and not row[0].startswith("#")):
+                    cure = f" Put quotes around a '{self.delimiter}'." if len(row) > width else ""
+                    raise UserError(f"{self.where(line)}: it has {len(row)} cells and the header {width}.{cure}")
+                if line % ROWS_PER_ADVANCE == 0:
+                    advance(ROWS_PER_ADVANCE)
 
     @property
     def missing(self) -> list[str]:

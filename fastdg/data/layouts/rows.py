@@ -9,7 +9,6 @@ from operator import itemgetter
 from pathlib import Path
 
 from fastdg.common.errors import UserError, listed
-from fastdg.common.tracking import tracked
 from fastdg.config.names import NULL
 from fastdg.data.label_sets import NO_CLASS
 from fastdg.data.layouts.columns import Table
@@ -18,7 +17,6 @@ from fastdg.data.layouts.listing import Listing
 from fastdg.data.layouts.locating import locator
 from fastdg.data.layouts.parts import PARTS, SplitPart
 
-ROWS_PER_ADVANCE = 10_000
 FIELD = re.compile(r"\{([^{}]+)\}")  # in a table's pattern
 LIKE_PRESENCE = re.compile(r"confidence|presen[tc]|exists|answer|^(is)?positive$|^value$|^haslabel$")
 
@@ -126,34 +124,20 @@ def _read_rows(table: Table, wanted: list[int]) -> tuple[dict[Cells, list[str]],
     lines: dict[Cells, int] = {}
     at = table.columns["path"]
     fields = {name: table.names.index(name) for name in FIELD.findall(table.pattern)}
-    width = max(number for number, name in enumerate(table.names, 1) if name)
-    needed = max(at, *wanted, *fields.values()) + 1
     cells_of = itemgetter(*wanted, wanted[0])  # one more, so that it is always a tuple
-
-    def refuse(cause: str) -> UserError:
-        return UserError(f"{table.where(line)}: {cause}")
 
     def put_together(row: list[str]) -> str:
         return FIELD.sub(lambda match: row[fields[match[1]]].strip(), table.pattern)
 
-    with tracked(f"reading {table.path.name}", unit="rows") as advance:
-        for line, row in table.rows():
-            file = row[at].strip() if len(row) >= needed else ""
-            if len(row) > width and "".join(row[width:]).strip():
-                cure = f"Put quotes around a '{table.delimiter}'"
-                raise refuse(f"it has {len(row)} cells and the header {width}. {cure}.")
-            if file and file != table.names[at]:  # joined files repeat their header
-                cells, file = cells_of(row), put_together(row) if fields else file
-                if "\n" in file or "\0" in file or (cells not in lines and "\n" in "".join(cells).strip()):
-                    raise refuse("a cell runs over the end of the line. Is a quote left open?")
-                by_cells[cells].append(file)
-                lines.setdefault(cells, line)
-            elif not file and "".join(row).strip() and not row[0].startswith("#"):
-                if len(row) < needed:
-                    raise refuse(f"it has {len(row)} cells and the header {width}.")
-                raise refuse("the path is empty.")
-            if line % ROWS_PER_ADVANCE == 0:
-                advance(ROWS_PER_ADVANCE)
+    for line, row in table.whole_rows(max(at, *wanted, *fields.values()) + 1):
+        if (file := row[at].strip()) and file != table.names[at]:  # joined files repeat their header
+            cells, file = cells_of(row), put_together(row) if fields else file
+            if "\n" in file or "\0" in file or (cells not in lines and "\n" in "".join(cells).strip()):
+                raise UserError(f"{table.where(line)}: a cell runs over the end of the line. Is a quote left open?")
+            by_cells[cells].append(file)
+            lines.setdefault(cells, line)
+        elif not file and "".join(row).strip() and not row[0].startswith("#"):
+            raise UserError(f"{table.where(line)}: the path is empty.")
     if not by_cells:
         raise UserError(f"{table.path} has no row below its header, which is line {table.line}.")
     return by_cells, lines

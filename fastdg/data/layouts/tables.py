@@ -55,9 +55,6 @@ class TextTable(Table):
         with self.survey.texts.open(self.path) as text:
             yield from self._csv_rows(islice(text, self.line, None)) if self.delimiter else self._json_rows(text)
 
-    def where(self, number: int) -> str:
-        return f"{self.path}, line {number}"
-
     @cached_property
     def naming(self) -> list[int]:
         """The columns in which most cells name an image, and mostly another one. Plain numbers come last."""

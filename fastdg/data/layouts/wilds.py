@@ -8,13 +8,11 @@ from pathlib import Path
 from typing import NamedTuple, TypeVar
 
 from fastdg.common.errors import UserError, listed
-from fastdg.common.tracking import tracked
 from fastdg.config.schema import DataConfig
 from fastdg.data.layouts.columns import simplified
 from fastdg.data.layouts.labels import whole_number
 from fastdg.data.layouts.listing import Listing
 from fastdg.data.layouts.parts import WILDS_PARTS
-from fastdg.data.layouts.rows import ROWS_PER_ADVANCE
 from fastdg.data.layouts.survey import Survey
 from fastdg.data.layouts.tables import TextTable
 from fastdg.data.wilds import ID_TEST, ID_VAL, OTHER_REGION, TEST, TRAIN, VAL, WHERE_TO_GET, WILDS, WildsData
@@ -32,13 +30,8 @@ PUT_BACK = "Put the table back as it was published"
 OOD_HOSPITALS = {1: VAL, 2: TEST}
 FIRST_VAL_YEAR, FIRST_TEST_YEAR = 2013, 2016
 
-
-class Image(NamedTuple):
-    path: str  # below its data set's folder of images
-    domain: str
-    label: str  # named so that the classes sort in the order of WILDS's numbers
-    set: str
-    region: str = ""
+# Each one's path below the folder of images, its domain, class and set. The classes sort as WILDS's numbers do.
+Images = Iterator[tuple[str, str, str, str]]
 
 
 class Row(NamedTuple):
@@ -87,11 +80,8 @@ def read_wilds(survey: Survey, data: WildsData) -> Listing:
         raise UserError(f"{data.title} has one class for each image. Set data.multilabel=false.")
     _check_release(root, data)
     listing = Listing(root, data.name, survey.config)
-    for image in READERS[data.name](_rows(survey, listing, table, *columns), survey, listing):
-        path = f"{folder}/{image.path}"
-        listing.paths[image.domain, image.label, WILDS_PARTS[image.set]].append(path)
-        if image.region:
-            listing.region_of[path] = image.region
+    for path, domain, label, name in READERS[data.name](_rows(survey, listing, table, *columns), survey, listing):
+        listing.paths[domain, label, WILDS_PARTS[name]].append(f"{folder}/{path}")
     if not listing.paths:
         raise UserError(f"{root / table} has no row of any set of {data.title}. {PUT_BACK}.")
     return listing
@@ -154,30 +144,21 @@ def _rows(survey: Survey, listing: Listing, name: str, *columns: str) -> Iterato
         has = listed(list(filter(None, table.names))) or "none"
         raise UserError(f"{path} lacks the columns {listed(missing)}. It has {has}. {PUT_BACK}.")
     positions = {column: table.headings.index(simplified(column)) for column in columns}
-    needed, width = max(positions.values()) + 1, len(table.names)
-    with tracked(f"reading {name}", unit="rows") as advance:
-        for line, row in table.rows():
-            if "".join(row).strip():
-                if len(row) < needed or "".join(row[width:]).strip():
-                    raise UserError(f"{table.where(line)}: it has {len(row)} cells and the header {width}. {PUT_BACK}.")
-                yield Row(path, line, {column: row[at].strip() for column, at in positions.items()})
-            if line % ROWS_PER_ADVANCE == 0:
-                advance(ROWS_PER_ADVANCE)
+    for line, row in table.whole_rows(max(positions.values()) + 1):
+        if "".join(row).strip():
+            yield Row(path, line, {column: row[at].strip() for column, at in positions.items()})
 
 
-def _camelyon17(rows: Iterator[Row], survey: Survey, listing: Listing) -> Iterator[Image]:
+def _camelyon17(rows: Iterator[Row], survey: Survey, listing: Listing) -> Images:
     """The table's split is a random tenth of every hospital. It counts only in those that are trained on."""
     for row in rows:
         slide, hospital = f"patient_{row.number('patient'):03}_node_{row.number('node')}", row.number("center")
-        yield Image(
-            f"{slide}/patch_{slide}_x_{row.number('x_coord')}_y_{row.number('y_coord')}.png",
-            f"hospital_{hospital}",
-            row.choice("tumor", {"0": "normal", "1": "tumor"}),
-            OOD_HOSPITALS.get(hospital) or row.choice("split", {"0": TRAIN, "1": ID_VAL, "2": TEST, "3": VAL}),
-        )
+        path = f"{slide}/patch_{slide}_x_{row.number('x_coord')}_y_{row.number('y_coord')}.png"
+        name = OOD_HOSPITALS.get(hospital) or row.choice("split", {"0": TRAIN, "1": ID_VAL, "2": TEST, "3": VAL})
+        yield path, f"hospital_{hospital}", row.choice("tumor", {"0": "normal", "1": "tumor"}), name
 
 
-def _iwildcam(rows: Iterator[Row], survey: Survey, listing: Listing) -> Iterator[Image]:
+def _iwildcam(rows: Iterator[Row], survey: Survey, listing: Listing) -> Images:
     species = {}
     if (listing.root / "categories.csv").exists():
         species = {row.number("y"): row.cells["name"] for row in _rows(survey, listing, "categories.csv", "y", "name")}
@@ -187,10 +168,10 @@ def _iwildcam(rows: Iterator[Row], survey: Survey, listing: Listing) -> Iterator
     for row in rows:
         number, domain = row.number("y"), f"location_{row.number('location_remapped')}"
         label = " ".join([f"{number:03}", *species.get(number, "").split()])
-        yield Image(row.text("filename"), domain, label, row.choice("split", sets))
+        yield row.text("filename"), domain, label, row.choice("split", sets)
 
 
-def _fmow(rows: Iterator[Row], survey: Survey, listing: Listing) -> Iterator[Image]:
+def _fmow(rows: Iterator[Row], survey: Survey, listing: Listing) -> Images:
     """An image is in a set only if both its year and fMoW's own split say so, which leaves most images in none."""
     countries = _rows(survey, listing, "country_code_mapping.csv", "alpha-3", "region")
     regions = {row.cells["alpha-3"]: row.cells["region"] for row in countries}
@@ -199,20 +180,20 @@ def _fmow(rows: Iterator[Row], survey: Survey, listing: Listing) -> Iterator[Ima
     for position, row in enumerate(rows):  # a file is named after its row
         year = row.year("timestamp")
         if name := row.choice("split", early if year < FIRST_VAL_YEAR else middle if year < FIRST_TEST_YEAR else late):
-            region = regions.get(row.cells["country_code"]) or OTHER_REGION
-            yield Image(f"rgb_img_{position}.png", str(year), row.text("category"), name, region)
+            listing.region_of[f"images/rgb_img_{position}.png"] = regions.get(row.cells["country_code"]) or OTHER_REGION
+            yield f"rgb_img_{position}.png", str(year), row.text("category"), name
     if set(listing.region_of.values()) == {OTHER_REGION}:
         tables = " and ".join(map(str, listing.annotations))
         raise UserError(f"{tables} give no image a region. Put them back as they were published.")
 
 
-def _rxrx1(rows: Iterator[Row], survey: Survey, listing: Listing) -> Iterator[Image]:
+def _rxrx1(rows: Iterator[Row], survey: Survey, listing: Listing) -> Images:
     """Each well has two sites. In a training experiment, the second is the ID test set."""
     for row in rows:
         experiment, site = row.text("experiment"), row.number("site")
         name = row.choice("dataset", {"train": ID_TEST if site == 2 else TRAIN, "val": VAL, "test": TEST})
         path = f"{experiment}/Plate{row.number('plate')}/{row.text('well')}_s{site}.png"
-        yield Image(path, experiment, f"{row.number('sirna_id'):04}", name)
+        yield path, experiment, f"{row.number('sirna_id'):04}", name
 
 
 READERS = {"camelyon17": _camelyon17, "iwildcam": _iwildcam, "fmow": _fmow, "rxrx1": _rxrx1}
