@@ -51,7 +51,7 @@ def in_chunks(what: str, count: int, chunk: int, work: Callable[[slice], T]) -> 
 
 
 def for_each_file(
-    what: str, rows: NDArray[np.int64], chunk: int, dtype: DTypeLike, work: Callable[[int], Any]
+    what: str, rows: NDArray[np.integer[Any]], chunk: int, dtype: DTypeLike, work: Callable[[int], Any]
 ) -> tuple[NDArray[Any], dict[int, str]]:
     """`work`'s result for each of `rows`, and by row the reason why a file is unreadable."""
 

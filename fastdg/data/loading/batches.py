@@ -37,9 +37,8 @@ def training_batches(
 ) -> Iterator[Batch]:
     """Every rank plans the whole batch, which is cheap, and decodes its own rows."""
     sampler = Sampler(config, index, split)
-    domains = np.arange(config.data.domains_in_step(len(split.train)), dtype=np.int64).repeat(
-        config.data.batch_per_domain
-    )
+    sources = config.data.domains_in_step(len(split.train))
+    domains = np.arange(sources, dtype=np.int64).repeat(config.data.batch_per_domain)
     shard = ranks.shard(len(domains))
     loaded = loader.load(sampler.request(step)[shard.rows] for step in steps)
     for step in steps:

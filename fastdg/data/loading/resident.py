@@ -2,7 +2,6 @@
 
 import logging
 from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import Future
 
 import numpy as np
 import torch
@@ -56,9 +55,7 @@ class ResidentLoader:
 
         with tracked("decoding the sources", len(rows), "images") as advance:
             for start in range(0, len(rows), FILES_AT_ONCE):
-                lot: dict[int, Future[Tensor]] = {
-                    row: loader.pool.submit(keep, row) for row in rows[start : start + FILES_AT_ONCE].tolist()
-                }
+                lot = {row: loader.pool.submit(keep, row) for row in rows[start : start + FILES_AT_ONCE].tolist()}
                 for row, kept in lot.items():
                     if loader.unless_bad(row, kept) is None:
                         self._is_bad[row] = True

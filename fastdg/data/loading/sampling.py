@@ -1,5 +1,7 @@
 """The files and the crops of each training step. They are a function of the seed and the step."""
 
+from functools import lru_cache
+
 import numpy as np
 
 from fastdg.config import Config
@@ -38,19 +40,13 @@ class Epochs:
     """Every image once, in a new order each time. A step may take the end of one epoch and the start of the next."""
 
     def __init__(self, rows: Ints, seed: int) -> None:
-        self.rows, self.seed = rows, seed
-        self._latest = -1, rows  # an epoch and its order, since a shuffle takes far longer than a step's slice
+        self.rows = rows
+        # The latest order is kept, since a shuffle takes far longer than a step's slice.
+        self._order = lru_cache(1)(lambda epoch: generator(seed, epoch, Purpose.FILES, position=1).permutation(rows))
 
     def take(self, start: int, count: int) -> Ints:
         epochs, places = np.divmod(np.arange(start, start + count), len(self.rows))
         return np.concatenate([self._order(epoch)[places[epochs == epoch]] for epoch in np.unique(epochs).tolist()])
-
-    def _order(self, epoch: int) -> Ints:
-        latest, order = self._latest
-        if epoch != latest:
-            order = generator(self.seed, epoch, Purpose.FILES, position=1).permutation(self.rows)
-            self._latest = epoch, order
-        return order
 
 
 class Sampler:

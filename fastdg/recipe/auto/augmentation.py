@@ -1,7 +1,6 @@
 """The augmentation that keeps the sources' classes."""
 
 import logging
-from contextlib import suppress
 
 import numpy as np
 import torch
@@ -14,9 +13,8 @@ from fastdg.common.errors import listed
 from fastdg.config import Config
 from fastdg.config.presets import Settings
 from fastdg.config.sizing import AUGMENTATION
-from fastdg.data.images import Unreadable
-from fastdg.data.index import Index, Ints
-from fastdg.data.index.workers import in_chunks
+from fastdg.data.index import Index
+from fastdg.data.index.workers import for_each_file
 from fastdg.data.split import Split, all_rows
 from fastdg.data.stratified import in_turns
 from fastdg.recipe.auto.for_device import is_probe_alone
@@ -54,20 +52,13 @@ def _sample(index: Index, split: Split) -> Sample | None:
     classes = index.rarest_class(rows)
     most = min(PER_CLASS, max(FEWEST_IMAGES, MOST_IMAGES // len(kinds := np.unique(classes))))
     rows = np.concatenate([rows[classes == kind][:most] for kind in kinds[:MOST_IMAGES]])[:MOST_IMAGES]
-
-    def decode(part: slice) -> dict[int, Ints]:
-        pictures = {}
-        for row in rows[part].tolist():
-            with suppress(Unreadable):  # the loader will say so
-                pictures[row] = np.asarray(index.picture(row, SIDE))
-        return pictures
-
-    chunks = in_chunks("sampling the classes", len(rows), 50, decode)
-    pictures = {row: each for some in chunks for row, each in some.items()}
-    if len(rows := np.array(list(pictures))) < FEWEST_IMAGES:
+    shape = np.uint8, (SIDE, SIDE, 3)
+    pictures, unreadable = for_each_file("sampling the classes", rows, 50, shape, lambda row: index.picture(row, SIDE))
+    is_read = ~np.isin(rows, list(unreadable))  # the loader will name the others
+    if len(rows := rows[is_read]) < FEWEST_IMAGES:
         return None
     labels, classes = split.labels_of(rows), np.flatnonzero(split.class_sizes(rows))
     members = labels[:, classes] > 0 if index.multilabel else labels[:, None] == classes
     names = [split.classes[number] for number in classes]
-    images = torch.from_numpy(np.stack(list(pictures.values()))).permute(0, 3, 1, 2).contiguous()
+    images = torch.from_numpy(pictures[is_read]).permute(0, 3, 1, 2).contiguous()
     return Sample(images, torch.from_numpy(members), torch.from_numpy(index.domain[rows]), names)
