@@ -11,7 +11,7 @@ import fastdg
 from fastdg.cli import main
 from fastdg.engine.trainer import Trainer
 from fastdg.run import Run
-from tests.results import format_1, models_2_and_3
+from tests.results import format_1, models_2_and_3, second_release
 from tests.results.beside_format_1 import ADAPTATION, FORECAST
 from tests.support.reports import lines
 from tests.support.runs import metrics
@@ -33,7 +33,9 @@ def test_format_1_gives_its_model_and_its_result(run, capsys):
     assert main(["train", str(run / "config.yaml")]) == 0 and "62.5% (fog)" in capsys.readouterr().out
 
 
-def test_format_1_trains_on_from_its_whole_checkpoint(run, monkeypatch):
+@pytest.fixture
+def restored(monkeypatch):
+    """Gets the trainer's state as it is once a checkpoint has been read."""
     begin, restored = Trainer.resume, {}
 
     def beginning(self, checkpoint):
@@ -41,6 +43,10 @@ def test_format_1_trains_on_from_its_whole_checkpoint(run, monkeypatch):
         restored.update({name: value.clone() for name, value in self.state_dict().items()})
 
     monkeypatch.setattr(Trainer, "resume", beginning)
+    return restored
+
+
+def test_format_1_trains_on_from_its_whole_checkpoint(run, restored):
     assert main(["train", str(run / "config.yaml"), "train.steps=6"]) == 0
     torch.testing.assert_close(restored, format_1.training_state(), atol=0, rtol=0)
     assert metrics(run)[:4] == format_1.METRICS and [line["step"] for line in metrics(run)[4:]] == [6, 6]
@@ -151,3 +157,39 @@ def test_the_command_that_began_a_run_before_data_copies_resumes_it(tmp_path, na
     printed(capsys, *command(name, root, run, keys))
     assert json.loads((run / "result.json").read_text())["val_by_class"] == before["val_by_class"]
     assert Run(run).keys["data.copies"] is None
+
+
+@pytest.fixture
+def released(tmp_path, monkeypatch):
+    second_release.unpack(tmp_path)
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", second_release.RUNS)
+def test_a_stopped_run_of_the_second_release_ends_as_it_did_there(released, name, restored, capsys):
+    whole, stopped = Run(f"whole/{name}"), Run(f"stopped/{name}")
+    stored = load_file(stopped.path / "checkpoints/step-4.safetensors")
+    printed(capsys, "train", *second_release.RUNS[name].split(), f"out={stopped.path}")
+    trained = {name: value for name, value in stored.items() if name.startswith("label/")}
+    torch.testing.assert_close(restored, trained, atol=0, rtol=0)
+    for field in ("loss", "val_loss"):
+        then, now = ([line[field] for line in run.metrics if field in line] for run in (whole, stopped))
+        assert now == pytest.approx(then, abs=1e-3) and len(then) > 3
+    for field in ("selected_step", "averaged_steps", "start_score", "val_by_class", "target_by_class"):
+        assert stopped.result[field] == whole.result[field]
+    assert stopped.chosen == whole.chosen and bool(whole.chosen) == (name == "auto")
+
+
+@pytest.mark.slow
+def test_finished_runs_of_the_second_release_are_measured_reported_and_kept(released, capsys):
+    for name, words in second_release.RUNS.items():
+        run = Run(f"whole/{name}")
+        stored, accuracy = (run.path / "result.json").read_bytes(), run.result.target_accuracy
+        assert f"{accuracy:.1%} (fog)" in printed(capsys, "train", *words.split(), f"out={run.path}")
+        assert (run.path / "result.json").read_bytes() == stored
+        assert evaluated(capsys, run.path, "data.root=data")["target"]["accuracy"] == accuracy
+        assert list(lines(printed(capsys, "report", run.path)).values())[1] == [f"{100 * accuracy:.1f}"]
+    states = printed(capsys, "sweep", *second_release.SWEEP.split(), "out=sweep", "--dry-run")
+    assert states == "done   data/erm/fog/seed0\ndone   data/coral/fog/seed0\n"
+    assert list(lines(printed(capsys, "report", "sweep"))) == ["method", "erm", "coral"]
