@@ -10,7 +10,7 @@ from fastdg.common.errors import UserError
 from fastdg.models.classifier import Classifier
 from fastdg.report.drawing import dot, legend, panels, short
 from fastdg.report.probe import Probe
-from fastdg.report.runs import Run
+from fastdg.report.runs import Entry
 
 PANELS = {"validation": ("in domain", "val_accuracy"), "target": ("out of domain", "target_accuracy")}
 SHAPES = "osD^vP*X<>phd"
@@ -22,7 +22,7 @@ class Point(NamedTuple):
     accuracy: float  # percent
 
 
-def affinity_against_diversity(runs: dict[str, Run], erm: str | None, images: int) -> tuple[str, Figure]:
+def affinity_against_diversity(runs: dict[str, Entry], erm: str | None, images: int) -> tuple[str, Figure]:
     if erm is None:
         raise UserError("affinity is measured with ERM's model. Add method=erm to the sweep.")
     by_part = measure(runs, runs[erm], images)
@@ -46,7 +46,7 @@ def affinity_against_diversity(runs: dict[str, Run], erm: str | None, images: in
     return caption, figure
 
 
-def measure(runs: dict[str, Run], erm: Run, images: int) -> dict[str, list[Point]]:
+def measure(runs: dict[str, Entry], erm: Entry, images: int) -> dict[str, list[Point]]:
     """Each run's point, for "validation" and for any "target"."""
     judge = Probe(erm).model
     by_part: dict[str, list[Point]] = {part: [] for part in PANELS if part != "target" or erm.result["target"]}

@@ -20,7 +20,7 @@ from fastdg.models.transforms.cutting import Layer, find_layer
 from fastdg.report.affinity import affinity_against_diversity
 from fastdg.report.drawing import COLOURS, WIDTH, Chart, colour, dot, legend, panels, short
 from fastdg.report.probe import Probe
-from fastdg.report.runs import Run
+from fastdg.report.runs import Entry
 from fastdg.report.study import Study, is_plain_erm
 
 log = logging.getLogger(__name__)
@@ -64,7 +64,7 @@ def analyses(study: Study, target: str) -> Iterator[tuple[str, Callable[[], Char
     yield from ((title, partial(chart, title)) for title in wanted)
 
 
-def _gallery(run: Run) -> tuple[str, Figure]:
+def _gallery(run: Entry) -> tuple[str, Figure]:
     probe = Probe(run)
     samples: dict[bool, list[list[tuple[Tensor, str]]]] = {True: [], False: []}  # by whether the wider view is kept
     for batch in probe.batches("train", 8 * SHOWN):
@@ -90,7 +90,7 @@ def _gallery(run: Run) -> tuple[str, Figure]:
     return f"{caption} The higher reward R is trained on.", figure
 
 
-def _features(runs: dict[str, Run]) -> tuple[str, Figure]:
+def _features(runs: dict[str, Entry]) -> tuple[str, Figure]:
     config = list(runs.values())[-1].config  # ERM's features get the same noise, which it has never met
     probes = {name: Probe(run) for name, run in runs.items()}
     parts = ["validation", "target"] if config.data.targets else ["validation"]

@@ -1,13 +1,11 @@
 """What spoils a table's figures: the caveats of the runs behind them, and differences between those runs."""
 
-from collections import defaultdict
 from typing import NamedTuple
 
 from fastdg.common.errors import counted, listed
-from fastdg.data.caveats import Caveat
 from fastdg.report.runs import NO_TARGET
 from fastdg.report.selection import LEAVE_ONE_OUT, SOURCE, choose
-from fastdg.report.study import Study
+from fastdg.report.study import Study, grouped, saw_other_images
 from fastdg.run.images import saw_the_same
 
 
@@ -15,7 +13,8 @@ class RunCaveat(NamedTuple):
     row: str
     target: str
     seed: int
-    caveat: Caveat
+    kind: str
+    text: str
 
 
 def warnings_of(study: Study, rule: str = SOURCE) -> list[str]:
@@ -24,7 +23,7 @@ def warnings_of(study: Study, rule: str = SOURCE) -> list[str]:
 
 def of_chosen_runs(study: Study, rule: str) -> list[RunCaveat]:
     return [
-        RunCaveat(group.name, target, seed, Caveat(caveat["kind"], caveat["text"]))
+        RunCaveat(group.name, target, seed, caveat["kind"], caveat["text"])
         for group in study.groups
         for target in study.targets
         for seed, choice in choose(group, target, rule).items()
@@ -36,7 +35,7 @@ def of_comparison(study: Study, rule: str) -> list[str]:
     """These hold for the whole table."""
     found = []
     alike = [[other for other in study.groups if other.split_by == group.split_by] for group in study.groups]
-    if any(study.saw_other_images(*groups) for groups in alike):
+    if any(saw_other_images(*groups) for groups in alike):
         found.append("runs with the same target did not see the same images, so they cannot be compared.")
     with_folds = ([each.result for each in (run, *run.folds.values())] for run in study.runs)
     if rule == LEAVE_ONE_OUT and not all(map(saw_the_same, with_folds)):
@@ -67,12 +66,9 @@ def of_comparison(study: Study, rule: str) -> list[str]:
 
 def in_words(caveats: list[RunCaveat]) -> list[str]:
     """For each kind, its first run's own words, and which other runs have it."""
-    by_kind = defaultdict(list)
-    for each in caveats:
-        by_kind[each.caveat.kind].append(each)
     sentences = []
-    for first, *others in by_kind.values():
-        sentence = f"{first.row}, {_target(first)}, seed {first.seed}: {first.caveat.text}"
+    for first, *others in grouped(caveats, lambda each: each.kind).values():
+        sentence = f"{first.row}, {_target(first)}, seed {first.seed}: {first.text}"
         if others:
             cells = listed(list(dict.fromkeys(f"{each.row}, {_target(each)}" for each in others)), "; ")
             sentence += f" The same holds for {counted(len(others), 'more run')}: {cells}."

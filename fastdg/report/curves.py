@@ -10,7 +10,7 @@ from matplotlib.figure import Figure
 
 from fastdg.data.layouts.listing import ONE_DOMAIN
 from fastdg.report.drawing import Chart, colour, dot, heat_map, legend, line, panels, short
-from fastdg.report.runs import NO_TARGET, Run
+from fastdg.report.runs import NO_TARGET, Entry
 from fastdg.report.study import RunGroup, Study
 from fastdg.report.tables import AVERAGE, Table
 
@@ -22,7 +22,7 @@ class Curve(NamedTuple):
     field: str  # of the metrics
     domain: str | None = None  # if that field is by domain
 
-    def of(self, run: Run) -> dict[int, float]:
+    def of(self, run: Entry) -> dict[int, float]:
         values = {each["step"]: each[self.field] for each in run.metrics if self.field in each}
         return {step: own[self.domain] for step, own in values.items() if self.domain in own} if self.domain else values
 
@@ -97,7 +97,7 @@ def wider_views(study: Study) -> Iterator[Chart]:
         yield _by_operation(group, runs)
 
 
-def _by_operation(group: RunGroup, runs: list[Run]) -> Chart:
+def _by_operation(group: RunGroup, runs: list[Entry]) -> Chart:
     counts = [run.result["wider_by_operation"] for run in runs]
     percentages, names = [], []
     for op in sorted({op for each in counts for op in each}):
@@ -115,7 +115,7 @@ def _by_operation(group: RunGroup, runs: list[Run]) -> Chart:
     return Chart(f"Wider views by operation: {group.name}", caption, figure)
 
 
-def _all_chosen(group: RunGroup, targets: list[str]) -> list[Run]:
+def _all_chosen(group: RunGroup, targets: list[str]) -> list[Entry]:
     """The chosen runs of every target and seed, or none if any is missing."""
     runs = [run for target in targets for run in group.chosen(target).values()]
     return runs if len(runs) == len(targets) * len(group.seeds) else []

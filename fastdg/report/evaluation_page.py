@@ -7,7 +7,6 @@ import numpy as np
 from matplotlib.figure import Figure
 from PIL import Image
 
-from fastdg import __version__
 from fastdg.data.depth import PixelRange
 from fastdg.data.images import Unreadable, open_rgb
 from fastdg.evaluation.calibration import IMAGES_OF
@@ -44,7 +43,7 @@ def render(title: str, found: dict[str, Any], pixels: str, pixel_range: PixelRan
         }
         for name, own in found["sets"].items()
     ]
-    values = {"title": title, "version": __version__, "found": found, "sections": sections, "shown_rows": SHOWN_ROWS}
+    values = {"title": title, "found": found, "sections": sections, "shown_rows": SHOWN_ROWS}
     fitted_on = found["calibration"]["fitted_on"].removeprefix(IMAGES_OF) if found["calibration"] else None
     return template("evaluation.html", shortener([title, found["data"], fitted_on])).render(values)
 

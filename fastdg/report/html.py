@@ -10,6 +10,7 @@ from jinja2 import Environment, FileSystemLoader, StrictUndefined, Template
 from matplotlib.figure import Figure
 from PIL import Image
 
+from fastdg import __version__
 from fastdg.report.drawing import rendered
 
 
@@ -24,7 +25,7 @@ def template(name: str, shorten: Callable[[str], str] = str, **filters: Callable
         keep_trailing_newline=True,
     )
     environment.filters.update(data_url=data_url, **filters)
-    return environment.get_template(name)
+    return environment.get_template(name, globals={"version": __version__})
 
 
 def data_url(picture: Figure | Image.Image) -> str:

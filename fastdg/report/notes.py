@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from fastdg.common.errors import listed
 from fastdg.config.checks import value_of
 from fastdg.config.spelling import spelled
-from fastdg.report.selection import CHOSEN_BY, LEAVE_ONE_OUT, choose
+from fastdg.report.selection import CHOSEN_BY, LEAVE_ONE_OUT, choose, needed_runs
 from fastdg.report.study import RunGroup, Study
 from fastdg.sweep.search import GIVEN, OURS
 
@@ -61,7 +61,7 @@ def _chosen_by_auto(group: RunGroup) -> str:
 
 
 def of_missing(study: Study, targets: list[str], rule: str) -> Iterator[str]:
-    runs = study.runs_and_folds if rule == LEAVE_ONE_OUT else study.runs
+    runs = needed_runs(study, rule)
     if missing := [str(run.folder) for run in runs if not run.result]:
         yield f"{len(missing)} of {len(runs)} runs have not finished, such as {missing[0]}. No mean leaves one out."
     if rule == LEAVE_ONE_OUT:

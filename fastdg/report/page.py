@@ -6,7 +6,6 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
-from fastdg import __version__
 from fastdg.common.errors import UserError, listed, suggest
 from fastdg.common.outputs import OutputFile
 from fastdg.config.checks import value_of
@@ -14,7 +13,8 @@ from fastdg.config.spelling import named
 from fastdg.report import curves
 from fastdg.report.drawing import Chart, rendered, styled
 from fastdg.report.html import template
-from fastdg.report.selection import SOURCE, choose
+from fastdg.report.report import Report
+from fastdg.report.selection import choose
 from fastdg.report.study import Study
 from fastdg.report.tables import Table
 from fastdg.report.text import cells
@@ -27,23 +27,21 @@ KINDS = ("pdf", "svg")
 
 
 @styled()
-def draw_charts(
-    studies: list[Study], tables: list[Table], target: str | None, with_models: bool, folder: Path | None, force: bool
-) -> Charts:
+def draw_charts(report: Report, target: str | None, with_models: bool, folder: Path | None, force: bool) -> Charts:
     """`target` is for the figures that need a model. A study that lacks it takes its first.
 
     Also saves them in any `folder`, where a file that must not be replaced is refused before the slow ones are drawn.
     """
-    targets = [name for study in studies for name in study.targets]
+    targets = [name for study in report.studies for name in study.targets]
     if target is not None and target not in targets:
         raise UserError(f"unknown --target '{target}'. {suggest(target, targets)}")
     planned = []
-    for study in studies:
-        for number, (title, draw) in enumerate(_charts_of(study, tables, target, with_models), 1):
+    for study in report.studies:
+        for number, (title, draw) in enumerate(_charts_of(study, report.tables, target, with_models), 1):
             stem = re.sub(r"\W+", "-", f"{study.name} {number:02} {title}").strip("-").lower()[:100]
             files = [OutputFile(folder / f"{stem}.{kind}", kind, force) for kind in KINDS if folder]
             planned.append((study.name, draw, files))
-    charts: Charts = {study.name: [] for study in studies}
+    charts: Charts = {study.name: [] for study in report.studies}
     for name, draw, files in planned:
         charts[name].append(chart := draw())
         for file in files:
@@ -66,15 +64,11 @@ def _charts_of(study: Study, tables: list[Table], target: str | None, with_model
         yield from analyses(study, target if target in study.targets else study.targets[0])
 
 
-def render(
-    title: str, studies: list[Study], tables: list[Table], charts: Charts, rule: str, shorten: Callable[[str], str]
-) -> str:
-    runs = [run for study in studies for run in study.runs]
+def render(report: Report, charts: Charts) -> str:
+    runs = [run for study in report.studies for run in study.runs]
     devices = sorted({run.result["device_name"] for run in runs if run.result})
-    choices = partial(_choices, rule=rule)
-    page = template("page.html", shorten, cells=cells, settings=_settings, choices=choices)
-    about = {"title": title, "version": __version__, "runs": runs, "devices": devices, "by_source": rule == SOURCE}
-    return page.render(studies=studies, tables=tables, charts=charts, **about)
+    page = template("page.html", report.shorten, cells=cells, settings=_settings, choices=_choices)
+    return page.render(vars(report), charts=charts, runs=runs, devices=devices)
 
 
 def _settings(study: Study) -> list[list[str]]:

@@ -19,7 +19,7 @@ from fastdg.data.synthetic import data_root
 from fastdg.methods.dcaug import SCORERS, DCAug, reward, select_views
 from fastdg.models.classifier import Classifier, domain_model_config
 from fastdg.models.transforms.tuning import tune
-from fastdg.report.runs import Run
+from fastdg.report.runs import Entry
 from fastdg.run import ModelCard
 from fastdg.run.checkpoints import tensors_under
 from fastdg.run.images import as_the_run_had_it
@@ -35,7 +35,7 @@ AT_ONCE = 32  # images
 
 
 class Probe:
-    def __init__(self, run: Run) -> None:
+    def __init__(self, run: Entry) -> None:
         self.run, self.config, self.folder = run, run.config, RunFolder(run.folder)
         self.device = torch.device("cuda", 0) if torch.cuda.is_available() else torch.device("cpu")
         if self.config.data.multilabel:

@@ -8,7 +8,7 @@ from typing import Any
 from fastdg.config.checks import flatten
 from fastdg.config.loading import load_quietly
 from fastdg.data.benchmarks import BENCHMARKS
-from fastdg.report.runs import Run
+from fastdg.report.runs import Entry
 from fastdg.report.study import RunGroup, Study
 from fastdg.run.differences import NO_SETTING
 from fastdg.sweep.recipes import Arm, Grid, load_recipe, sweep_names
@@ -40,7 +40,7 @@ def _arms() -> list[tuple[str, Arm]]:
     return [(config, arm) for recipe in recipes for config in recipe.configs for arm in recipe.arms]
 
 
-def _follows(runs: list[Run], config: str, arm: Arm) -> bool:
+def _follows(runs: list[Entry], config: str, arm: Arm) -> bool:
     """Whether one target's runs try the paper's whole grid, or else use the config's own tuned values."""
 
     def protocols(grid: Grid) -> set[str]:

@@ -9,12 +9,11 @@ from functools import cache, cached_property, partial
 from pathlib import Path
 from typing import Any
 
-from fastdg import run as stored
 from fastdg.common.errors import Damaged, UserError
 from fastdg.config import Config
 from fastdg.config.checks import KEYS, build
 from fastdg.config.sizing import AUTO
-from fastdg.run import upgrade
+from fastdg.run import Run, upgrade
 from fastdg.run.differences import NO_SETTING, as_asked
 from fastdg.run.formats import BEFORE_RETRAINING
 from fastdg.sweep.jobs import Draw
@@ -24,20 +23,22 @@ log = logging.getLogger(__name__)
 
 NO_TARGET = "none held out"
 SWEEP_DEPTH = 4  # a run's folder is this far below its sweep's
-UNPLANNED: dict[str, Any] = {"keys": {}, "rows": []}
+UNPLANNED: dict[str, Any] = {"keys": {}, "rows": [], "folds": {}}
 
 Planned = dict[Path, dict[str, Any]]  # the entries of sweep.json, by folder
 
 
 @dataclass(frozen=True)
-class Run:
+class Entry:
+    """A run as a report counts it. It may be only planned, and have no folder yet."""
+
     folder: Path
     keys: dict[str, Any]  # with `auto` for those that the run chose, so that runs of one command are alike
     result: Mapping[str, Any]  # empty until the run has finished
     rows: list[str]  # the names that a sweep file gave it
-    chosen: dict[str, Any] = field(default_factory=dict)  # what those became
-    draws: list[Draw] = field(default_factory=list)
-    folds: dict[str, "Run"] = field(default_factory=dict)  # by the source that each holds out
+    chosen: dict[str, Any]  # what those became
+    draws: list[Draw]
+    folds: dict[str, "Entry"] = field(default_factory=dict)  # by the source that each holds out
 
     @cached_property
     def config(self) -> Config:
@@ -60,19 +61,17 @@ class Run:
     @cached_property
     def metrics(self) -> list[dict[str, Any]]:
         try:
-            return stored.Run(self.folder).metrics
+            return Run(self.folder).metrics
         except Damaged:
             log.warning("%s cannot be read, so it has no curves", self.folder / "metrics.jsonl")
             return []
 
 
-def find_runs(root: Path, may_be_none: bool = False) -> list[Run]:
+def find_runs(root: Path, may_be_none: bool = False) -> list[Entry]:
     """The folds of leave-one-domain-out selection are not among them, but inside the runs that they serve."""
     if not root.is_dir():
         raise UserError(f"{root} is not a folder. Name a run's folder, or one that holds runs.")
-    planned, whole_sweep = _planned_above(root)
-    keys = {}
-    seen = set()
+    planned, begun, seen = _planned_above(root), {}, set()
     for parent, folders, _ in os.walk(root, followlinks=True):
         folder = Path(parent)
         if folder.resolve() in seen:  # a link has led here before
@@ -80,24 +79,22 @@ def find_runs(root: Path, may_be_none: bool = False) -> list[Run]:
             continue
         seen.add(folder.resolve())
         planned |= _by_folder(read_manifest(folder), folder.joinpath)
-        if (own := stored.Run(folder)).exists:
-            keys[folder] = own
+        if (own := Run(folder)).exists:
+            begun[folder] = own
             folders.clear()
         folders[:] = sorted(name for name in folders if name != BEFORE_RETRAINING and not name.startswith("."))
 
-    entries = whole_sweep | planned
-
     @cache
-    def run_in(folder: Path) -> Run:
-        return _run(keys.get(folder) or stored.Run(folder), entries.get(folder, UNPLANNED))
+    def entry_of(folder: Path) -> Entry:
+        return _entry(begun.get(folder) or Run(folder), planned.get(folder, UNPLANNED))
 
-    def with_folds(folder: Path) -> Run:
-        folds = entries.get(folder, UNPLANNED).get("folds", {})
-        is_whole = all(fold in entries for fold in folds.values())  # `sweep --forget` may have dropped some
-        return replace(run_in(folder), folds={source: run_in(fold) for source, fold in folds.items() if is_whole})
+    def with_folds(folder: Path) -> Entry:
+        folds = planned.get(folder, UNPLANNED)["folds"]
+        is_whole = all(fold in planned for fold in folds.values())  # `sweep --forget` may have dropped some
+        return replace(entry_of(folder), folds={source: entry_of(fold) for source, fold in folds.items() if is_whole})
 
-    every = list({**planned, **keys})
-    only_folds = {folder for folder, entry in planned.items() if entry.get("is_fold") and not entry["rows"]}
+    every = [folder for folder in {**planned, **begun} if folder.is_relative_to(root)]
+    only_folds = {folder for folder, plan in planned.items() if plan.get("is_fold") and not plan["rows"]}
     runs = list(map(with_folds, [folder for folder in every if folder not in only_folds] or every))
     if not (runs or may_be_none):
         raise UserError(f"there is no run in {root}. Name the `out` of `fastdg train` or `fastdg sweep`.")
@@ -111,8 +108,8 @@ def _by_folder(entries: Entries, locate: Callable[[str], Path]) -> Planned:
     }
 
 
-def _planned_above(root: Path) -> tuple[Planned, Planned]:
-    """If `root` is a part of a sweep with trials or folds, which only sweep.json marks: its runs, and all."""
+def _planned_above(root: Path) -> Planned:
+    """If `root` is a part of a sweep with trials or folds, which only sweep.json marks: all its runs."""
     whole = root.resolve()
 
     def locate(sweep: Path, name: str) -> Path:
@@ -123,23 +120,22 @@ def _planned_above(root: Path) -> tuple[Planned, Planned]:
         with suppress(UserError, OSError):  # it may be another program's file
             entries = read_manifest(above)
             if any("draws" in entry or "folds" in entry for entry in entries.values()):
-                inside = {name: entry for name, entry in entries.items() if (above / name).is_relative_to(whole)}
-                return _by_folder(inside, partial(locate, above)), _by_folder(entries, partial(locate, above))
-    return {}, {}
+                return _by_folder(entries, partial(locate, above))
+    return {}
 
 
-def _run(run: stored.Run, entry: dict[str, Any]) -> Run:
+def _entry(run: Run, plan: dict[str, Any]) -> Entry:
     if not run.exists:
-        return Run(run.path, upgrade.keys(entry["keys"]), {}, entry["rows"], draws=draws_of(entry))
+        return Entry(run.path, upgrade.keys(plan["keys"]), {}, plan["rows"], {}, draws_of(plan))
     keys = dict(run.keys)
-    if isinstance(wanted := entry["keys"].get("train.steps"), int):
+    if isinstance(wanted := plan["keys"].get("train.steps"), int):
         keys["train.steps"] = max(keys["train.steps"], wanted)  # the sweep may want more
-    chosen = {key: keys[key] for key in run.for_auto if key in run.chosen or entry["keys"].get(key) == AUTO}
+    chosen = {key: keys[key] for key in run.for_auto if key in run.chosen or plan["keys"].get(key) == AUTO}
     result = _result_of(run, keys["train.steps"])
-    return Run(run.path, keys | as_asked(chosen), result, entry["rows"], chosen, draws_of(entry))
+    return Entry(run.path, keys | as_asked(chosen), result, plan["rows"], chosen, draws_of(plan))
 
 
-def _result_of(run: stored.Run, steps: int) -> Mapping[str, Any]:
+def _result_of(run: Run, steps: int) -> Mapping[str, Any]:
     try:
         return run.result if run.is_finished and run.result.steps == steps else {}
     except Damaged:

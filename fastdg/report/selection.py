@@ -3,8 +3,8 @@
 from statistics import fmean
 from typing import NamedTuple
 
-from fastdg.report.runs import NO_TARGET, Run
-from fastdg.report.study import RunGroup
+from fastdg.report.runs import NO_TARGET, Entry
+from fastdg.report.study import RunGroup, Study
 
 SOURCE, LEAVE_ONE_OUT, ORACLE = "source", "leave_one_out", "oracle"
 CHOSEN_BY = {SOURCE: "source validation", LEAVE_ONE_OUT: "leave-one-domain-out validation", ORACLE: "the oracle"}
@@ -14,7 +14,7 @@ Curve = dict[int, dict[str, float]]  # by step and then by held-out domain
 
 
 class Choice(NamedTuple):
-    run: Run
+    run: Entry
     step: int | None
     figure: float
 
@@ -30,14 +30,19 @@ def choose(group: RunGroup, target: str, rule: str, field: str = "target_accurac
     return {seed: Choice(run, run.result.get("selected_step"), run.result[field]) for seed, run in chosen.items()}
 
 
-def _by_held_out_sources(runs: list[Run]) -> Choice:
+def needed_runs(study: Study, rule: str) -> list[Entry]:
+    with_folds = {each.folder: each for run in study.runs for each in (run, *run.folds.values())}
+    return list(with_folds.values()) if rule == LEAVE_ONE_OUT else study.runs
+
+
+def _by_held_out_sources(runs: list[Entry]) -> Choice:
     """Of equals, the first run and its first step win. The target's accuracy is read only for the winner."""
     scores = ((score, run, step) for run in runs for step, score in _held_out_scores(run).items())
     _, run, step = max(scores, key=lambda each: each[0])
     return Choice(run, run.result["selected_step"] if step == FINAL else step, fmean(_curve(run)[step].values()))
 
 
-def _held_out_scores(run: Run) -> dict[int, float]:
+def _held_out_scores(run: Entry) -> dict[int, float]:
     """By step, the mean over the folds of the accuracy on the source that each holds out. Empty if one is missing."""
     if not (run.folds and all(each.result for each in (run, *run.folds.values()))):
         return {}
@@ -47,7 +52,7 @@ def _held_out_scores(run: Run) -> dict[int, float]:
     return {step: fmean(curve[step][source] for source, curve in curves.items()) for step in steps}
 
 
-def _curve(run: Run) -> Curve:
+def _curve(run: Entry) -> Curve:
     if any(run.keys[key] for key in ("swad.enabled", "wise.enabled", "train.retrain")):
         return {FINAL: run.result["target_by_domain"]}  # no step's own model is this method's result
     return {line["step"]: line["target_by_domain"] for line in run.metrics if "target_by_domain" in line}

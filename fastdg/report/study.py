@@ -3,19 +3,21 @@
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from functools import reduce
+from functools import cached_property, reduce
 from operator import or_
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from fastdg.config.checks import MAPPING_KEYS, value_of, whole_key
 from fastdg.config.plugin_files import split_name
 from fastdg.config.presets import PRESETS, full_name
 from fastdg.config.spelling import named, spelled
-from fastdg.report.runs import Run
+from fastdg.report.runs import Entry
 from fastdg.run.differences import ROW_KEYS
 from fastdg.run.images import saw_the_same
 from fastdg.sweep.jobs import Draw
+
+Item = TypeVar("Item")
 
 
 @dataclass(frozen=True)
@@ -25,7 +27,7 @@ class RunGroup:
     name: str
     row: str  # the method or the arm, with which the name begins
     split_by: dict[str, Any]  # the keys, other than the method, that set it apart
-    runs: list[Run]
+    runs: list[Entry]
 
     @property
     def seeds(self) -> list[int]:
@@ -44,10 +46,10 @@ class RunGroup:
         """False if `--by` has dealt a search's trials out among several rows."""
         return not any({key, whole_key(key)} & self.split_by.keys() for key in self.drawn_keys)
 
-    def draws_of(self, run: Run) -> list[Draw]:
+    def draws_of(self, run: Entry) -> list[Draw]:
         return [draw for draw in run.draws if draw.row == self.row]
 
-    def trial_of(self, run: Run) -> int:
+    def trial_of(self, run: Entry) -> int:
         return max((draw.trial for draw in self.draws_of(run)), default=0)
 
     def values_of(self, key: str) -> list[str]:
@@ -55,12 +57,12 @@ class RunGroup:
 
     def tuned_keys(self) -> list[str]:
         """The keys whose listed values vary within one target. One that varies only between targets is the config's."""
-        by_target = _grouped((run for run in self.runs if not self.draws_of(run)), lambda run: run.target).values()
+        by_target = grouped((run for run in self.runs if not self.draws_of(run)), lambda run: run.target).values()
         keys = [each for key in self.runs[0].setting_keys for each in entries_of(key, self.runs)]
         drawn = self.drawn_keys
         return [key for key in keys if key not in drawn and any(_varies(key, runs) for runs in by_target)]
 
-    def candidates(self, target: str, is_ready: Callable[[Run], bool]) -> dict[int, list[Run]]:
+    def candidates(self, target: str, is_ready: Callable[[Entry], bool]) -> dict[int, list[Entry]]:
         """Each seed's runs, in the order in which they win a tie. That is the last trial first, as in DomainBed.
 
         A seed is left out if it lacks a setting or a trial that another has, or a run is not ready: it might have won.
@@ -77,14 +79,14 @@ class RunGroup:
                 found[seed] = sorted(ready.values(), key=lambda run: (-self.trial_of(run), run.setting))
         return found
 
-    def chosen(self, target: str, by: str = "val_score") -> dict[int, Run]:
+    def chosen(self, target: str, by: str = "val_score") -> dict[int, Entry]:
         """Each seed's best run."""
         return {
             seed: max(runs, key=lambda run: run.result.get(by, run.result["val_score"]))
             for seed, runs in self.candidates(target, is_ready=lambda run: bool(run.result)).items()
         }
 
-    def _trials(self, runs: list[Run]) -> Counter[str]:
+    def _trials(self, runs: list[Entry]) -> Counter[str]:
         """A trial has other values in each seed, so it is known by its number and its ranges."""
         distinct = {(run.setting, repr([draw.trial, draw.ranges])) for run in runs for draw in self.draws_of(run)}
         return Counter(trial for _, trial in distinct)
@@ -94,15 +96,14 @@ class RunGroup:
 class Study:
     name: str  # the data set's
     groups: list[RunGroup]
-    targets: list[str]
 
-    @property
-    def runs(self) -> list[Run]:
+    @cached_property
+    def targets(self) -> list[str]:
+        return sorted({run.target for run in self.runs})
+
+    @cached_property
+    def runs(self) -> list[Entry]:
         return list({run.folder: run for group in self.groups for run in group.runs}.values())
-
-    @property
-    def runs_and_folds(self) -> list[Run]:
-        return list({each.folder: each for run in self.runs for each in (run, *run.folds.values())}.values())
 
     def baseline(self, group: RunGroup) -> RunGroup | None:
         """ERM under the same conditions, or else the only ERM that there is."""
@@ -111,20 +112,21 @@ class Study:
         if len({repr(erm.split_by) for erm in fair}) > 1:
             fair = [erm for erm in fair if erm.split_by == group.split_by]
         erm = max(fair, key=lambda erm: len(erm.runs), default=None)
-        return None if erm is None or erm is group or self.saw_other_images(group, erm) else erm
-
-    def saw_other_images(self, *groups: RunGroup) -> bool:
-        finished = _grouped((run for group in groups for run in group.runs if run.result), lambda run: run.target)
-        return not all(saw_the_same(run.result for run in runs) for runs in finished.values())
+        return None if erm is None or erm is group or saw_other_images(group, erm) else erm
 
 
-def studies(runs: list[Run], split_by: list[str]) -> list[Study]:
+def saw_other_images(*groups: RunGroup) -> bool:
+    finished = grouped((run for group in groups for run in group.runs if run.result), lambda run: run.target)
+    return not all(saw_the_same(run.result for run in runs) for runs in finished.values())
+
+
+def studies(runs: list[Entry], split_by: list[str]) -> list[Study]:
     """One study for each data set. Only its folder's name counts, as its path may differ between nodes."""
-    by_data = _grouped(runs, lambda run: Path(str(run.keys["data.root"])).name)
+    by_data = grouped(runs, lambda run: Path(str(run.keys["data.root"])).name)
     return [_study(name, their_runs, split_by) for name, their_runs in by_data.items()]
 
 
-def _study(name: str, runs: list[Run], split_by: list[str]) -> Study:
+def _study(name: str, runs: list[Entry], split_by: list[str]) -> Study:
     keys = [key for key in dict.fromkeys([*ROW_KEYS, *split_by]) if key != "method" and _varies(key, runs)]
     if "data.sources" in keys and _leave_one_out_of_the_same(runs):
         keys.remove("data.sources")
@@ -139,10 +141,10 @@ def _study(name: str, runs: list[Run], split_by: list[str]) -> Study:
             parts = [*own.split(", "), *(text for key, value in values.items() for text in named(key, value))]
             title = ", ".join(dict.fromkeys([*parts, *versions[run.folder]]))
             groups.setdefault(title, RunGroup(title, own, values, [])).runs.append(run)
-    return Study(name, list(groups.values()), sorted({run.target for run in runs}))
+    return Study(name, list(groups.values()))
 
 
-def _versions(runs: list[Run]) -> dict[Path, list[str]]:
+def _versions(runs: list[Entry]) -> dict[Path, list[str]]:
     """For each run, the version of each of its plug-ins that is not the same in all. Those are other methods."""
     code = {run.folder: _plugins(run) for run in runs}
     finished = [code[run.folder] for run in runs if run.result]
@@ -157,34 +159,34 @@ def _versions(runs: list[Run]) -> dict[Path, list[str]]:
     }
 
 
-def _plugins(run: Run) -> dict[str, str]:
+def _plugins(run: Entry) -> dict[str, str]:
     sources = (split_name(name)[0] for name in run.config.plugins_that_train)
     return {source: run.result.get("plugins", {}).get(source, "unknown") for source in sources}
 
 
-def _leave_one_out_of_the_same(runs: list[Run]) -> bool:
+def _leave_one_out_of_the_same(runs: list[Entry]) -> bool:
     """Then their sources follow from their targets, as in a forecast that keeps a domain out of every fold."""
     domains = {frozenset([*run.keys["data.sources"], run.target]) if run.keys["data.sources"] else None for run in runs}
     return len(domains) == 1
 
 
-def is_plain_erm(run: Run) -> bool:
+def is_plain_erm(run: Entry) -> bool:
     return full_name(run.keys) == "erm"
 
 
-def entries_of(key: str, runs: list[Run]) -> list[str]:
+def entries_of(key: str, runs: list[Entry]) -> list[str]:
     """A mapping's entries in any of the runs, as keys. Any other key stands for itself."""
     if key not in MAPPING_KEYS:
         return [key]
     return sorted({f"{key}.{name}" for run in runs for name in run.keys[key] or ()})
 
 
-def _varies(key: str, runs: Iterable[Run]) -> bool:
+def _varies(key: str, runs: Iterable[Entry]) -> bool:
     return len({repr(value_of(run.keys, key)) for run in runs}) > 1
 
 
-def _grouped(runs: Iterable[Run], name: Callable[[Run], str]) -> dict[str, list[Run]]:
+def grouped(items: Iterable[Item], name: Callable[[Item], str]) -> dict[str, list[Item]]:
     groups = defaultdict(list)
-    for run in runs:
-        groups[name(run)].append(run)
+    for item in items:
+        groups[name(item)].append(item)
     return groups
