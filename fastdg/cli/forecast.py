@@ -45,7 +45,7 @@ def run(arguments: argparse.Namespace) -> None:
     grid, out = grid_and_folder(arguments, "a forecast")
     recipe = load_recipe(arguments.config)
     candidates = forecast.plan_folds(recipe, grid)
-    runs = [run for candidate in candidates for run in candidate.runs]
+    runs = [run for own in candidates.values() for run in own]
     if arguments.by == ("balanced_accuracy" if runs[0].keys["data.multilabel"] else "mean_average_precision"):
         raise UserError(f"--by {arguments.by} does not exist with data.multilabel={runs[0].keys['data.multilabel']}.")
     folds = prepare(runs, out / forecast.FOLDS, arguments.dry_run)

@@ -1,7 +1,6 @@
 """`fastdg sweep CONFIG [key=a,b …] out=DIR`"""
 
 import argparse
-import logging
 import shlex
 from dataclasses import replace
 from pathlib import Path
@@ -11,14 +10,10 @@ from typing import TYPE_CHECKING
 from fastdg.cli.arguments import SELECTION_RULES, AddParser
 from fastdg.common.errors import TrainingError, UserError, check_range, counted, suggest
 from fastdg.common.paths import user_path
-from fastdg.sweep.jobs import Job
-from fastdg.sweep.manifest import editing_manifest, read_manifest
 from fastdg.sweep.recipes import SPACES, Grid, Recipe, load_recipe, parse_grid, sweep_names
 
 if TYPE_CHECKING:
     from fastdg.sweep.prepared import Sweep
-
-log = logging.getLogger(__name__)
 
 
 def register(add_parser: AddParser) -> None:
@@ -59,7 +54,10 @@ def run(arguments: argparse.Namespace) -> None:
     from fastdg.sweep.prepared import prepare
 
     grid, out = grid_and_folder(arguments, "a sweep")
-    options = _slurm_options(arguments.slurm or "")
+    if arguments.slurm is not None:
+        from fastdg.sweep import slurm
+
+        options = slurm.parse_options(arguments.slurm)
     check_range("--trials", arguments.trials, 1)
     recipe = _chosen_recipe(arguments.config, arguments.only, "data.root" in grid)
     recipe = replace(recipe, trials=arguments.trials or recipe.trials, space=arguments.space or recipe.space)
@@ -68,7 +66,11 @@ def run(arguments: argparse.Namespace) -> None:
     if arguments.dry_run:
         print_states(sweep)
     elif arguments.slurm is not None:
-        _submit(sweep.left, out, options)
+        fresh = slurm.submit_missing(sweep.left, out, options)
+        queued = len(sweep.left) - fresh
+        print(
+            f"submitted {counted(fresh, 'run')}, and {queued} {'was' if queued == 1 else 'were'} already in the queue"
+        )
         _print_caveats(out)
     else:
         try:
@@ -119,37 +121,3 @@ def _chosen_recipe(source: str, only: list[str] | None, one_root: bool) -> Recip
         cure = "Use --data DIR, or --only CONFIG"
         raise UserError(f"this sweep has {len(configs)} data sets, and data.root is one. {cure}.")
     return replace(recipe, configs=configs)
-
-
-def _slurm_options(text: str) -> dict[str, str]:
-    """A value may have commas of its own, as in partition=a,b."""
-    options: dict[str, str] = {}
-    for word in filter(None, text.split(",")):
-        name, equals, value = word.partition("=")
-        if equals:
-            options[name] = value
-        elif options:
-            options[list(options)[-1]] += f",{word}"
-        else:
-            raise UserError(f"--slurm takes name=value pairs, such as partition=gpu,time=600, and not '{word}'.")
-    return options
-
-
-def _submit(left: list[Job], out: Path, options: dict[str, str]) -> None:
-    from fastdg.sweep import slurm
-
-    entries = read_manifest(out)
-    ids = {job.name: entries[job.name].get("slurm_job") for job in left}
-    waiting = slurm.queued() if any(ids.values()) else set()
-    fresh = [job for job in left if ids[job.name] not in waiting]
-    for job in fresh:
-        if ids[job.name]:
-            log.warning("%s did not finish: %s", job.name, job.last_message() or "it never started")
-    if fresh:
-        with editing_manifest(out) as latest:
-            for job, number in zip(fresh, slurm.submit(fresh, out.absolute(), options), strict=True):
-                latest[job.name]["slurm_job"] = number
-    queued = len(left) - len(fresh)
-    print(
-        f"submitted {counted(len(fresh), 'run')}, and {queued} {'was' if queued == 1 else 'were'} already in the queue"
-    )

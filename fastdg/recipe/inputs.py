@@ -17,10 +17,9 @@ from fastdg.data.pixels import dimmest_of, misreading
 from fastdg.data.split import Split, all_rows, say_which
 from fastdg.data.synthetic import data_root
 from fastdg.recipe.auto import before_the_data, pixel_range_for, settle
-from fastdg.run.images import Images
+from fastdg.run.images import Images, with_lost_files
 from fastdg.run.lineage import memory_of, of_start, starting_model
 from fastdg.run.run_folder import RunFolder
-from fastdg.run.skipped import lost_on_the_way
 from fastdg.runtime.ranks import Ranks
 
 log = logging.getLogger(__name__)
@@ -94,7 +93,7 @@ def _check_selection(config: Config, index: Index, split: Split) -> None:
 
 def _checked_index(config: Config, folder: RunFolder, is_new: bool) -> Index:
     """A run that has begun goes on reading its data as it did."""
-    index = build_index(data_root(config.data.root), config.data).with_places(lost_on_the_way(folder.skipped))
+    index = with_lost_files(build_index(data_root(config.data.root), config.data), folder.path)
     vet(index, config.data)
     if is_new:
         refuse_doubts(index, config.data)

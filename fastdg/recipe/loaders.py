@@ -6,15 +6,17 @@ from typing import Any
 
 import numpy as np
 
+from fastdg.common.atomic import write_atomically
 from fastdg.data.loading.bad_files import BadFiles
 from fastdg.data.loading.batches import Batch, TrainingLoader, training_batches
 from fastdg.data.loading.loader import Loader
 from fastdg.data.loading.resident import RESIDENT, SOURCES, ResidentLoader, choose_resident
 from fastdg.data.split import all_rows
+from fastdg.engine.output import encode_lines
 from fastdg.engine.trainer import Trainer
 from fastdg.recipe.inputs import Inputs
+from fastdg.run import Run
 from fastdg.run.run_folder import RunFolder
-from fastdg.run.skipped import read_skipped, write_skipped
 from fastdg.runtime.ranks import Ranks
 
 
@@ -71,7 +73,7 @@ class Loaders:
 class SkippedFiles:
     def __init__(self, bad: BadFiles, ranks: Ranks, folder: RunFolder | None) -> None:
         self.bad, self.ranks, self.folder = bad, ranks, folder
-        self.lines = read_skipped(folder.skipped) if folder else {}
+        self.lines = Run(folder.path).skipped if folder else {}
         self._shared = 0
         self._add([{"path": file.path, "reason": file.reason} for file in bad.index.skipped])
 
@@ -91,4 +93,4 @@ class SkippedFiles:
         new = {line["path"]: line for line in lines if line.keys() - self.lines.get(line["path"], {}).keys()}
         self.lines |= new
         if new and self.folder:
-            write_skipped(self.folder.skipped, self.lines)
+            write_atomically(self.folder.skipped, encode_lines(list(self.lines.values())))

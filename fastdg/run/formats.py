@@ -1,6 +1,6 @@
 """The names and the format numbers of what a run stores. docs/formats.md describes the files."""
 
-CONFIG_FILE, METRICS_FILE = "config.yaml", "metrics.jsonl"
+CONFIG_FILE, METRICS_FILE, SKIPPED_FILE = "config.yaml", "metrics.jsonl", "skipped.jsonl"
 MODEL_FILE, RESULT_FILE = "model.safetensors", "result.json"
 RESULT_FORMAT = 1
 MODEL_FORMAT = 4

@@ -14,7 +14,7 @@ from typing import Any
 from fastdg.common.errors import listed
 from fastdg.config.schema import DataConfig
 from fastdg.data.index import Index
-from fastdg.run.skipped import lost_on_the_way
+from fastdg.run.reading import Run
 from fastdg.run.upgrade import first_release
 
 log = logging.getLogger(__name__)
@@ -32,14 +32,21 @@ class Images:
             "images": index.digests("digest", with_parts=config.split == "official"),
             "contents": index.digests("content", config.split == "official", with_groups),
         }
-        self.fingerprints = {name: fingerprint(self.digests[field]) for name, field in FINGERPRINTS.items()}
+        self.fingerprints = {name: _fingerprint(self.digests[field]) for name, field in FINGERPRINTS.items()}
 
     def match(self, stored: Stored) -> bool:
         return bool(stored.get("data_fingerprint")) and saw_the_same([stored, self.fingerprints])
 
     def changes_since(self, checkpoint: Stored) -> str:
         field = "contents" if checkpoint["contents"] else "images"
-        return changed_images(checkpoint[field], self.digests[field])
+        old, new, changes = checkpoint[field], self.digests[field], []
+        for name in sorted({*old, *new}):
+            (before, digest_before), (now, digest_now) = (side.get(name, (0, "")) for side in (old, new))
+            if before != now:
+                changes.append(f"{name} had {before:,} images and has {now:,}")
+            elif digest_before != digest_now:
+                changes.append(f"{name} has {'come or gone' if name.endswith('/') else 'other images'}")
+        return listed(changes, "; ")
 
 
 def saw_the_same(runs: Iterable[Stored]) -> bool:
@@ -47,9 +54,14 @@ def saw_the_same(runs: Iterable[Stored]) -> bool:
     return all(len({run.get(name) for run in runs} - {None}) < 2 for name in FINGERPRINTS)
 
 
+def with_lost_files(index: Index, folder: Path) -> Index:
+    """Each file that went bad during the run gets back the place that it had in the index."""
+    return index.with_places({file: line["place"] for file, line in Run(folder).skipped.items() if "place" in line})
+
+
 def as_the_run_had_it(index: Index, config: DataConfig, folder: Path, stored: Stored) -> Index | None:
-    """The index with the files that went bad during the run put back, or None if these are other images."""
-    images = Images(index.with_places(lost_on_the_way(folder / "skipped.jsonl")), config)
+    """The index with its lost files, or None if these are other images."""
+    images = Images(with_lost_files(index, folder), config)
     if not images.match(stored):
         return None
     first_release.warn_if_unsure(images.index, stored)
@@ -58,16 +70,5 @@ def as_the_run_had_it(index: Index, config: DataConfig, folder: Path, stored: St
     return images.index
 
 
-def fingerprint(images: Digests) -> str:
+def _fingerprint(images: Digests) -> str:
     return hashlib.sha256(json.dumps(images, sort_keys=True).encode()).hexdigest()[:16]
-
-
-def changed_images(old: Digests, new: Digests) -> str:
-    changes = []
-    for name in sorted({*old, *new}):
-        (before, digest_before), (now, digest_now) = (side.get(name, (0, "")) for side in (old, new))
-        if before != now:
-            changes.append(f"{name} had {before:,} images and has {now:,}")
-        elif digest_before != digest_now:
-            changes.append(f"{name} has {'come or gone' if name.endswith('/') else 'other images'}")
-    return listed(changes, "; ")

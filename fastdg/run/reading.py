@@ -11,7 +11,7 @@ from fastdg.common.text import parse_json
 from fastdg.config.run_file import RunFile, read_run_file
 from fastdg.run import upgrade
 from fastdg.run.card import ModelCard
-from fastdg.run.formats import CONFIG_FILE, METRICS_FILE, RESULT_FILE, RESULT_FORMAT
+from fastdg.run.formats import CONFIG_FILE, METRICS_FILE, RESULT_FILE, RESULT_FORMAT, SKIPPED_FILE
 from fastdg.run.result import Result
 
 if TYPE_CHECKING:
@@ -21,8 +21,8 @@ if TYPE_CHECKING:
 class Run:
     """A run's folder, finished or not.
 
-    Each part is read when it is first asked for, and is then kept. Only `is_finished` and `metrics` follow a run
-    that is still training.
+    Each part is read when it is first asked for, and is then kept. Only `is_finished`, `metrics` and `skipped`
+    follow a run that is still training.
 
     Attributes:
         path: The folder.
@@ -81,6 +81,13 @@ class Run:
             return [parse_json(line) for line in lines if line.endswith(b"\n") or self.is_finished]
         except (OSError, ValueError):
             raise Damaged(f"{path} cannot be read.") from None
+
+    @property
+    def skipped(self) -> dict[str, dict[str, Any]]:
+        """The lines of `skipped.jsonl` so far, by their `path`. Each has the `reason` why the file was left out."""
+        with suppress(OSError, ValueError, KeyError, TypeError):  # without it, a resume says which images are missing
+            return {line["path"]: line for line in map(parse_json, (self.path / SKIPPED_FILE).read_text().splitlines())}
+        return {}
 
     @cached_property
     def card(self) -> ModelCard:

@@ -4,8 +4,7 @@ import json
 import logging
 import os
 import shutil
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, suppress
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -21,10 +20,9 @@ from fastdg.config.plugin_files import COPIES, Files
 from fastdg.config.presets import Settings
 from fastdg.config.run_file import RunFile, is_run_file, read_run_file, run_file_text
 from fastdg.config.sizing import FROM_STEPS
-from fastdg.run import Run, upgrade
+from fastdg.run import Run, formats, upgrade
 from fastdg.run.checkpoints import Checkpoint, Checkpoints
 from fastdg.run.differences import changed_keys, edited_plugins
-from fastdg.run.formats import BEFORE_RETRAINING, CONFIG_FILE, METRICS_FILE, MODEL_FILE, RESULT_FILE, RESULT_FORMAT
 from fastdg.run.images import Images
 from fastdg.run.upgrade import first_release
 
@@ -40,9 +38,9 @@ class Begun(NamedTuple):
 class RunFolder:
     def __init__(self, path: Path) -> None:
         self.path = path
-        self.config, self.metrics = path / CONFIG_FILE, path / METRICS_FILE
-        self.model, self.result = path / MODEL_FILE, path / RESULT_FILE
-        self.trace, self.skipped, self.previous = path / "trace.json", path / "skipped.jsonl", path / "previous"
+        self.config, self.metrics = path / formats.CONFIG_FILE, path / formats.METRICS_FILE
+        self.model, self.result = path / formats.MODEL_FILE, path / formats.RESULT_FILE
+        self.skipped, self.trace, self.previous = path / formats.SKIPPED_FILE, path / "trace.json", path / "previous"
         self.checkpoints = Checkpoints(path / "checkpoints")
 
     def finished_result(self, config: Config, images: Images | None = None) -> dict[str, Any] | None:
@@ -78,7 +76,7 @@ class RunFolder:
         self._check_ours()
         saved = self._saved()
         if not (saved or self.model.exists()):
-            first_run = RunFolder(self.path / BEFORE_RETRAINING)
+            first_run = RunFolder(self.path / formats.BEFORE_RETRAINING)
             return first_run.begun(config) if config.train.retrain and first_run.path.is_dir() else None
         if saved:
             chosen = [*saved["for_auto"], *self._record().auto_chose]
@@ -96,21 +94,15 @@ class RunFolder:
         """The ways that the run in this folder has taken."""
         return saved["ways"] if (saved := self._saved()) else {}
 
-    @contextmanager
-    def locked(self) -> Iterator[None]:
+    def locked(self) -> AbstractContextManager[object]:
         """Keeps other jobs out. The system lets go of the lock when a process dies."""
-        lock = FileLock(self.path / ".lock", timeout=0)
         try:
             self.path.mkdir(parents=True, exist_ok=True)
-            lock.acquire()
+            return FileLock(self.path / ".lock").acquire(timeout=0)
         except Timeout:
             raise UserError(f"another job is training in {self.path}. Choose another `out`.") from None
         except OSError as error:
             raise UserError(f"cannot write to out={self.path}: {error.strerror}. Choose another `out`.") from None
-        try:
-            yield
-        finally:
-            lock.release()
 
     def resume_point(self, config: Config, images: Images) -> Checkpoint | None:
         """Call it with the lock held: another job may have run here since the first look."""
@@ -150,7 +142,7 @@ class RunFolder:
             file.write(line)
 
     def finish(self, result: dict[str, Any]) -> dict[str, Any]:
-        result = {"format": RESULT_FORMAT, **result}
+        result = {"format": formats.RESULT_FORMAT, **result}
         write_atomically(self.result, json.dumps(result, indent=2).encode() + b"\n")
         if not (self.previous / self.result.name).exists():
             shutil.rmtree(self.previous, ignore_errors=True)  # this run has gone past what was set aside

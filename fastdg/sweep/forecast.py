@@ -2,14 +2,14 @@
 
 import logging
 from collections import Counter, defaultdict
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from itertools import count
 from pathlib import Path
 from statistics import fmean
 from typing import Any
 
 from fastdg.common.errors import UserError, listed, suggest
-from fastdg.config.checks import as_given
+from fastdg.config.checks import as_given, whole_key
 from fastdg.config.loading import load_quietly
 from fastdg.config.sizing import AUTO, FROM_SOURCES, OF_THE_WEIGHTS, RANGE_KEY, is_left_to_the_run
 from fastdg.data.index.building import build_index
@@ -34,16 +34,10 @@ DOMAIN_KEYS = ("data.target", "data.sources")
 # These say which images there are, so every recipe has to share them.
 OF_THE_DATA = ("data.root", "data.layout", "data.min_domain_size", "data.small_domains", *DOMAIN_KEYS)
 
-
-@dataclass(frozen=True)
-class Candidate:
-    """One recipe, with a run for each domain and seed."""
-
-    name: str
-    runs: list[PlannedRun]
+Candidates = dict[str, list[PlannedRun]]  # by its name, each recipe's run for each domain and seed
 
 
-def plan_folds(recipe: Recipe, given: Grid) -> list[Candidate]:
+def plan_folds(recipe: Recipe, given: Grid) -> Candidates:
     """A `data.target` among the keys is in no fold, so that it has no say in the choice."""
     grids = [recipe.grid | arm.grid | given for arm in recipe.arms]
     if len(recipe.configs) > 1:
@@ -61,7 +55,8 @@ def plan_folds(recipe: Recipe, given: Grid) -> list[Candidate]:
         raise UserError(
             "a forecast leaves out each domain in turn, and WILDS's split is fixed. Set data.split=domainbed."
         )
-    in_file = "" if "data.target" in grids[0] else _target_in_file(recipe.configs[0], grids[0])
+    keys = [f"{key}={values[0]}" for key, values in grids[0].items() if key != "data.sources"]
+    in_file = "" if "data.target" in grids[0] else listed(load_quietly(recipe.configs[0], keys).data.targets)
     if in_file and not (in_file == TEST and data.layout in WILDS):
         log.warning("the config's target, %s, is one more domain here. Add data.target=… to keep it out", in_file)
     every = build_index(data_root(data.root), replace(data, target=None, sources=None))
@@ -74,7 +69,7 @@ def plan_folds(recipe: Recipe, given: Grid) -> list[Candidate]:
             "Give the images of each camera or site a domain of their own."
         )
 
-    runs: dict[str, list[PlannedRun]] = defaultdict(list)
+    runs: Candidates = defaultdict(list)
     for left_out in domains:
         fold = {"data.target": [as_list([left_out])]}
         if domains != every.domains:
@@ -83,33 +78,28 @@ def plan_folds(recipe: Recipe, given: Grid) -> list[Candidate]:
             # As they were written, since an `auto` has another value in each fold.
             tuned = [each for each in run.arguments if _is_part_of_the_recipe(each, run)]
             runs[", ".join(dict.fromkeys([*run.rows[0].split(", "), *tuned]))].append(run)
-    return [Candidate(name, own) for name, own in runs.items()]
-
-
-def _target_in_file(config: str, grid: Grid) -> str:
-    keys = [f"{key}={values[0]}" for key, values in grid.items() if key != "data.sources"]
-    return listed(load_quietly(config, keys).data.targets)
+    return runs
 
 
 def _is_part_of_the_recipe(argument: str, run: PlannedRun) -> bool:
-    key = ".".join(argument.partition("=")[0].split(".")[:2])
+    key = whole_key(argument.partition("=")[0])
     return key in run.varied and key not in ("method", "seed")
 
 
-def conclude(candidates: list[Candidate], grid: Grid, out: Path, by: str | None) -> tuple[dict[str, Any], Job]:
+def conclude(candidates: Candidates, grid: Grid, out: Path, by: str | None) -> tuple[dict[str, Any], Job]:
     """Once every fold has finished: what forecast.json holds, and the job that trains the best recipe."""
-    results = {each.name: [Run(out / FOLDS / run.folder).result for run in each.runs] for each in candidates}
+    results = {name: [Run(out / FOLDS / run.folder).result for run in runs] for name, runs in candidates.items()}
     by = by or _figure_to_compare([result for own in results.values() for result in own])
     recipes = {name: _figures(name, own, by) for name, own in results.items()}
-    chosen = max(candidates, key=lambda each: recipes[each.name]["mean"])
-    folds = results[chosen.name]
-    final = final_job(chosen, {key: grid[key] for key in DOMAIN_KEYS if key in grid}, out, backbone_of(folds))
+    chosen = max(candidates, key=lambda name: recipes[name]["mean"])
+    folds = results[chosen]
+    final = final_job(candidates[chosen][0], grid, out, backbone_of(folds))
     fair = without_hindsight([own["by_domain"] for own in recipes.values()])
     found = {
         "format": FORMAT,
         "by": by,
         "recipes": list(recipes.values()),
-        "chosen": chosen.name,
+        "chosen": chosen,
         "range": prediction_interval(fair, {fold.target: fold.images[fold.target] for fold in folds}),
         "level": LEVEL,
         "optimistic": len(recipes) > 1,
@@ -145,10 +135,9 @@ def backbone_of(folds: list[Result]) -> str:
     return str(backbone)
 
 
-def final_job(chosen: Candidate, domain_keys: Grid, out: Path, backbone: str) -> Job:
-    """The recipe on every domain, with its first seed. If another recipe won before, that one's folder stays."""
-    run = chosen.runs[0]
-    keys = {"data.target": "null"} | {key: values[0] for key, values in domain_keys.items()}
+def final_job(run: PlannedRun, grid: Grid, out: Path, backbone: str) -> Job:
+    """The recipe and seed of `run`, on every domain. If another recipe won before, that one's folder stays."""
+    keys = {"data.target": "null"} | {key: grid[key][0] for key in DOMAIN_KEYS if key in grid}
     if run.keys["model.name"] == AUTO:
         keys["model.name"] = backbone
     arguments = [each for each in run.arguments if each.partition("=")[0] not in (*DOMAIN_KEYS, *keys)]

@@ -1,7 +1,6 @@
 """Random search: which keys a run draws, and their values in each trial. configs/search/spaces.yaml has the ranges."""
 
 import hashlib
-from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -28,13 +27,6 @@ class Range(NamedTuple):
 Space = dict[str, Range]
 
 
-@dataclass(frozen=True)
-class _Entry:
-    source: str
-    when: dict[str, list[str]]
-    draw: dict[str, Distribution | None]
-
-
 def separate(grids: list[Grid]) -> tuple[Grid, Space]:
     """The plain values and the distributions. A later grid wins, and a single value that it beats stays for trial 0."""
     grid: Grid = {}
@@ -54,21 +46,22 @@ def shipped_space(config: Config, own_root: str | None) -> Space:
     """`own_root` is the config's data.root, which names the data set even if the command has put it elsewhere."""
     keys = as_given(config)
 
-    def holds(key: str, values: list[str]) -> bool:
+    def holds(key: str, wanted: str | list[str]) -> bool:
+        values = wanted if isinstance(wanted, list) else [wanted]
         if key == "data.root":
             return any(Path(root).name in values for root in (config.data.root, own_root) if root)
         return spelled(key, keys[key]) in values
 
     found: dict[str, Range | None] = {}
-    for entry in _shipped()[0]:
-        if all(holds(key, values) for key, values in entry.when.items()):
-            found |= {key: Range(each, entry.source) if each else None for key, each in entry.draw.items()}
+    for entry in _shipped()["spaces"]:
+        if all(holds(key, wanted) for key, wanted in entry.get("when", {}).items()):
+            found |= {key: Range(each, entry["source"]) if each else None for key, each in entry["draw"].items()}
     return {key: each for key, each in found.items() if each and key not in config.unsized and not config.ignores(key)}
 
 
 def draw(space: Space, seed: int, trial: int) -> dict[str, str]:
     """Each key has a generator of its own, seeded as in DomainBed, so no draw depends on which other keys there are."""
-    names, of_trial = _shipped()[1], _hashed(trial, seed)
+    names, of_trial = _shipped()["names_in_domainbed"], _hashed(trial, seed)
     generators = {key: np.random.RandomState(_hashed(of_trial, names.get(key, key))) for key in space}
     return {key: each.distribution.draw(generators[key]) for key, each in space.items()}
 
@@ -78,11 +71,8 @@ def _hashed(*parts: object) -> int:
 
 
 @cache
-def _shipped() -> tuple[list[_Entry], dict[str, str]]:
+def _shipped() -> Any:
     tree = yaml.load(SPACES.read_text(encoding="utf-8"), yaml.BaseLoader)
-    return [_entry(**each) for each in tree["spaces"]], tree["names_in_domainbed"]
-
-
-def _entry(source: str, draw: dict[str, str], when: dict[str, Any] | None = None) -> _Entry:
-    conditions = {key: values if isinstance(values, list) else [values] for key, values in (when or {}).items()}
-    return _Entry(source, conditions, {key: parse_distribution(key, [text]) for key, text in draw.items()})
+    for entry in tree["spaces"]:
+        entry["draw"] = {key: parse_distribution(key, [text]) for key, text in entry["draw"].items()}
+    return tree

@@ -1,5 +1,6 @@
 """Submits a sweep's jobs as one Slurm array, through submitit."""
 
+import logging
 import os
 import shutil
 import subprocess
@@ -11,6 +12,9 @@ from submitit.helpers import DelayedSubmission
 
 from fastdg.common.errors import TrainingError, UserError, first_line
 from fastdg.sweep.jobs import Job
+from fastdg.sweep.manifest import editing_manifest, read_manifest
+
+log = logging.getLogger(__name__)
 
 DEFAULTS = {"job_name": "fastdg", "time": 240, "gpus_per_node": 1, "cpus_per_task": 8, "signal_delay_s": 120}
 MOST_REQUEUES = 20
@@ -37,7 +41,37 @@ class Train:
         return DelayedSubmission(Train(), job)
 
 
-def submit(jobs: list[Job], folder: Path, options: dict[str, str]) -> list[str]:
+def parse_options(text: str) -> dict[str, str]:
+    """A value may have commas of its own, as in partition=a,b."""
+    options: dict[str, str] = {}
+    for word in filter(None, text.split(",")):
+        name, equals, value = word.partition("=")
+        if equals:
+            options[name] = value
+        elif options:
+            options[list(options)[-1]] += f",{word}"
+        else:
+            raise UserError(f"--slurm takes name=value pairs, such as partition=gpu,time=600, and not '{word}'.")
+    return options
+
+
+def submit_missing(left: list[Job], out: Path, options: dict[str, str]) -> int:
+    """Those that are not in the queue already. Returns their number."""
+    entries = read_manifest(out)
+    ids = {job.name: entries[job.name].get("slurm_job") for job in left}
+    waiting = _queued() if any(ids.values()) else set()
+    fresh = [job for job in left if ids[job.name] not in waiting]
+    for job in fresh:
+        if ids[job.name]:
+            log.warning("%s did not finish: %s", job.name, job.last_message() or "it never started")
+    if fresh:
+        with editing_manifest(out) as latest:
+            for job, number in zip(fresh, _submit(fresh, out.absolute(), options), strict=True):
+                latest[job.name]["slurm_job"] = number
+    return len(fresh)
+
+
+def _submit(jobs: list[Job], folder: Path, options: dict[str, str]) -> list[str]:
     """`options` are sbatch's, without their dashes. Returns each job's id."""
     if not (shutil.which("sbatch") and shutil.which("srun")):
         cure = "Run this on the cluster's login node"
@@ -59,7 +93,7 @@ def submit(jobs: list[Job], folder: Path, options: dict[str, str]) -> list[str]:
         raise UserError(f"Slurm did not take the jobs: {first_line(error)}.") from None
 
 
-def queued() -> set[str]:
+def _queued() -> set[str]:
     """The ids of this user's tasks that are waiting or running."""
     command = ["squeue", "--me", "--array", "--noheader", "--format=%i"]
     try:

@@ -13,7 +13,7 @@ QUICK = "method=erm data.image_size=16 train.steps=40 train.eval_every=40 data.b
 
 def folds(root, keys):
     found = plan_folds(Recipe(["demo"]), parse_grid([f"data.root={root}", *keys.split()]))
-    return {each.name: [(run.keys["data.target"], run.keys["data.sources"]) for run in each.runs] for each in found}
+    return {name: [(run.keys["data.target"], run.keys["data.sources"]) for run in runs] for name, runs in found.items()}
 
 
 def test_seeds_repeat_a_recipe_and_other_lists_make_more(digits):
@@ -40,8 +40,8 @@ def test_the_final_run_has_the_backbone_of_the_forecast(digits, tmp_path, caplog
     assert backbone_of([small, small]) == "resnet18" and not caplog.text
     assert backbone_of([large, small, small]) == "resnet18"
     assert "is resnet18, but some of the forecast is from resnet50" in caplog.text
-    (candidate,) = plan_folds(Recipe(["auto"]), parse_grid([f"data.root={digits}"]))
-    assert "model.name=resnet18" in final_job(candidate, {}, tmp_path, "resnet18").arguments
+    (runs,) = plan_folds(Recipe(["auto"]), parse_grid([f"data.root={digits}"])).values()
+    assert "model.name=resnet18" in final_job(runs[0], {}, tmp_path, "resnet18").arguments
 
 
 @pytest.mark.slow
@@ -93,7 +93,7 @@ def test_the_best_recipe_is_trained_on_everything(digits, tmp_path, capsys):
 def test_a_given_value_and_auto_do_not_share_a_final_run(digits, tmp_path, stored, other):
     def job(rate):
         grid = parse_grid([f"data.root={digits}", *QUICK.split(), f"optim.lr={rate}"])
-        return final_job(*plan_folds(Recipe(["demo"]), grid), {}, tmp_path, "digits_cnn")
+        return final_job(plan_folds(Recipe(["demo"]), grid)["erm"][0], {}, tmp_path, "digits_cnn")
 
     assert main(["train", *job(stored).arguments, f"out={tmp_path / 'final'}"]) == 0
     assert (job(stored).name, job(other).name) == ("final", "final-2")
