@@ -3,10 +3,6 @@
 import math
 
 
-def error(value: float) -> float:
-    return max(value, 0.1)
-
-
 def ends(low: float, high: float) -> tuple[float, float]:
     """An interval that would be printed as one number is rounded outwards."""
     if round(low, 1) != round(high, 1):

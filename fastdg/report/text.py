@@ -116,7 +116,7 @@ def _number(value: float | None) -> str:
 
 
 def _error(score: SeedScores) -> str:
-    return _number(score.standard_error and rounding.error(score.standard_error))
+    return _number(score.standard_error and max(score.standard_error, 0.1))  # rounding never makes it vanish
 
 
 def _score(score: SeedScores) -> str:

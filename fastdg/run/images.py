@@ -14,7 +14,7 @@ from typing import Any
 from fastdg.common.errors import listed
 from fastdg.config.schema import DataConfig
 from fastdg.data.index import Index
-from fastdg.run.reading import Run
+from fastdg.run import Run, upgrade
 from fastdg.run.upgrade import first_release
 
 log = logging.getLogger(__name__)
@@ -56,7 +56,8 @@ def saw_the_same(runs: Iterable[Stored]) -> bool:
 
 def with_lost_files(index: Index, folder: Path) -> Index:
     """Each file that went bad during the run gets back the place that it had in the index."""
-    return index.with_places({file: line["place"] for file, line in Run(folder).skipped.items() if "place" in line})
+    lost = {file: upgrade.place(line["place"]) for file, line in Run(folder).skipped.items() if "place" in line}
+    return index.with_places(lost)
 
 
 def as_the_run_had_it(index: Index, config: DataConfig, folder: Path, stored: Stored) -> Index | None:

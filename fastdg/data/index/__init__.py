@@ -179,7 +179,7 @@ class Index:
             return self
         lost = [gone[path] for path in paths]
         before = [min(at["row"] - earlier, len(self.files)) for earlier, at in enumerate(lost)]
-        headers = [Header((1, 1), Encoding.OTHER, 1, False, 1, at["digest"], at.get("content", 0)) for at in lost]
+        headers = [Header((1, 1), Encoding.OTHER, 1, False, 1, at["digest"], at["content"]) for at in lost]
         region = self.region
         if region is not None:  # as objects, or a name that is longer than the others would be cut
             region = np.insert(region.astype(object), before, [at.get("region", "") for at in lost]).astype(str)
@@ -190,7 +190,7 @@ class Index:
             domain=np.insert(self.domain, before, [self.domains.index(at["domain"]) for at in lost]),
             label=np.insert(self.label, before, [self.classes.index(at["class"]) for at in lost]),
             part=np.insert(self.part, before, [at["part"] for at in lost]),
-            group=np.insert(self.group, before, [at.get("group", NO_GROUP) for at in lost]),
+            group=np.insert(self.group, before, [at["group"] for at in lost]),
             headers=np.insert(self.headers, before, np.array(headers, HEADER)),
             skipped=[file for file in self.skipped if file.path not in gone],
         )

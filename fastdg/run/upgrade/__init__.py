@@ -97,6 +97,11 @@ def is_same_forecast(path: Path, found: Stored) -> bool:
     return False
 
 
+def place(stored: Stored) -> Fields:
+    """That of a line of skipped.jsonl. The first release knew neither groups nor a file's whole content."""
+    return {"group": 0, "content": 0, **stored}
+
+
 def result(stored: Stored, run: "Run") -> Fields:
     new = dict(stored)
     new |= {name: deepcopy(value) for name, value in LATER_RESULT_FIELDS.items() if name not in stored}
