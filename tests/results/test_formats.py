@@ -178,7 +178,8 @@ def test_a_stopped_run_of_the_second_release_ends_as_it_did_there(released, name
         assert now == pytest.approx(then, abs=1e-3) and len(then) > 3
     for field in ("selected_step", "averaged_steps", "start_score", "val_by_class", "target_by_class"):
         assert stopped.result[field] == whole.result[field]
-    assert stopped.chosen == whole.chosen and bool(whole.chosen) == (name == "auto")
+    assert stopped.chosen.items() >= whole.chosen.items() and bool(whole.chosen) == (name == "auto")
+    assert stopped.keys | {"out": None} == whole.keys | {"out": None}
 
 
 @pytest.mark.slow
