@@ -6,7 +6,7 @@ from pathlib import Path
 from fastdg.common.errors import UserError
 
 
-def user_path(given: str | Path) -> Path:
+def user_path(given: str | os.PathLike[str]) -> Path:
     """Expands a leading ~, which a shell leaves as it is in `key=~/folder`."""
     try:
         return Path(given).expanduser()

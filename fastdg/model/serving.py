@@ -50,8 +50,7 @@ def prepared(model: M) -> M:
     """A copy in the form in which training measured it."""
     copy = model.copy().float().eval()
     fold_frozen_bn(copy)
-    copy.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
-    return copy
+    return copy.to(memory_format=torch.channels_last)
 
 
 def require_finite(values: Tensor) -> Tensor:

@@ -159,7 +159,7 @@ def serve(run: Path, given: Settings) -> Model:
 
 def _has_values(images: Tensor) -> bool:
     """Code that is being compiled, exported, traced or captured cannot read them."""
-    if torch.compiler.is_compiling() or torch.jit.is_tracing() or not isinstance(images, Tensor):  # type: ignore[attr-defined]
+    if torch.compiler.is_compiling() or torch.jit.is_tracing() or not isinstance(images, Tensor):  # type: ignore[attr-defined, no-untyped-call]
         return False
     is_captured = images.is_cuda and torch.cuda.is_current_stream_capturing()
     return bool(images.numel()) and not (is_captured or images.is_meta or torch._C._are_functorch_transforms_active())

@@ -1,7 +1,7 @@
 """A backbone with its normalisation and a linear head: images in, logits out."""
 
 import copy
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from typing import Self
@@ -25,7 +25,7 @@ class Normalize(nn.Module):
     mean: Tensor
     std: Tensor
 
-    def __init__(self, mean: tuple[float, ...], std: tuple[float, ...], per_image: bool = False) -> None:
+    def __init__(self, mean: Sequence[float], std: Sequence[float], per_image: bool = False) -> None:
         super().__init__()
         self.per_image = per_image
         self.register_buffer("mean", torch.tensor(mean).view(3, 1, 1), persistent=False)

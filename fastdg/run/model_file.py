@@ -113,7 +113,7 @@ class SavedClassifier(Classifier):
         """What a command would name it by."""
         return self.card.path.parent if self.card.path.name == MODEL_FILE else self.card.path
 
-    def read_with(self, pixel_range: list[float] | None) -> None:
+    def read_with(self, pixel_range: Any) -> None:
         """Takes a user's range, if there is one, and doubts no file that is read with it."""
         if pixel_range:
             self.pixel_range, self.dimmest = pixel_range, 0

@@ -64,7 +64,8 @@ def _kind(value: Any) -> object:
 
 
 def _is_stack_of_greys(images: Any) -> bool:
-    if len(shape := getattr(images, "shape", ())) != 3 or shape[0] in PNG_COLOURS:
+    shape: tuple[int, ...] = getattr(images, "shape", ())
+    if len(shape) != 3 or shape[0] in PNG_COLOURS:
         return False
     return bool(shape[2] > max(PNG_COLOURS) and shape[1] < THINNEST * shape[2])
 

@@ -56,7 +56,7 @@ class Stream:
 
     def batches(self, images: Any, size: int) -> Generator[Streamed]:
         """Names each file that cannot be read, and raises at the end if there was no other."""
-        is_container = isinstance(images, Sized) and not isinstance(images, str) and getattr(images, "ndim", 1)
+        is_container = isinstance(images, Sized) and not isinstance(images, str) and getattr(images, "ndim", 1) > 0
         is_any_read, example = is_container and not len(images), ""  # an empty one is no mistake
         for batch in self._batches(each_image(images), size):
             for path, error in zip(batch.paths, batch.errors, strict=True):
@@ -119,7 +119,7 @@ class Stream:
         values, (black, white) = np.nan_to_num(values.astype(np.float32), posinf=0, neginf=0), self.config.pixel_range
         if why := self._misreading(Contents(Span(values.min(), values.max(), 1), 1, False), "viewer"):
             raise UserError(f"an image {why}.")
-        return ((values - black) * (255 / (white - black))).clip(0, 255).round().astype(np.uint8)
+        return np.asarray(((values - black) * (255 / (white - black))).clip(0, 255).round(), np.uint8)
 
     def _misreading(self, contents: Contents, pixels: str) -> str:
         why = contents.misread(pixels, self.config.pixel_range, 256 if self.dimmest is None else self.dimmest)
