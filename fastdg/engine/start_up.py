@@ -1,6 +1,7 @@
 """Readies a trainer for its first step: checks the compiled step, captures it, and finds the memory that it needs."""
 
 import logging
+from typing import Any
 
 from fastdg.engine.capture import capture
 from fastdg.engine.compiled_passes import choose_passes
@@ -35,5 +36,5 @@ def _fullest_trial(trainer: Trainer, steps: range, start: State) -> Trial:
     phases = trainer.planner.phases(steps)
     phase, step = max(phases.items(), key=lambda each: (not each[0].head_only, each[0][1:3], -each[1]))
     step = max(step, trainer.config.method_warmup + 1)
-    phase = phase._replace(of_method=trainer.learners["label"].objective.phase_of(step))
-    return Trial(phase, start, trial_batch(trainer, step), is_first=True)
+    later: set[Any] = set(map(trainer.learners["label"].objective.phase_of, [step, *range(step, steps.stop)]))
+    return Trial(phase._replace(of_method=max(later)), start, trial_batch(trainer, step), is_first=True)

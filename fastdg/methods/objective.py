@@ -178,7 +178,10 @@ class Objective(nn.Module):
         return {}
 
     def phase_of(self, step: int) -> Hashable:
-        """What makes that step's work differ from another's. It becomes `batch.phase`, and has a graph of its own."""
+        """What makes that step's work differ from another's. It becomes `batch.phase`, and has a graph of its own.
+
+        The checks at start-up take the greatest of those that follow the warm-up, so that one should do the most work.
+        """
         return None
 
 

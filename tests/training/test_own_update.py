@@ -12,6 +12,7 @@ from safetensors.torch import load_file, save_file
 
 import fastdg
 from fastdg.cli import main
+from fastdg.engine.start_up import _fullest_trial
 from fastdg.runtime.ranks import Ranks
 from tests.support.jobs import Job, last_state
 from tests.support.runs import OWN_UPDATE, SMALL_METHODS, make_batch, make_trainer, short_run, train
@@ -98,6 +99,12 @@ def test_an_overflow_skips_the_step_and_leaves_the_losses_finite(name):
 def test_sam_with_no_distance_changes_nothing(name):
     plain, with_sam = (snapshot(trained(f"method={name} sam.kind={kind} sam.rho=0", 3)) for kind in ("none", "sam"))
     torch.testing.assert_close(with_sam, plain, atol=0, rtol=0)
+
+
+@pytest.mark.parametrize(("keys", "phase"), [("cdann cdann.discriminator_steps=5", True), ("l2a_ot", "generating")])
+def test_the_checks_at_start_up_take_the_step_that_does_the_most(keys, phase):
+    trainer = trained(f"method={keys}", 0)
+    assert _fullest_trial(trainer, range(1, 20), {}).phase.of_method == phase
 
 
 def test_own_optimisers_follow_the_schedule_and_the_backbones_share():
