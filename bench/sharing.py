@@ -56,4 +56,6 @@ def measure(setting: Setting) -> Iterator[Row]:
 
 
 def _weights(trainer: Trainer) -> Tensor:
-    return torch.cat([parameter.detach().flatten() for parameter in trainer.learners["label"].trained])
+    return torch.cat(
+        [each.detach().flatten() for group in trainer.learners["label"].groups for each in group["params"]]
+    )
