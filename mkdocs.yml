@@ -38,6 +38,7 @@ plugins:
 nav:
   - index.md
   - tutorial.md
+  - notebook.md
   - machines.md
   - Your own images:
       - data.md

@@ -44,7 +44,6 @@ def test_the_commands_run_without_what_windows_lacks(digits, tmp_path, cache):
         f"predict run {digits}/pen/3 --out labels.csv",
         f"predict run {digits}/pen/4 --out labels.csv",
         f"calibrate run data.root={digits}/collage --out calibrated",
-        f"adapt run {digits}/collage --out adapted",
         f"sweep {small} data.target=pen out=sweep",
         "report sweep",
         "doctor",

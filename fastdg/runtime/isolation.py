@@ -4,6 +4,7 @@ import gc
 import os
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from importlib import import_module
 from typing import Any
 
 import torch
@@ -18,6 +19,7 @@ def own_torch_state(on_gpu: bool) -> Iterator[None]:
     with ExitStack() as stack:
         stack.callback(_free_memory)
         _put_back_switches(stack)
+        _keep_tqdm_from_starting_a_thread(stack)
         stack.callback(_set_variable, CACHE_VARIABLE, os.environ.get(CACHE_VARIABLE))
         stack.enter_context(torch.random.fork_rng([torch.cuda.current_device()] if on_gpu else []))
         stack.enter_context(torch.inference_mode(False))
@@ -38,6 +40,13 @@ def _put_back_switches(stack: ExitStack) -> None:
     for owner, name in (*SETTINGS, (cudnn, "benchmark"), *tf32):
         with suppress(RuntimeError):  # torch refuses to read allow_tf32 once the newer switches differ from it
             stack.callback(setattr, owner, name, getattr(owner, name))
+
+
+def _keep_tqdm_from_starting_a_thread(stack: ExitStack) -> None:
+    """torch.fx and the weights' download make its bars. Even a hidden one starts a thread that never ends."""
+    bar = import_module("tqdm").tqdm
+    stack.callback(setattr, bar, "monitor_interval", bar.monitor_interval)
+    bar.monitor_interval = 0
 
 
 def _set_variable(name: str, value: str | None) -> None:
