@@ -6,11 +6,10 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import TYPE_CHECKING
 
 from fastdg.cli.arguments import AddParser, add_paths, model_command, print_csv, served
-from fastdg.common.cells import csv_line, csv_record
+from fastdg.common.cells import as_text_cell, csv_line, csv_record
 from fastdg.common.errors import check_range
 from fastdg.common.outputs import OutputFile
 from fastdg.common.paths import user_path
-from fastdg.common.text import as_text_cell
 from fastdg.common.tracking import tracked
 from fastdg.config.schema import as_shape
 

@@ -2,6 +2,7 @@
 
 import csv
 import io
+import re
 from collections.abc import Iterable
 
 
@@ -15,3 +16,8 @@ def csv_record(cells: Iterable[str], delimiter: str = ",") -> str:
 def csv_line(cells: Iterable[str]) -> bytes:
     """UTF-8, except that a file's name keeps any bytes that are not."""
     return f"{csv_record(cells)}\n".encode(errors="surrogateescape")
+
+
+def as_text_cell(name: str) -> str:
+    """A spreadsheet would run a cell such as =1+1, unless it has an apostrophe in front. A plain number is safe."""
+    return f"'{name}" if re.match(r"\s*[=+@-]|[\t\r]", name) and not re.fullmatch(r"-\d+(\.\d+)?", name) else name

@@ -1,4 +1,4 @@
-"""Signals and other processes, through calls that every system has."""
+"""Signals, other processes and this one's share of the machine, through calls that every system has."""
 
 import os
 import signal
@@ -11,7 +11,16 @@ from contextlib import contextmanager, suppress
 import psutil
 
 STARTED_BY = "FASTDG_STARTED_BY"  # a sweep gives each of its jobs its own process id
+JOBS_PER_GPU = "FASTDG_JOBS_PER_GPU"  # and to those that share a GPU, their number
 POLL = 0.25  # seconds
+
+
+def cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def jobs_per_gpu() -> int:
+    return int(os.environ.get(JOBS_PER_GPU, 1))
 
 
 def signals_among(*names: str) -> list[signal.Signals]:

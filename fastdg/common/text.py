@@ -1,4 +1,4 @@
-"""Text as editors save it, and as spreadsheets show it."""
+"""Text as editors save it."""
 
 import io
 import json
@@ -77,8 +77,3 @@ def parse_json(content: str | bytes) -> Any:
         return json.loads(content)
     except RecursionError:
         raise ValueError("its brackets nest too deeply") from None
-
-
-def as_text_cell(name: str) -> str:
-    """A spreadsheet would run a cell such as =1+1, unless it has an apostrophe in front. A plain number is safe."""
-    return f"'{name}" if re.match(r"\s*[=+@-]|[\t\r]", name) and not re.fullmatch(r"-\d+(\.\d+)?", name) else name

@@ -9,8 +9,8 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.attention import SDPBackend
 
-from fastdg.common.environment import cores
 from fastdg.common.errors import first_line
+from fastdg.common.processes import cores
 from fastdg.doctor.findings import Finding, Status, Verdict, guarded
 from fastdg.kernels.dispatch import TRITON_DEVICES
 from fastdg.kernels.noise import check_noise

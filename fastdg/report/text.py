@@ -3,9 +3,8 @@
 import re
 from collections import Counter
 
-from fastdg.common.cells import csv_line
+from fastdg.common.cells import as_text_cell, csv_line
 from fastdg.common.tables import BEST, MISSING, TextTable
-from fastdg.common.text import as_text_cell
 from fastdg.report import rounding
 from fastdg.report.tables import SeedScores, Table
 

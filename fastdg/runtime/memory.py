@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 import torch
 
-from fastdg.common.environment import jobs_per_gpu
+from fastdg.common.processes import jobs_per_gpu
 
 ON_A_CPU = 1e9  # bytes. A scheduler's limit may be far below what looks free, and decoding is a small part there
 

@@ -8,9 +8,8 @@ import time
 from collections import deque
 from contextlib import ExitStack
 
-from fastdg.common.environment import JOBS_PER_GPU, cores
 from fastdg.common.errors import Stopped
-from fastdg.common.processes import handling, signals_among
+from fastdg.common.processes import JOBS_PER_GPU, cores, handling, signals_among
 from fastdg.common.tracking import tracked
 from fastdg.sweep.jobs import LOG, Job, step_reached
 

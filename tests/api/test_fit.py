@@ -27,6 +27,7 @@ from fastdg.engine.trainer import Trainer
 from fastdg.runtime import allocator, precision
 from fastdg.runtime.compiling import CACHE_VARIABLE, choose_compiling
 from fastdg.runtime.ways import Ways
+from tests.support.jobs import until
 from tests.support.runs import python
 
 SMALL = {"method": "dcaug_label", "train.steps": 6, "train.eval_every": 3, "train.log_every": 3, "train.device": "cpu"}
@@ -249,6 +250,22 @@ def test_fit_many_from_a_thread(command, frame, tmp_path, capsys):
     assert [run.path for run in call([1])] == [runs[1].path] and "1 is done" in capsys.readouterr().err
     assert process_state() == before
     assert main(["report", str(tmp_path)]) == 0 and "dcaug_label" in capsys.readouterr().out
+
+
+@pytest.mark.slow
+def test_ctrl_c_stops_fit_many_with_its_run_saved(digits, tmp_path):
+    def interrupt():
+        until(lambda: any(file.stat().st_size for file in tmp_path.rglob("metrics.jsonl")))
+        os.kill(os.getpid(), signal.SIGINT)
+
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    threading.Thread(target=interrupt, daemon=True).start()
+    try:
+        with pytest.raises(KeyboardInterrupt):
+            fastdg.fit_many("demo", SMALL | {"train.steps": 99999, "seed": [0, 1]}, data=digits, out=tmp_path)
+    finally:
+        signal.signal(signal.SIGINT, before)
+    assert [file.parents[1].name for file in tmp_path.rglob("checkpoints/*")] == ["seed0"]
 
 
 def test_opening_a_run_and_a_misspelt_key_need_no_torch(command):

@@ -14,8 +14,8 @@ from numpy.typing import NDArray
 from PIL import Image
 from torch import Tensor
 
-from fastdg.common.environment import cores
 from fastdg.common.errors import UserError, first_line, is_out_of_memory
+from fastdg.common.processes import cores
 from fastdg.config.schema import DataConfig
 from fastdg.data.frame import Frame
 from fastdg.data.images import Unreadable
