@@ -1,6 +1,9 @@
 """Text is read exactly, or the reader stops and says what to type."""
 
+import os
 import random
+import subprocess
+import sys
 
 import pytest
 
@@ -104,3 +107,13 @@ def test_a_config_must_be_unicode(tmp_path):
     (tmp_path / "mine.yaml").write_text("data:\n  target: señal\n", "cp1252")
     with pytest.raises(UserError, match=r"mine\.yaml .* save it as UTF-8"):
         load_config(str(tmp_path / "mine.yaml"), [])
+
+
+@pytest.mark.slow
+def test_a_path_that_the_locale_cannot_write(tmp_path):
+    write_tree(tmp_path, ["a.png", "é.png"])
+    (tmp_path / "t.csv").write_text("path,label\na.png,cat\né.png,dog\n", "utf-8")
+    command = [sys.executable, "-m", "fastdg", "data", "check", tmp_path]
+    in_ascii = os.environ | {"LC_ALL": "C", "PYTHONCOERCECLOCALE": "0", "PYTHONUTF8": "0"}
+    done = subprocess.run(command, env=in_ascii, capture_output=True, check=False)
+    assert done.returncode == 2 and b"Set PYTHONUTF8=1" in done.stderr

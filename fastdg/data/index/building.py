@@ -74,6 +74,8 @@ def _new_catalogue(cache: Path, root: Path, config: DataConfig) -> tuple[Index, 
         index = make_catalogue(listing)
     except UserError as error:  # a target may be unknown only because the file that names it is not read
         raise UserError("\n".join([str(error), *listing.doubts[:MOST_NAMED]])) from None
+    except UnicodeEncodeError as error:
+        raise UserError(f"some paths of {root} cannot be written in {error.encoding}. Set PYTHONUTF8=1.") from None
     finally:
         log_notes(listing.notes)
     stamps = stamp_files(index.root, index.files)

@@ -24,8 +24,11 @@ class Choice:
         self.survey, self.layout = survey, survey.config.layout
         self.tables = [TextTable(survey, path, survey.chosen) for path in survey.to_open(TABLES)]
         self.parquet = sorted(survey.ending_in((".parquet",)))
-        self.reasons: dict[Path, Note] = {}  # for the tables that were tried, and put aside
-        self.candidates = [table for table in self.tables if not self._holds_answers(table.path.name.lower())]
+        self.reasons: dict[Path, Note] = {}  # for the tables that are put aside
+        for path in (table.path for table in self.tables if "submission" in table.path.name.lower()):
+            if "sample" in path.name.lower() or len(self.tables) > 1:
+                self.reasons[path] = INFO, "by its name it holds a competition's answers, and no true labels"
+        self.candidates = [table for table in self.tables if table.path not in self.reasons]
         self.usable = [table for table in self.candidates if {"path", "label"} <= set(table.columns)]
 
     def read(self) -> Listing:
@@ -46,10 +49,6 @@ class Choice:
             if not lacks_a_level or folders.layout == "single" or survey.chosen:
                 return self._from_unknown_table(insist=needs_a_file) or folders
         return self._from_rivals(folders) or folders
-
-    def _holds_answers(self, name: str) -> bool:
-        """A competition's, which are no true labels."""
-        return "submission" in name and ("sample" in name or len(self.tables) > 1)
 
     def _from_the_top(self) -> Listing | None:
         survey, layout, root = self.survey, self.layout, self.survey.root
@@ -111,7 +110,7 @@ class Choice:
                 return listing
         except UserError as error:
             reason = DOUBT, str(error).removesuffix(".")
-        self.reasons = {table.path: reason for table in tables}
+        self.reasons |= {table.path: reason for table in tables}
         return None
 
 

@@ -37,7 +37,7 @@ class TextTable(Table):
             self.line, self.delimiter, names = _csv_header(lines, chosen)
             sample = _rows_in(lines[self.line : self.line + SAMPLED_ROWS], self.delimiter)
         super().__init__(survey, path, names, sample, chosen)
-        self.length = len(lines) * path.stat().st_size // max(1, sum(map(len, lines))) - self.line  # about, in rows
+        self.length = max(0, len(lines) * path.stat().st_size // max(1, sum(map(len, lines))) - self.line)  # about
         self.holds_confidences = "confidence" in self.headings
 
         fields = FIELD.findall(pattern := chosen.get("path", ""))

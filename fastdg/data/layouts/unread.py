@@ -22,7 +22,7 @@ DOUBT = ERROR  # a file may well hold the true labels, so the folders are not si
 DOMAIN, CLASS = 0, 1  # in a `Place`
 COVERING = 0.1  # of the images
 MOST_ROWS = 20_000  # that are compared with the folders, from all through a table
-NO_LABELS = re.compile(r"(?i)readme|licen[cs](?!e.?plate)|copyright|credits|attribution|checksum|md5|sha\d|submission")
+NO_LABELS = re.compile(r"(?i)readme|licen[cs](?!e.?plate)|copyright|credits|attribution|checksum|md5|sha\d")
 LABELS = re.compile("(?i)label|truth")  # this and the last are in a file's name, and the next is a column's
 FACTS = re.compile(
     r".*(licen[cs]|copyright|author|photographer|creator|credit|attribution|width|height|bytes).*|.*url"
@@ -42,7 +42,7 @@ def name_unread(listing: Listing, survey: Survey, tables: list[TextTable], known
 
     def why_not(path: Path) -> Note:
         if NO_LABELS.search(path.name):
-            return INFO, "by its name it holds no true labels"
+            return INFO, "by its name it holds no labels"
         if path in table_at:
             return known.get(path) or _why_not_table(table_at[path], listing)
         if path in texts:
@@ -105,13 +105,14 @@ def _why_not_table(table: TextTable, listing: Listing) -> Note:
 def _tells_more(table: TextTable, classes: set[str]) -> bool:
     """Whether a column may sort the images into groups that are not their folders."""
     if len(table.names) == 1:
-        return _is_one_for_each(table.survey, table.length) and not table.naming
+        return " " in "".join(table.cells(0)) if table.naming else _is_one_for_each(table.survey, table.length)
     rows = []
     with suppress(UserError):
         every = islice(table.rows(), 0, None, 1 + table.length // MOST_ROWS)
         rows = [[cell.strip() for cell in row] for _, row in every if len(row) >= len(table.names)]
     if not (columns := list(zip(*rows, strict=False))[: len(table.names)]):
-        return table.describes_images or not table.missing
+        is_failed_export = not table.names and LIKE_LABELS.search(table.path.name)
+        return bool(is_failed_export) or table.describes_images or not table.missing
     least = max(len(classes), len(rows)) / 2
     if table.naming:
         if table.length < COVERING * table.survey.images_beside(table.path):
