@@ -4,7 +4,8 @@ import json
 import logging
 import os
 import shutil
-from contextlib import AbstractContextManager, suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -94,15 +95,18 @@ class RunFolder:
         """The ways that the run in this folder has taken."""
         return saved["ways"] if (saved := self._saved()) else {}
 
-    def locked(self) -> AbstractContextManager[object]:
+    @contextmanager
+    def locked(self) -> Iterator[None]:
         """Keeps other jobs out. The system lets go of the lock when a process dies."""
         try:
             self.path.mkdir(parents=True, exist_ok=True)
-            return FileLock(self.path / ".lock").acquire(timeout=0)
+            held = FileLock(self.path / ".lock").acquire(timeout=0)
         except Timeout:
             raise UserError(f"another job is training in {self.path}. Choose another `out`.") from None
         except OSError as error:
             raise UserError(f"cannot write to out={self.path}: {error.strerror}. Choose another `out`.") from None
+        with held:
+            yield
 
     def resume_point(self, config: Config, images: Images) -> Checkpoint | None:
         """Call it with the lock held: another job may have run here since the first look."""
