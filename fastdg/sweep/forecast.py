@@ -144,8 +144,8 @@ def final_job(run: PlannedRun, grid: Grid, out: Path, backbone: str) -> Job:
     arguments += [f"{key}={value}" for key, value in keys.items()]
     config = load_quietly(run.config, arguments)
     # A run may have put other values in place of these, to suit its weights. The folds have done the same.
-    of_a_fold = Run(out / FOLDS / run.folder).keys
-    suited = {key: of_a_fold[key] for key in OF_THE_WEIGHTS if key not in keys}
+    of_a_fold = Run(out / FOLDS / run.folder)
+    suited = {key: of_a_fold.keys[key] for key in OF_THE_WEIGHTS if of_a_fold.exists and key not in keys}
     wanted = {key: suited.get(key, value) for key, value in as_given(config).items() if value != AUTO}
     to_choose = {key for key in config.unsized if is_left_to_the_run(config) or key in FROM_SOURCES}
 
