@@ -1,4 +1,5 @@
 import gc
+import logging
 import os
 import sys
 from pathlib import Path
@@ -16,6 +17,9 @@ if not torch.cuda.is_available():
 # The compiler's workers would each import torch, for cores that other tests are using.
 os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")
 gc.set_threshold(20_000)  # at the usual 700, importing and compiling spend much of their time looking for garbage
+# pytest listens to each logger that does not propagate, and for any listener the compiler writes out every graph.
+logging.getLogger("torch.__trace").propagate = True
+logging.getLogger("torch.__trace").handlers.clear()
 
 SHARED = Path(__file__).resolve().parents[2] / "shared" / "data"
 

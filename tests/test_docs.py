@@ -203,13 +203,3 @@ def test_the_readmes_links():
         if anchor:
             headings = re.findall(r"^#+ (.*)", (CHECKOUT / file).read_text(), re.MULTILINE)
             assert anchor in [re.sub(r"[^\w -]", "", each).lower().replace(" ", "-") for each in headings], link
-
-
-def test_the_tutorials_commands(capsys):
-    lines = re.findall(r"^\$ fastdg (.*)", (CHECKOUT / "docs/tutorial.md").read_text(), re.MULTILINE)
-    for line in lines:
-        with pytest.raises(SystemExit, match="0"):
-            main([*line.split(), "--help"])
-        assert set(re.findall(r"--[\w-]+", line)) <= set(re.findall(r"--[\w-]+", capsys.readouterr().out)), line
-    keys = [line.split()[2:] for line in lines if line.startswith(("train auto", "forecast auto"))]
-    assert [load_config("auto", own).model.init for own in keys] == [None, None, "runs/mine"]

@@ -23,7 +23,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 FRESH_PYTHON = os.fsdecode(multiprocessing.spawn.get_executable())  # which it keeps: it hands down more than streams
-LIBRARIES = ("torch", "torchvision", "timm", "kornia")
+LIBRARIES = ("torch", "torchvision", "timm", "kornia", "nvidia.dali")
 READ_AT_START = ("LD_", "LANG", "LC_", "PYTHON", "OMP_", "HF_", "TRITON_INTERPRET", "TORCH_LOGS")
 READ_LATER = ("PYTHONPATH", "PYTHON_EXEC")
 FLAGS = ("-B", "-P", "-u")
@@ -78,7 +78,8 @@ def _serve(listener):
             request = marshal.loads(message) if message else ([], {})
             if _parse(request[0]) and _read_at_start(request[1]) == began_with:
                 for name in LIBRARIES:  # not before they are needed
-                    importlib.import_module(name)
+                    with suppress(ImportError):
+                        importlib.import_module(name)
                 gc.freeze()
                 if not (process := os.fork()):
                     for each in (listener, client, *running.values()):

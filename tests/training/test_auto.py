@@ -178,14 +178,14 @@ def test_a_run_says_what_it_chose_writes_it_down_and_keeps_it(small, tmp_path, c
 
 @pytest.mark.slow
 def test_a_run_that_is_stopped_before_it_retrains_keeps_its_choices(small, tmp_path, monkeypatch):
-    command = ["train", *small, "train.retrain=true", f"out={tmp_path}"]
-    monkeypatch.setattr(for_device, "measure_costs", lambda *_: Costs(0, 1e-4, 0.5, 0))
+    command = ["train", *small, "train.retrain=true", "train.minutes=20", f"out={tmp_path}"]
+    monkeypatch.setattr(for_device, "measure_costs", lambda *_: Costs(0, 1e-4, 50, 0))
     assert main(command) == 0
     first = json.loads((tmp_path / "result.json").read_text())
     shutil.rmtree(tmp_path / "checkpoints", ignore_errors=True)
     for file in tmp_path.glob("*.*"):
         file.unlink()
-    monkeypatch.setattr(for_device, "measure_costs", lambda *_: Costs(0, 1e-4, 0.1, 0))
+    monkeypatch.setattr(for_device, "measure_costs", lambda *_: Costs(0, 1e-4, 10, 0))
     assert main(command) == 0
     again = json.loads((tmp_path / "result.json").read_text())
     assert again["steps"] == first["steps"] > 0 and again["probe_val_accuracy"] is not None
