@@ -238,6 +238,7 @@ def test_messages_are_shown_once_or_not_at_all(digits, tmp_path, capsys, caplog)
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("warm_starts")
 def test_fit_many_from_a_thread(command, frame, tmp_path, capsys):
     def call(seeds):
         return fastdg.fit_many("demo", SMALL | {"seed": seeds}, data=frame, out=tmp_path)

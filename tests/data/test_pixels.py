@@ -57,6 +57,7 @@ def test_the_range_holds_the_sources_values(tmp_path, values_of, options, expect
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("warm_starts")
 def test_temperatures_keep_their_scale_in_a_sweep_and_in_the_model(tmp_path, capsys):
     root = write(tmp_path / "data", lambda unit, label: (20 + 20 * unit) * (1 + label))
     save(Image.fromarray(grey(7000) + 500), root / "b/y/fire.tif")

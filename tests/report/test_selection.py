@@ -143,6 +143,7 @@ def test_the_notes_say_whose_ranges_they_are_and_that_rows_had_other_trials(digi
     assert main(["report", str(tmp_path), *LEAVE_ONE_OUT]) == 2 and "run the sweep again" in capsys.readouterr().err
 
 
+@pytest.mark.usefixtures("warm_starts")
 def test_a_trained_search_with_folds(digits, tmp_path, report, capsys):
     keys = "method=erm data.target=pen data.image_size=16 data.backend=torch optim.lr=loguniform(1e-3,3e-3)"
     keys += " data.batch_per_domain=12 augment.jitter=0"

@@ -59,6 +59,7 @@ def test_they_reach_the_summary_the_result_evaluate_and_every_format(spoilt, tmp
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("warm_starts")
 def test_a_sweep_prints_them_and_says_when_seeds_saw_other_images(spoilt, tmp_path, capsys):
     command = ["sweep", *short_run(spoilt, tmp_path / "sweep"), *KEYS.split()]
     assert main([*command, "seed=0"]) == 0

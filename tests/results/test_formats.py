@@ -103,6 +103,7 @@ def test_an_adaptation_in_format_1_is_reported(tmp_path, capsys):
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("warm_starts")
 def test_a_forecast_in_format_1_is_taken_up_unless_it_was_edited(digits, tmp_path, capsys):
     keys = "method=erm data.image_size=16 data.sources=[neon,pen] data.target=null data.backend=torch train.steps=1"
     command, file = (

@@ -19,8 +19,7 @@ from tests.support.runs import metrics
 PATIENCE = 180  # seconds; only a hang takes this long
 
 context = multiprocessing.get_context("forkserver")
-SLOW_IMPORTS = "fastdg.recipe.run fastdg.runtime.processes fastdg.progress torch._dynamo nvidia.dali pytest"
-context.set_forkserver_preload([__name__, *SLOW_IMPORTS.split()])
+context.set_forkserver_preload([__name__, "tests.support.preloaded"])
 
 
 def free_port():

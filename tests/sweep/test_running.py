@@ -33,7 +33,7 @@ def root(digits, tmp_path):
 
 
 @pytest.mark.slow
-def test_a_sweep_is_killed_and_restarted_and_its_report_is_its_runs(root, tmp_path, capsys):
+def test_a_sweep_is_killed_and_restarted_and_its_report_is_its_runs(root, tmp_path, capsys, request):
     out, target = tmp_path / "out", sorted(path.name for path in root.iterdir() if path.is_dir())[1]
     lists = f"method=erm data.target={target} seed=0,1 optim.lr=1e-3,1e30 optim.name=sgd train.steps=150"
     arguments = ["sweep", "demo", f"data.root={root}", f"out={out}", *f"{SMALL} {lists}".split(), "--per-gpu", "2"]
@@ -47,6 +47,7 @@ def test_a_sweep_is_killed_and_restarted_and_its_report_is_its_runs(root, tmp_pa
     with FileLock(first / ".lock", timeout=PATIENCE):
         assert main(["report", str(out)]) == 0 and "missing 2 of 2" in capsys.readouterr().out
 
+    request.getfixturevalue("warm_starts")  # only now, since the runs above had to see their parent die
     assert main(arguments) == 1
     told = capsys.readouterr().err
     assert "2 of 4 runs failed" in told and told.count("which is not finite") == 4

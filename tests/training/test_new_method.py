@@ -44,6 +44,7 @@ class Lift(Addon):
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("warm_starts")
 def test_two_new_files_are_two_new_methods(digits, tmp_path):
     shutil.copytree(CHECKOUT / "fastdg", tmp_path / "fastdg")
     (tmp_path / "fastdg/methods/baselines/spread.py").write_text(BASELINE)

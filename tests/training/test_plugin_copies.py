@@ -12,7 +12,7 @@ from fastdg.cli import main
 from tests.support.runs import metrics, python
 from tests.support.sides import SMALL, write_scenes
 
-pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("cache")]
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("cache", "warm_starts")]
 
 CODE = """import fastdg
 from tools.beside import WEIGHT
