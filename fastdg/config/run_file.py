@@ -52,7 +52,7 @@ def read_run_file(path: Path) -> RunFile | None:
             return None
         text = content.decode()
         check_yaml(text, str(path), most_values=10**6)  # a command may have had many
-        keys = flatten(_fields_of_format_1(text) | yaml.load(text, LOADER))
+        keys: dict[str, Any] = flatten(_fields_of_format_1(text) | yaml.load(text, LOADER))
         chosen, began_in = keys.pop("auto_chose", []), keys.pop("began_in", None)
         folder = None if began_in is None else (path.parent.resolve() / str(began_in)).resolve()
         return RunFile(keys, [key for key in chosen if key in keys], folder)
