@@ -10,7 +10,7 @@ import torch
 from fastdg.common.errors import UserError
 from fastdg.config import Config
 from fastdg.engine.learner import Learner
-from fastdg.methods.dcaug import Task
+from fastdg.methods.dcaug import Subject
 from fastdg.methods.objective import needs_of
 from fastdg.runtime.ranks import Shard
 
@@ -47,7 +47,7 @@ def images_at_once(config: Config, shard: Shard) -> int:
     return min(config.train.micro_batch or shard.total, _largest(shard))
 
 
-def check_batch_size(config: Config, learners: Mapping[Task, Learner], shard: Shard) -> None:
+def check_batch_size(config: Config, learners: Mapping[Subject, Learner], shard: Shard) -> None:
     in_parts = images_at_once(config, shard) < _largest(shard)
     if in_parts and learners["label"].passes.layers:
         raise UserError(

@@ -16,7 +16,7 @@ from fastdg.engine.frozen import find_cuts
 from fastdg.engine.optimizers import Group, backbone_groups, build_optimizer, build_own_optimizer
 from fastdg.engine.passes import Passes, Places
 from fastdg.methods.algorithm import has_own_update, is_mean_over_samples, optimizers_of
-from fastdg.methods.dcaug import SCORERS, Scorer, Task
+from fastdg.methods.dcaug import SCORERS, Scorer, Subject
 from fastdg.methods.ema import EMA
 from fastdg.methods.hooks import ViewLoss
 from fastdg.methods.lookup import build_addons, build_objective
@@ -36,19 +36,21 @@ from fastdg.runtime.ranks import Ranks
 
 
 class Learner:
-    """The classifier, whose task is "label", or DCAug's classifier of source domains, which is always plain ERM."""
+    """The classifier, whose subject is "label", or DCAug's classifier of source domains, which is always plain ERM."""
 
-    def __init__(self, task: Task, config: Config, split: Split, runtime: Runtime, view_loss: ViewLoss | None) -> None:
-        self.task, self.config, self.runtime = task, config, runtime
-        self.view_loss = view_loss if task == "label" else None
-        self.model = model = _classifier(task, config, split, runtime.ranks)
+    def __init__(
+        self, subject: Subject, config: Config, split: Split, runtime: Runtime, view_loss: ViewLoss | None
+    ) -> None:
+        self.subject, self.config, self.runtime = subject, config, runtime
+        self.view_loss = view_loss if subject == "label" else None
+        self.model = model = _classifier(subject, config, split, runtime.ranks)
         domains, per_domain = config.data.domains_in_step(len(split.train)), config.data.batch_per_domain
         self.setup = setup = Setup(model.head.in_features, len(model.classes), domains, per_domain, model)
         self.objective = self.new_objective()
         self.is_mean_over_samples = is_mean_over_samples(self.objective)
-        self.addons = build_addons(config, setup) if task == "label" else {}
+        self.addons = build_addons(config, setup) if subject == "label" else {}
 
-        places = _places(task, model, self.objective, config)
+        places = _places(subject, model, self.objective, config)
         places = places._replace(taps=[tap for addon in self.addons.values() for tap in addon.taps])
         _prepare(model, runtime, keep=[layer.module for layer in places.all_layers])
         needs_images = overrides(self.objective, "mix") or has_own_update(self.objective) or self.view_loss is not None
@@ -65,13 +67,13 @@ class Learner:
         if places.sfa_layer:
             self.sfa = build_sfa(config.sfa, places.sfa_layer, len(model.classes)).to(runtime.device)
             self.sfa.reserve(self.window)
-        self.teacher = EMA(model, config.teacher.decay) if has_teacher(config, task) else None
+        self.teacher = EMA(model, config.teacher.decay) if has_teacher(config, subject) else None
 
         self.linear = model.head.linear()
         self.own_optimizers = self.optimizers_for(self.objective)
         apart = {parameter for own in optimizers_of(self.objective).values() for parameter in own.parameters}
         beside = [*model.head.parameters(), *(p for p in self.objective.parameters() if p not in apart)]
-        optim = _optim_config(task, config)
+        optim = _optim_config(subject, config)
         groups = [*backbone_groups(model, optim), Group([each for each in beside if each.requires_grad], 1.0)]
         for addon in self.addons.values():
             runtime.ranks.copy_from_first(addon.weights.state_dict().values())
@@ -79,7 +81,7 @@ class Learner:
         self.optimizer = build_optimizer(groups, optim)
 
     def new_objective(self) -> Objective:
-        objective = build_objective(self.config, self.setup) if self.task == "label" else Objective(self.setup)
+        objective = build_objective(self.config, self.setup) if self.subject == "label" else Objective(self.setup)
         self.runtime.ranks.copy_from_first(objective.state_dict().values())
         for network in _networks(objective).values():
             _prepare(network, self.runtime)
@@ -146,36 +148,38 @@ class Learner:
         return {name: value for part, module in parts.items() for name, value in module.named_parameters(part)}
 
 
-def build_learners(config: Config, split: Split, runtime: Runtime, view_loss: ViewLoss | None) -> dict[Task, Learner]:
+def build_learners(
+    config: Config, split: Split, runtime: Runtime, view_loss: ViewLoss | None
+) -> dict[Subject, Learner]:
     if config.dcaug.needs_domains and len(split.train) < 2:
         raise UserError(
             f"dcaug.reward={config.dcaug.reward} tells source domains apart, and there is only "
             f"'{next(iter(split.train))}'. Use method=dcaug_label or teach_dcaug, which need no domain labels."
         )
-    tasks: list[Task] = ["label", "domain"] if config.dcaug.needs_domains else ["label"]
-    return {task: Learner(task, config, split, runtime, view_loss) for task in tasks}
+    subjects: list[Subject] = ["label", "domain"] if config.dcaug.needs_domains else ["label"]
+    return {subject: Learner(subject, config, split, runtime, view_loss) for subject in subjects}
 
 
-def has_teacher(config: Config, task: Task) -> bool:
-    scores = Scorer(task, averaged=True) in SCORERS.get(config.dcaug.reward, ())
-    return scores or (task == "label" and (config.teacher.final or bool(config.hooks.loss)))
+def has_teacher(config: Config, subject: Subject) -> bool:
+    scores = Scorer(subject, averaged=True) in SCORERS.get(config.dcaug.reward, ())
+    return scores or (subject == "label" and (config.teacher.final or bool(config.hooks.loss)))
 
 
-def _classifier(task: Task, config: Config, split: Split, ranks: Ranks) -> Classifier:
+def _classifier(subject: Subject, config: Config, split: Split, ranks: Ranks) -> Classifier:
     """The first rank reads or downloads the weights, and sends them to the others."""
-    if task == "label":
+    if subject == "label":
         settings, classes, key = config.model, split.classes, "model.pretrained"
     else:
         settings, classes, key = domain_model_config(config), list(split.train), "dcaug.domain_pretrained"
     if not ranks.first:
         settings = replace(settings, pretrained=False, init=None)
-    if isinstance(settings.pretrained, str) and task == "label":
+    if isinstance(settings.pretrained, str) and subject == "label":
         check_position_grid(settings.pretrained, key, config)
     if settings.init:
         model = classifier_from_run(config, classes)
     else:
         model = Classifier(settings, classes, config.data.image_size, key)
-    model.fit, model.multilabel = config.data.fit, config.data.multilabel and task == "label"
+    model.fit, model.multilabel = config.data.fit, config.data.multilabel and subject == "label"
     tune(model, config.lora)
     ranks.copy_from_first(model.state_dict().values())
     synchronize_bn(model, ranks)
@@ -205,14 +209,14 @@ def _frozen_state(module: nn.Module) -> dict[str, Tensor]:
     return {name: value for name, value in module.state_dict().items() if name in frozen} if frozen else {}
 
 
-def _optim_config(task: Task, config: Config) -> OptimConfig:
-    if task == "label":
+def _optim_config(subject: Subject, config: Config) -> OptimConfig:
+    if subject == "label":
         return config.optim
     return OptimConfig("adam", lr=config.dcaug.domain_lr or config.optim.lr, weight_decay=config.optim.weight_decay)
 
 
-def _places(task: Task, model: Classifier, objective: Objective, config: Config) -> Places:
-    if task == "domain":
+def _places(subject: Subject, model: Classifier, objective: Objective, config: Config) -> Places:
+    if subject == "domain":
         return Places()
     return Places(
         layers=_objective_layers(model, objective, config),

@@ -13,7 +13,7 @@ from fastdg.config import Config
 from fastdg.data.loading.batches import Batch
 from fastdg.engine.learner import Learner
 from fastdg.engine.optimizers import rate_factor
-from fastdg.methods.dcaug import Task
+from fastdg.methods.dcaug import Subject
 from fastdg.methods.ema import COPIED_UNTIL
 from fastdg.methods.objective import Samples, as_tensor, overrides
 from fastdg.methods.sfa import NoisePlan
@@ -54,10 +54,10 @@ class Plan(NamedTuple):
         noise = self.noise
         return Phase(self.head_only, noise is not None, bool(noise and noise.update_from), self.method_phase)
 
-    def samples(self, task: Task = "label", multilabel: bool = False) -> Samples:
+    def samples(self, subject: Subject = "label", multilabel: bool = False) -> Samples:
         shard = self.shard
         domains = torch.arange(shard.total, device=self.labels.device) // self.per_domain
-        labels = shard.gather(self.labels) if task == "label" else domains
+        labels = shard.gather(self.labels) if subject == "label" else domains
         return Samples(
             self.step, labels, domains, self.per_domain, self.rng, shard, multilabel, self.drawn, self.method_phase
         )

@@ -9,7 +9,7 @@ from torch import Tensor
 from fastdg.config import Config
 from fastdg.engine.frozen import FrozenPart
 from fastdg.engine.learner import Learner
-from fastdg.methods.dcaug import SCORERS, DCAug, Reward, Scorer, Task
+from fastdg.methods.dcaug import SCORERS, DCAug, Reward, Scorer, Subject
 from fastdg.models.inference import Plain, for_inference
 from fastdg.models.low_bits import in_fewer_bits
 from fastdg.runtime.device import Runtime
@@ -23,7 +23,7 @@ def scores_first_only(config: Config) -> bool:
 
 
 def build_scorers(
-    config: Config, learners: Mapping[Task, Learner], frozen: FrozenPart | None, runtime: Runtime, batch_size: int
+    config: Config, learners: Mapping[Subject, Learner], frozen: FrozenPart | None, runtime: Runtime, batch_size: int
 ) -> dict[Scorer, Plain]:
     """One for each term of the reward. `batch_size` is how many views one call takes if all are scored."""
     is_fast = config.dcaug.scoring == "fast"
@@ -32,14 +32,14 @@ def build_scorers(
             log.warning("dcaug.scoring=fast has no effect: dcaug.per_sample=false scores one image, and that exactly")
         is_fast, batch_size = False, 2
     scorers: dict[Scorer, Plain] = {}
-    in_fewer: dict[Task, bool] = dict.fromkeys(learners, is_fast)
+    in_fewer: dict[Subject, bool] = dict.fromkeys(learners, is_fast)
     for scorer in SCORERS.get(config.dcaug.reward, ()):
-        model = learners[scorer.task].for_inference(scorer.averaged)
-        if frozen and scorer.task == "label":
+        model = learners[scorer.subject].for_inference(scorer.averaged)
+        if frozen and scorer.subject == "label":
             model = frozen.above(model)
-        fast = in_fewer_bits(model, runtime, batch_size) if in_fewer[scorer.task] else None
-        in_fewer[scorer.task] = fast is not None  # what a student cannot have, its teacher is not offered
-        scorers[scorer] = fast or for_inference(model, runtime, batch_size, f"{scorer.task} scoring")
+        fast = in_fewer_bits(model, runtime, batch_size) if in_fewer[scorer.subject] else None
+        in_fewer[scorer.subject] = fast is not None  # what a student cannot have, its teacher is not offered
+        scorers[scorer] = fast or for_inference(model, runtime, batch_size, f"{scorer.subject} scoring")
     return scorers
 
 

@@ -224,21 +224,21 @@ class Trainer:
     def state_dict(self) -> dict[str, Tensor]:
         """Everything that a step changes. No name depends on the number of processes or on the device."""
         state: dict[str, Tensor] = {}
-        for task, learner in self.learners.items():
-            state |= learner.state_dict(f"{task}/")
+        for subject, learner in self.learners.items():
+            state |= learner.state_dict(f"{subject}/")
         for scorer, model in self.scorers.items():
-            state |= model.state_dict(prefix=f"{scorer.task}/scoring/{scorer.part}/")
+            state |= model.state_dict(prefix=f"{scorer.subject}/scoring/{scorer.part}/")
         if scaler := self.scaler.state_dict():
             state["loss_scale/scale"] = torch.tensor(scaler["scale"])
             state["loss_scale/good_steps"] = torch.tensor(scaler["_growth_tracker"])
         return state
 
     def load_state_dict(self, state: Mapping[str, Tensor]) -> None:
-        for task, learner in self.learners.items():
-            learner.load_state_dict(tensors_under(f"{task}/", state))
+        for subject, learner in self.learners.items():
+            learner.load_state_dict(tensors_under(f"{subject}/", state))
         for scorer, model in self.scorers.items():
             # Another device may have scored in another way, which keeps no state.
-            model.load_state_dict(tensors_under(f"{scorer.task}/scoring/{scorer.part}/", state), strict=False)
+            model.load_state_dict(tensors_under(f"{scorer.subject}/scoring/{scorer.part}/", state), strict=False)
         if saved := tensors_under("loss_scale/", state):
             values = {"scale": saved["scale"].item(), "_growth_tracker": saved["good_steps"].item()}
             self.scaler.load_state_dict(self.scaler.state_dict() | values)  # ignored unless this process uses fp16 too

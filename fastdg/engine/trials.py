@@ -105,12 +105,12 @@ def first_of_any_rank(trainer: Trainer, problem: Problem | None) -> Problem | No
 
 def _kind(name: str) -> str:
     """Such as label/teacher/weights, label/optimizer/exp_avg or label/sfa/window."""
-    task, part, *rest = name.split("/")
+    subject, part, *rest = name.split("/")
     if part in ("optimizer", "optimizers", "sfa"):
-        return f"{task}/{part}/{rest[-1]}"
+        return f"{subject}/{part}/{rest[-1]}"
     if name.endswith(("running_mean", "running_var", "num_batches_tracked")):
-        return f"{task}/{part}/{name.rpartition('.')[2]}"
-    return f"{task}/{part}" if part == "scoring" or not rest else f"{task}/{part}/weights"
+        return f"{subject}/{part}/{name.rpartition('.')[2]}"
+    return f"{subject}/{part}" if part == "scoring" or not rest else f"{subject}/{part}/weights"
 
 
 def _sample(tensor: Tensor) -> Tensor:

@@ -36,13 +36,13 @@ class Images(NamedTuple):
 
 
 def update(learner: Learner, images: Images, plan: Plan, scaler: GradScaler) -> Losses:
-    batch = plan.samples(learner.task, learner.model.multilabel)
+    batch = plan.samples(learner.subject, learner.model.multilabel)
     inputs, labels = learner.objective.mix(images.chosen, batch)
     _check_mixed(learner, inputs, labels, plan)
-    if learner.task == "label" and images.start is not None:
+    if learner.subject == "label" and images.start is not None:
         inputs = images.start
     losses = Update(learner, plan, scaler, images._replace(chosen=inputs), replace(batch, labels=labels)).run()
-    return losses if learner.task == "label" else {f"{learner.task}_{name}": value for name, value in losses.items()}
+    return losses if learner.subject == "label" else {f"domain_{name}": value for name, value in losses.items()}
 
 
 class _Repeated(BaseException):
@@ -103,7 +103,7 @@ class Update:
         learner = self.learner
         if optimizer not in learner.optimizers:
             raise UserError(f"there is no optimiser '{optimizer}'. {suggest(optimizer, learner.optimizers)}")
-        held = set(learner.model.backbone.parameters() if self.plan.head_only and learner.task == "label" else ())
+        held = set(learner.model.backbone.parameters() if self.plan.head_only and learner.subject == "label" else ())
         groups = learner.optimizers[optimizer].param_groups
         return [each for group in groups for each in group["params"] if each.requires_grad and each not in held]
 

@@ -12,7 +12,7 @@ from fastdg.kernels.select import check_select, fused_select
 from fastdg.models.task import task_for
 from fastdg.runtime.ranks import Shard
 
-Task = Literal["label", "domain"]
+Subject = Literal["label", "domain"]  # what a classifier predicts
 
 
 class Scores(NamedTuple):
@@ -110,9 +110,9 @@ def select_views(
 
 
 class Scorer(NamedTuple):
-    """Names the model behind one term of the reward: a task's classifier, or that classifier's moving average."""
+    """Names the model behind one term of the reward: a subject's classifier, or that classifier's moving average."""
 
-    task: Task
+    subject: Subject
     averaged: bool
 
     @property
@@ -142,7 +142,7 @@ class DCAug:
 
     @property
     def scores_labels(self) -> bool:
-        return any(scorer.task == "label" for scorer in self.models)
+        return any(scorer.subject == "label" for scorer in self.models)
 
     @torch.no_grad()
     def score(
@@ -161,12 +161,14 @@ class DCAug:
         both = torch.cat([weak, wider])
         inputs = {"label": both if frozen_features is None else frozen_features, "domain": both}
         first, second = self.models
-        student, teacher = (model(inputs[scorer.task]).unflatten(0, (2, -1)) for scorer, model in self.models.items())
-        if first.task == second.task:
+        student, teacher = (
+            model(inputs[scorer.subject]).unflatten(0, (2, -1)) for scorer, model in self.models.items()
+        )
+        if first.subject == second.subject:
             # At λ = 0.5 a copy makes every reward 0, and rounding must not break those ties.
             teacher = torch.where(teacher_is_copy, student, teacher)
         truth = {"label": labels, "domain": domains}
-        return Scores(student, truth[first.task]), Scores(teacher, truth[second.task])
+        return Scores(student, truth[first.subject]), Scores(teacher, truth[second.subject])
 
 
 def of_chosen_view(chose_wider: Tensor, wider: Tensor, weak: Tensor) -> Tensor:
