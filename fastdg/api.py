@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from fastdg.common.errors import Stopped, TrainingError, UserError, check_range, suggest
-from fastdg.common.paths import user_path
+from fastdg.common.paths import CACHE_VARIABLE, user_path
 from fastdg.common.tracking import tracked_by
 from fastdg.config import Config, load_config
 from fastdg.config.checks import as_given
@@ -192,6 +192,7 @@ def _called_from_a_program(progress: bool) -> Iterator[None]:
     """A signal that has stopped the work is then passed on to the program's own handler, so Ctrl-C interrupts it."""
     try:
         with ExitStack() as stack:
+            stack.callback(_set_variable, CACHE_VARIABLE, os.environ.get(CACHE_VARIABLE))
             if progress:
                 stack.enter_context(tracked_by(show_work))
                 stack.enter_context(show_messages())
@@ -201,3 +202,10 @@ def _called_from_a_program(progress: bool) -> Iterator[None]:
         received = stop.signal
     signal.raise_signal(received)
     raise TrainingError(f"stopped by {received.name}. The same call goes on from there.")
+
+
+def _set_variable(name: str, value: str | None) -> None:
+    if value is None:
+        os.environ.pop(name, None)
+    else:
+        os.environ[name] = value

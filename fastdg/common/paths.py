@@ -5,6 +5,8 @@ from pathlib import Path
 
 from fastdg.common.errors import UserError
 
+CACHE_VARIABLE = "TORCHINDUCTOR_CACHE_DIR"  # where torch keeps compiled code. Importing its compiler sets it
+
 
 def user_path(given: str | os.PathLike[str]) -> Path:
     """Expands a leading ~, which a shell leaves as it is in `key=~/folder`."""

@@ -12,14 +12,13 @@ import torch._functorch.config
 from torch._inductor.runtime.cache_dir_utils import default_cache_dir
 
 from fastdg.common.errors import UserError, first_line, is_out_of_memory
-from fastdg.common.paths import cache_folder
+from fastdg.common.paths import CACHE_VARIABLE, cache_folder
 from fastdg.runtime.ways import Problem, Ways
 
 log = logging.getLogger(__name__)
 
 Function = Callable[..., Any]
 
-CACHE_VARIABLE = "TORCHINDUCTOR_CACHE_DIR"
 MOST_VERSIONS = 64  # of one function. All stages of the views run through one, and all scoring models through another
 LIMITS = "recompile_limit", "accumulated_recompile_limit"
 EAGER_BACKWARD = "force_non_lazy_backward_lowering"  # so that it fails where `compiled_or` can catch it

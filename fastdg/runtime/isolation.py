@@ -1,7 +1,6 @@
 """torch has some settings for the whole process. A run needs its own, and its caller's must come back."""
 
 import gc
-import os
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from importlib import import_module
@@ -10,7 +9,7 @@ from typing import Any
 import torch
 from torch.overrides import _get_current_function_mode, _pop_mode_temporarily
 
-from fastdg.runtime.compiling import CACHE_VARIABLE, SETTINGS
+from fastdg.runtime.compiling import SETTINGS
 
 
 @contextmanager
@@ -20,7 +19,6 @@ def own_torch_state(on_gpu: bool) -> Iterator[None]:
         stack.callback(_free_memory)
         _put_back_switches(stack)
         _keep_tqdm_from_starting_a_thread(stack)
-        stack.callback(_set_variable, CACHE_VARIABLE, os.environ.get(CACHE_VARIABLE))
         stack.enter_context(torch.random.fork_rng([torch.cuda.current_device()] if on_gpu else []))
         stack.enter_context(torch.inference_mode(False))
         stack.enter_context(torch.enable_grad())
@@ -47,13 +45,6 @@ def _keep_tqdm_from_starting_a_thread(stack: ExitStack) -> None:
     bar = import_module("tqdm").tqdm
     stack.callback(setattr, bar, "monitor_interval", bar.monitor_interval)
     bar.monitor_interval = 0
-
-
-def _set_variable(name: str, value: str | None) -> None:
-    if value is None:
-        os.environ.pop(name, None)
-    else:
-        os.environ[name] = value
 
 
 def _free_memory() -> None:

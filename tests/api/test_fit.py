@@ -21,11 +21,12 @@ from torch.utils.data import TensorDataset
 
 import fastdg
 from fastdg.cli import main
+from fastdg.common.paths import CACHE_VARIABLE
 from fastdg.config import load_config
 from fastdg.config.python_values import as_arguments, as_grid
 from fastdg.engine.trainer import Trainer
 from fastdg.runtime import allocator, precision
-from fastdg.runtime.compiling import CACHE_VARIABLE, choose_compiling
+from fastdg.runtime.compiling import choose_compiling
 from fastdg.runtime.ways import Ways
 from tests.support.jobs import until
 from tests.support.runs import python

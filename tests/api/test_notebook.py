@@ -88,6 +88,8 @@ print(*(each.name for each in threading.enumerate()), set(os.environ.items()) ^ 
 
 def test_a_script_without_a_guard(tmp_path):
     (tmp_path / "script.py").write_text(SCRIPT)
-    done = python("script.py", cwd=tmp_path, env=os.environ | {"PYTHONPATH": str(CHECKOUT)})
+    # This process has imported the libraries that set these.
+    fresh = {name: value for name, value in os.environ.items() if not name.startswith(("KMP_", "TORCH", "DALI_"))}
+    done = python("script.py", cwd=tmp_path, env=fresh | {"PYTHONPATH": str(CHECKOUT)})
     assert done.stdout.splitlines() == ["started", "2", "[4]", "MainThread set()"], done.stderr
     assert "step 2/2" in done.stderr

@@ -14,7 +14,6 @@ from typing import Any, TypeVar
 
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
-from threadpoolctl import threadpool_limits
 
 from fastdg.common.errors import TrainingError
 from fastdg.common.tracking import tracked
@@ -69,6 +68,8 @@ def for_each_file(
 
 
 def _start(work: Callable[[slice], Any], parent: int) -> None:
+    from threadpoolctl import threadpool_limits  # importing it changes the environment
+
     def end_with_parent() -> None:
         while os.getppid() == parent:
             time.sleep(0.5)
