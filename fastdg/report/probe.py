@@ -68,7 +68,7 @@ class Probe:
         if not (checkpoint := self.folder.checkpoints.newest()):
             raise UserError(f"{self.run.folder} has no checkpoint, which holds the student and the teacher.")
         for scorer in SCORERS[config.dcaug.reward]:
-            if scorer.task == "label":
+            if scorer.subject == "label":
                 settings, classes = config.model, self.split.classes
             else:
                 settings, classes = domain_model_config(config), list(self.split.train)
@@ -79,7 +79,7 @@ class Probe:
             tune(model, config.lora)
             if model.frozen_tensors and pretrained_digest(model) != checkpoint.values["pretrained"]:
                 raise UserError(f"model.pretrained={pretrained} no longer gives the weights that the run began with.")
-            model.load_moving_state(tensors_under(f"{scorer.task}/{scorer.part}/", checkpoint.tensors))
+            model.load_moving_state(tensors_under(f"{scorer.subject}/{scorer.part}/", checkpoint.tensors))
             models[scorer] = model.to(self.device).eval()
         return DCAug(models, config.dcaug.lam, config.dcaug.per_sample)
 
@@ -103,7 +103,7 @@ class Probe:
     def as_sources(self, batch: Batch) -> Batch:
         """A domain reward needs each image's source. A target's image gets the one that it is taken for."""
         models = self.dcaug.models if self.dcaug else {}
-        model = next((model for scorer, model in models.items() if scorer.task == "domain"), None)
+        model = next((model for scorer, model in models.items() if scorer.subject == "domain"), None)
         return replace(batch, domains=model(batch.images).argmax(dim=1)) if model else batch
 
     def choose(self, batch: Batch, weak: Tensor, wider: Tensor) -> tuple[Tensor, Tensor, Tensor]:
