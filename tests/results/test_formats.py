@@ -1,6 +1,7 @@
 """What a release stored opens in every later one."""
 
 import json
+import shutil
 
 import pytest
 import torch
@@ -160,9 +161,15 @@ def test_the_command_that_began_a_run_before_data_copies_resumes_it(tmp_path, na
     assert Run(run).keys["data.copies"] is None
 
 
+@pytest.fixture(scope="module")
+def written_by_the_second_release(tmp_path_factory):
+    second_release.write(tmp_path_factory.mktemp("code"), folder := tmp_path_factory.mktemp("released"))
+    return folder
+
+
 @pytest.fixture
-def released(tmp_path, monkeypatch):
-    second_release.unpack(tmp_path)
+def released(written_by_the_second_release, tmp_path, monkeypatch):
+    shutil.copytree(written_by_the_second_release, tmp_path, dirs_exist_ok=True)
     monkeypatch.chdir(tmp_path)
 
 
