@@ -35,7 +35,8 @@ from fastdg.training.trainer import Trainer
 rng = numpy.random.default_rng(0)
 for domain, (name, level), number in itertools.product(["day", "fog", "night"], [("dark", 0), ("light", 99)], range(5)):
     pathlib.Path("data", domain, name).mkdir(parents=True, exist_ok=True)
-    Image.fromarray(rng.integers(level, level + 150, (16, 16, 3), "uint8")).save(f"data/{{domain}}/{{name}}/{{number}}.png")
+    pixels = rng.integers(level, level + 150, (16, 16, 3), "uint8")
+    Image.fromarray(pixels).save(f"data/{{domain}}/{{name}}/{{number}}.png")
 torch.manual_seed(0)
 save_file(create_backbone("digits_cnn", False, 16).network.state_dict(), "weights.safetensors")
 
