@@ -18,6 +18,7 @@ from fastdg.config.fields import Needs
 class Method:
     module: str
     title: str  # the name of its class
+    defines: set[str]  # every name in that class
     Keys: Any
     needs: Needs = field(default_factory=Needs)
     presets: dict[str, dict[str, object]] = field(default_factory=dict)  # by the value of `method`
@@ -31,13 +32,13 @@ def _declared_in(package: str) -> dict[str, Method]:
     methods = {}
     for file in sorted((Path(__file__).parents[1] / "methods" / package).glob("*.py")):
         for owner in ast.parse(file.read_bytes()).body:
-            if isinstance(owner, ast.ClassDef) and any(_name_of(line) == "Keys" for line in owner.body):
-                lines = [line for line in owner.body if _name_of(line) in Method.__annotations__]
+            if isinstance(owner, ast.ClassDef) and "Keys" in (names := set(map(_name_of, owner.body))):
+                lines = [line for line in owner.body if _name_of(line) in ("Keys", "needs", "presets", "order")]
                 found: dict[str, Any] = {}
                 exec(compile(ast.Module(lines, []), file, "exec"), vars(fields), found)
                 found.pop("__annotations__", None)
                 found["Keys"] = dataclass(found["Keys"])
-                methods[file.stem] = Method(f"fastdg.methods.{package}.{file.stem}", owner.name, **found)
+                methods[file.stem] = Method(f"fastdg.methods.{package}.{file.stem}", owner.name, names, **found)
     return dict(sorted(methods.items(), key=lambda item: item[1].order))
 
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, TypeVar
 
-from fastdg.config.declared import BASELINES, METHODS, SWITCHES
+from fastdg.config.declared import ADDONS, BASELINES, METHODS, SWITCHES
 from fastdg.config.fields import at_least, auto_or_bool, below_one, between, bounded, one_of, only_with, positive, share
 from fastdg.config.presets import METHOD_PARTS, PRESETS
 from fastdg.config.tuning import Tuning, parse_tuning
@@ -294,6 +294,10 @@ class Config:
         if switch := SWITCHES.get(method):
             return bool(getattr(self.keys_of(method), switch.name) != switch.default)
         return method == self.objective.name
+
+    def addons_with(self, hook: str) -> list[str]:
+        """The titles of the run's add-ons that define that method of `Addon`."""
+        return [addon.title for name, addon in ADDONS.items() if hook in addon.defines and self.has(name)]
 
     def ignores(self, key: str) -> bool:
         """Whether the key belongs to a part that this run does not have."""

@@ -22,8 +22,9 @@ def advise(config: Config) -> None:
         )
     if not steps:
         return
-    if config.has("swad") and config.train.select_by != "accuracy" and "train.select_by" not in config.chosen:
-        log.warning("SWAD follows the validation loss, so train.select_by does not choose its steps")
+    if config.train.select_by != "accuracy" and "train.select_by" not in config.chosen:
+        for title in config.addons_with("after_evaluation"):
+            log.warning("%s follows the validation loss, so train.select_by does not choose its steps", title)
     _check_rate(config)
     untrained = decay ** (steps - 1)
     if (has_teacher(config, "label") or has_teacher(config, "domain")) and untrained > MOST_UNTRAINED and decay:

@@ -53,6 +53,6 @@ def _held_out_scores(run: Entry) -> dict[int, float]:
 
 
 def _curve(run: Entry) -> Curve:
-    if any(run.keys[key] for key in ("swad.enabled", "wise.enabled", "train.retrain")):
+    if run.keys["train.retrain"] or run.config.addons_with("final"):
         return {FINAL: run.result["target_by_domain"]}  # no step's own model is this method's result
     return {line["step"]: line["target_by_domain"] for line in run.metrics if "target_by_domain" in line}

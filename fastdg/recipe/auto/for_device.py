@@ -91,7 +91,7 @@ def _wanted_work(config: Config, split: Split) -> Work:
         steps = 0 if is_probe_alone(config) else steps_for(config, sizes)
     every = None if "train.eval_every" in config.unsized else config.train.eval_every
     probed = min(sum(sizes), config.probe.images or sum(sizes)) if config.probe.enabled else 0
-    has_few = config.train.minutes is not None and not config.has("swad")  # SWAD follows the validation loss
+    has_few = config.train.minutes is not None and not config.addons_with("after_evaluation")
     return Work(steps, every, probed, FEW_EVALUATIONS if has_few else EVALUATIONS)
 
 
