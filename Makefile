@@ -21,8 +21,9 @@ setup: $(READY)
 demo: $(READY)
 	$(PYTHON) -m fastdg train demo
 
-# Most tests spend their time importing and compiling, on one core.
+# Most tests work on one core. The many processes that they start find bytecode, even where Python may not write any.
 test: $(READY)
+	$(PYTHON) -m compileall -q fastdg kernels bench
 	OMP_NUM_THREADS=1 $(PYTHON) -m pytest -m "not gpu" --numprocesses auto --maxprocesses 4 --dist worksteal
 
 test-fast: $(READY)

@@ -24,6 +24,7 @@ from fastdg.engine.trainer import Trainer
 from fastdg.kernels import noise_triton, select_triton
 from fastdg.recipe import loaders
 from tests.null_gpu.counts import counts, since
+from tests.support import networks  # noqa: F401 (it adds its backbones to timm)
 
 FALLBACKS = (
     "fastdg.engine.capture",

@@ -15,6 +15,7 @@ from PIL import Image
 from bench.files import marked
 from fastdg.config.presets import PRESETS
 from tests.support.images import picture
+from tests.support.networks import SHALLOW_VIT
 from tests.support.runs import CHECKOUT, OWN_UPDATE, SMALL_METHODS, train
 from tests.support.warm import warm_python
 
@@ -150,7 +151,7 @@ def test_the_main_methods_are_compiled_and_captured_with_both_kernels_and_fused_
 
 
 def test_fast_scoring_is_fp8_for_a_transformer(measure):
-    keys = "method=dcaug_label dcaug.scoring=fast model.name=test_vit train.compile=auto augment.jitter=0"
+    keys = f"method=dcaug_label dcaug.scoring=fast model.name={SHALLOW_VIT} train.compile=auto augment.jitter=0"
     (report,) = measure({"vit": keys}).values()
     assert_captured("vit", report)
     assert report["result"]["scoring"] == ["fp8", "fp8"]

@@ -23,7 +23,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 FRESH_PYTHON = os.fsdecode(multiprocessing.spawn.get_executable())  # which it keeps: it hands down more than streams
-LIBRARIES = ("torch", "torchvision", "timm", "kornia", "nvidia.dali", "scipy.optimize", "chardet")
+LIBRARIES = ("torch", "torchvision", "timm", "kornia", "nvidia.dali", "scipy.optimize", "chardet", "omegaconf")
 READ_AT_START = ("LD_", "LANG", "LC_", "PYTHON", "OMP_", "HF_", "TRITON_INTERPRET", "TORCH_LOGS")
 READ_LATER = ("PYTHONPATH", "PYTHON_EXEC")
 FLAGS = ("-B", "-P", "-u")

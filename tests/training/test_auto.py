@@ -24,6 +24,7 @@ from tests.support.jobs import Job
 pytestmark = pytest.mark.usefixtures("cache")
 
 COSTS = Costs(once=10, probed_image=0.1, step=2, evaluation=5)
+NO_SEARCH = "augment.flip=0 augment.jitter=0 augment.gray=0 augment.exclude=null"  # searching takes seconds
 BOTH = ("train.steps", "probe.images")
 
 
@@ -57,7 +58,7 @@ def chosen(root, keys="", name="auto"):
 def test_a_fast_device_gets_the_larger_backbone_and_a_slow_one_fewer_steps(digits, tmp_path, monkeypatch):
     def on_a_device_where_a_step_takes(seconds):
         monkeypatch.setattr(for_device, "measure_costs", lambda *_: Costs(0, 1e-3, seconds, 0))
-        config = chosen(digits)
+        config = chosen(digits, NO_SEARCH)
         return config.model.name, config.train.steps
 
     assert on_a_device_where_a_step_takes(0.01) == (for_device.BASE, 600)  # 40 passes over 320 images, 24 at a time
@@ -70,7 +71,7 @@ def test_a_fast_device_gets_the_larger_backbone_and_a_slow_one_fewer_steps(digit
 def test_a_method_is_timed_after_its_warm_up(digits, tmp_path, monkeypatch):
     timed, train_step = set(), Trainer.train_step
     monkeypatch.setattr(Trainer, "train_step", lambda self, batch: timed.add(batch.step) or train_step(self, batch))
-    chosen(digits, "model.name=test_vit data.image_size=32 method=l2a_ot l2a_ot.width=4 l2a_ot.warmup=70")
+    chosen(digits, f"{NO_SEARCH} model.name=test_vit data.image_size=32 method=l2a_ot l2a_ot.width=4 l2a_ot.warmup=70")
     assert timed == {71}
 
 
@@ -90,11 +91,11 @@ def test_the_target_has_no_say(digits, tmp_path):
 @pytest.mark.parametrize(("keys", "every"), [("", 150), ("method=swad", 15), ("train.minutes=null", 15)])
 def test_evaluations_are_few_only_to_save_time(digits, tmp_path, monkeypatch, keys, every):
     monkeypatch.setattr(for_device, "measure_costs", lambda *_: Costs(0, 1e-3, 1e-3, 0))
-    assert chosen(digits, f"model.name=test_vit train.steps=300 {keys}").train.eval_every == every
+    assert chosen(digits, f"{NO_SEARCH} model.name=test_vit train.steps=300 {keys}").train.eval_every == every
 
 
 def test_the_rate_is_the_backbone_s_unless_only_the_head_trains(digits, tmp_path):
-    keys = "train.minutes=null model.name=test_resnet optim.backbone_lr_scale=0.1"
+    keys = f"{NO_SEARCH} train.minutes=null model.name=test_resnet optim.backbone_lr_scale=0.1"
     rates = [chosen(digits, f"{keys} model.tune={tune}").optim.lr for tune in ("all", "head")]
     assert rates == pytest.approx([5e-4, 1e-3])
 
@@ -103,7 +104,7 @@ def test_the_data_s_own_parts_are_used(digits, tmp_path):
     for domain in digits.iterdir():
         for part in ("train", "val"):
             shutil.copytree(domain, tmp_path / "data" / domain.name / part)
-    keys = "train.minutes=null model.name=test_vit"
+    keys = f"{NO_SEARCH} train.minutes=null model.name=test_vit"
     assert [chosen(root, keys).data.split for root in (digits, tmp_path / "data")] == [
         "stratified",
         "official",
@@ -143,8 +144,7 @@ DINO = "model.name=vit_small_patch14_dinov2.lvd142m"
     ],
 )
 def test_custom_gives_a_backbone_its_own_rate_and_warns_only_of_one_that_is_asked_for(digits, keys, rate, caplog):
-    no_search = "augment.flip=0 augment.jitter=0 augment.gray=0 augment.exclude=null data.copies=identical"
-    config = chosen(digits, f"{no_search} train.steps=1000 {keys}", "custom")
+    config = chosen(digits, f"{NO_SEARCH} data.copies=identical train.steps=1000 {keys}", "custom")
     assert config.optim.lr * config.optim.backbone_lr_scale == pytest.approx(rate)
     advise(config)
     assert ("learning rate is 0.0002, which is likely to destroy" in caplog.text) == ("scale" in keys)

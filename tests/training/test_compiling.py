@@ -6,20 +6,25 @@ from itertools import product
 from types import SimpleNamespace
 
 import pytest
+import timm
 import torch
 from functorch.compile import make_boxed_func
+from safetensors.torch import save_file
 from torch._dynamo.backends.common import aot_autograd
 
+from fastdg.augment import OPERATIONS
 from fastdg.engine import compiled_passes, passes
 from fastdg.engine.start_up import start_up
 from fastdg.kernels import convolution
 from tests.support.jobs import last_state
+from tests.support.networks import SHALLOW_RESNET, SHALLOW_VIT
 from tests.support.runs import SMALL_METHODS, gradients_seen, make_batch, make_trainer, train
-from tests.support.weights import relative_error
+from tests.support.weights import relative_error, roughen
 
 pytestmark = pytest.mark.slow
 
-KEYS = "method=dcaug_label model.name=test_vit augment.jitter=0 train.steps=2"
+LEFT_OUT = ",".join(name for name in OPERATIONS if name not in ("Identity", "Solarize"))  # test_step.py compiles all
+KEYS = f"method=dcaug_label model.name={SHALLOW_VIT} augment.jitter=0 augment.exclude=[{LEFT_OUT}] train.steps=2"
 VIEWS, SCORING, PASSES = "the compiled views", "the compiled plain network", "the compiled training passes"
 
 
@@ -94,7 +99,7 @@ def test_only_the_faulty_part_runs_eagerly(compilers, given_up, why, eager, digi
     [("fused", {}, False, "fused"), ("plain", {}, False, "plain"), (None, {passes.PASSES: "fused"}, True, "plain")],
 )
 def test_the_faster_passes_are_taken_if_they_give_the_eager_values(
-    faster, stored, is_wrong, taken, weights, monkeypatch
+    faster, stored, is_wrong, taken, tmp_path, monkeypatch
 ):
     """With the real compiler. The CPU runs cuDNN's call in three passes, and is told which way is the faster."""
     conv2d, calls, cpu = torch.nn.functional.conv2d, [], torch.device("cpu")
@@ -106,9 +111,9 @@ def test_the_faster_passes_are_taken_if_they_give_the_eager_values(
     monkeypatch.setattr(convolution, "F", SimpleNamespace(conv2d=noted))
     monkeypatch.setattr(passes, "FUSING_DEVICES", ("cpu",))
     monkeypatch.setattr(compiled_passes, "fastest", lambda works, _: [work() for work in works.values()] and faster)
-    keys = (
-        f"method=erm model.name=test_resnet model.pretrained={weights} augment.jitter=0 augment.gray=0 augment.flip=0"
-    )
+    save_file(roughen(timm.create_model(SHALLOW_RESNET)).state_dict(), weights := tmp_path / "weights.safetensors")
+    keys = f"method=erm model.name={SHALLOW_RESNET} model.pretrained={weights}"
+    keys += " augment.jitter=0 augment.gray=0 augment.flip=0"
     torch.compiler.reset()
     (_, ours), (_, eager) = make_trainer(cpu, keys, compiled=True), make_trainer(cpu, keys)
     ours.runtime.ways.taken |= stored
