@@ -68,6 +68,7 @@ def test_the_manual_and_the_readme_give_the_stored_results():
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("warm_starts")
 def test_it_records_what_the_command_gives_and_does_only_what_is_missing(digits, vit_weights, tmp_path, capsys):
     keys = f"data.root={digits} data.target=pen model.name=test_vit model.pretrained={vit_weights} data.image_size=16"
     keys = f"{keys} train.device=cpu data.backend=torch train.minutes=null train.steps=4 seed=1".split()

@@ -58,7 +58,8 @@ def test_the_shared_and_the_unshared_arm_end_with_the_same_weights(tmp_path):
 
 @pytest.mark.slow
 @pytest.mark.usefixtures("warm_starts")
-def test_memory_is_measured_for_each_command_at_two_sizes(tmp_path):
+def test_memory_is_measured_for_each_command_at_two_sizes(tmp_path, monkeypatch):
+    monkeypatch.setattr(streaming, "TRAIN", [*streaming.TRAIN, "data.image_size=16", "augment.jitter=0"])
     setting = Setting(Runtime(torch.device("cpu"), "fp32", False), replace(SIZES["cpu"], streamed=400), tmp_path)
     rows = list(streaming.measure(setting))
     assert [row.what.split("`")[1] for row in rows] == ["predict", "evaluate", "adapt"]

@@ -34,7 +34,8 @@ def examine(tmp_path, monkeypatch, capsys, warm_starts):
 
 @pytest.mark.slow
 def test_a_sound_machine_passes_without_dali(examine, device):
-    status, findings = examine(doctor.PARTS, "import sys; sys.modules['nvidia.dali'] = None")
+    briefly = "from fastdg.doctor import training; training.SECONDS, training.UNTIMED = 0.01, 1"
+    status, findings = examine(doctor.PARTS, f"import sys; sys.modules['nvidia.dali'] = None; {briefly}")
     assert status == 0 and findings["DALI"]["status"] == "off"
     assert findings["decoder, PNG"]["text"].startswith("Pillow on the CPU")
     assert findings["resnet18, capture"]["status"] == ("ok" if torch.cuda.is_available() else "off")

@@ -29,5 +29,7 @@ def test_no_fallback_is_silent(caplog):
 def test_compiled_code_is_kept_in_the_cache_folder(tmp_path):
     script = "from fastdg.runtime.compiling import *; choose_compiling(True, torch.device('cpu'), Ways())"
     environment = {name: value for name, value in os.environ.items() if name != "TORCHINDUCTOR_CACHE_DIR"}
+    # For one kernel, neither trying each vector instruction set nor precompiling the headers repays its seconds.
+    environment |= {"TORCHINDUCTOR_VEC_ISA_OK": "0", "TORCHINDUCTOR_CPP_CACHE_PRECOMPILE_HEADERS": "0"}
     python("-c", script, env=environment | {"XDG_CACHE_HOME": str(tmp_path)}, check=True)
     assert any((tmp_path / "fastdg/compiled/fxgraph").iterdir())
