@@ -15,7 +15,7 @@ from PIL import Image
 from bench.files import marked
 from fastdg.config.presets import PRESETS
 from tests.support.images import picture
-from tests.support.networks import SHALLOW_VIT
+from tests.support.networks import SHALLOW_RESNET, SHALLOW_VIT
 from tests.support.runs import CHECKOUT, OWN_UPDATE, SMALL_METHODS, train
 from tests.support.warm import warm_python
 
@@ -135,9 +135,10 @@ def test_combinations_are_captured(measure):
 
 def test_the_main_methods_are_compiled_and_captured_with_both_kernels_and_fused_scoring(measure):
     methods = ("erm", "dcaug_label", "dcaug_domain", "sfa_a", "teach_dcaug_sfa", "irm", "mixstyle")
-    reports = measure({name: f"method={name} train.compile=auto {RESNET}" for name in methods})
+    keys = f"{RESNET.replace('test_resnet', SHALLOW_RESNET)} sfa.layer=layer1 mixstyle.layers=[act1,layer1]"
+    reports = measure({name: f"method={name} train.compile=auto {keys}" for name in methods})
     assert all(report["result"]["compiled"] for report in reports.values())
-    assert steady(reports.pop("mixstyle"))["launches"] <= 400
+    assert steady(reports.pop("mixstyle"))["launches"] <= 290
     for name, report in reports.items():
         assert_captured(name, report)
         assert bool(report["in_graph"].get("select_triton")) == ("dcaug" in name)

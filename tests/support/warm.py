@@ -5,6 +5,7 @@ not serve faithfully gets a fresh Python: one with options for the interpreter, 
 The fork is the server's child, so this is not for tests of imports, of terminals or of what a parent's death does.
 """
 
+import atexit
 import gc
 import importlib
 import marshal
@@ -19,6 +20,7 @@ import socket
 import subprocess
 import sys
 import tempfile
+import threading
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -30,7 +32,7 @@ FLAGS = ("-B", "-P", "-u")
 
 
 @contextmanager
-def warm_python(*launcher, environment=None):
+def warm_python(*launcher):
     """Gives the path of the executable. `launcher` is a command that starts the server, such as the null GPU's."""
     with tempfile.TemporaryDirectory() as folder, socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as listener:
         address, executable = f"{folder}/socket", Path(folder, "python")
@@ -41,7 +43,7 @@ def warm_python(*launcher, environment=None):
         executable.chmod(0o700)
         command = [*launcher, FRESH_PYTHON, "-P", __file__, str(listener.fileno()), executable]
         # It ends when its input does, so also if this process is killed.
-        with subprocess.Popen(command, stdin=subprocess.PIPE, env=environment, pass_fds=[listener.fileno()]):
+        with subprocess.Popen(command, stdin=subprocess.PIPE, pass_fds=[listener.fileno()]):
             listener.close()
             yield str(executable)
 
@@ -151,6 +153,21 @@ def _become(streams, arguments, environment, folder, ignored):
         exec(compile(program, "<string>", "exec"), vars(main))
 
 
+def _end(status):
+    """As Python ends, but for taking every module apart, which would copy all the server's pages."""
+    threading._shutdown()
+    atexit._run_exitfuncs()
+    sys.stdout.flush()
+    sys.stderr.flush()
+    os._exit(status)
+
+
 if __name__ == "__main__":
     descriptor, sys.executable = sys.argv[1:]
-    _become(*_serve(socket.socket(fileno=int(descriptor))))
+    try:
+        _become(*_serve(socket.socket(fileno=int(descriptor))))
+    except SystemExit as ending:
+        if isinstance(ending.code, int):
+            _end(ending.code)
+        raise
+    _end(0)
