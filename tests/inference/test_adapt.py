@@ -18,6 +18,12 @@ from tests.support.using import evaluated, predicted, printed, refused
 RESNET = "method=erm model.name=test_resnet optim.lr=5e-3 train.steps=200 train.eval_every=200 train.log_every=200"
 
 
+@pytest.fixture(scope="module")
+def with_live_bn(digits, tmp_path_factory):
+    train(digits, out := tmp_path_factory.mktemp("live"), f"{RESNET} model.freeze_bn=false")
+    return out
+
+
 def test_an_adapted_model_is_a_new_run_that_reports_keep_apart(trained, tmp_path, capsys):
     root, original, result = trained
     run, new = shutil.copytree(original, tmp_path / "run"), tmp_path / "new"
@@ -37,8 +43,10 @@ def test_an_adapted_model_is_a_new_run_that_reports_keep_apart(trained, tmp_path
 
 
 @pytest.mark.slow
-def test_batch_norm_gets_mixed_batches_and_the_same_model_each_time(digits, tmp_path, capsys, monkeypatch):
-    train(digits, tmp_path / "run", f"{RESNET} model.freeze_bn=false")
+def test_batch_norm_gets_mixed_batches_and_the_same_model_each_time(
+    with_live_bn, digits, tmp_path, capsys, monkeypatch
+):
+    shutil.copytree(with_live_bn, tmp_path / "run")
     batches, read = [], Stream.readable
 
     def noting(*arguments):
@@ -64,10 +72,9 @@ def test_batch_norm_gets_mixed_batches_and_the_same_model_each_time(digits, tmp_
 
 @pytest.mark.slow
 @pytest.mark.parametrize("keys", ["model.freeze_bn=true", "model.freeze_bn=false model.tune=last:1"])
-def test_frozen_batch_norm_keeps_its_statistics_unless_the_user_insists(digits, tmp_path, capsys, keys):
+def test_frozen_batch_norm_keeps_its_statistics_unless_the_user_insists(with_live_bn, digits, tmp_path, capsys, keys):
     run, images = tmp_path / "run", digits / "collage"
-    train(digits, tmp_path / "start", f"{RESNET} model.freeze_bn=false")
-    train(digits, run, f"method=erm model.name=test_resnet model.init={tmp_path}/start {keys}")
+    train(digits, run, f"method=erm model.name=test_resnet model.init={with_live_bn} {keys}")
     printed(capsys, "adapt", run, images, "--out", tmp_path / "auto")
     torch.testing.assert_close(*(fastdg.load(each).backbone.state_dict() for each in (run, tmp_path / "auto")))
     assert main(["adapt", str(run), str(images), "--method", "bn", "--out", str(tmp_path / "bn")]) == 0
@@ -95,8 +102,8 @@ def test_what_cannot_be_adapted_is_refused(trained, tmp_path, capsys):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("method", ["auto", "bn", "tent", "t3a"])
-def test_adapting_in_half_precision_changes_the_weights_as_fp32_does(digits, tmp_path, capsys, method):
-    train(digits, tmp_path / "run", f"{RESNET} model.freeze_bn=false")
+def test_adapting_in_half_precision_changes_the_weights_as_fp32_does(with_live_bn, digits, tmp_path, capsys, method):
+    shutil.copytree(with_live_bn, tmp_path / "run")
 
     def weights(name):
         return torch.cat([value.flatten() for value in fastdg.load(tmp_path / name).state_dict().values()])
