@@ -37,9 +37,16 @@ def _declared_in(package: str) -> dict[str, Method]:
                 found: dict[str, Any] = {}
                 exec(compile(ast.Module(lines, []), file, "exec"), vars(fields), found)
                 found.pop("__annotations__", None)
-                found["Keys"] = dataclass(found["Keys"])
+                found["Keys"] = _named(dataclass(found["Keys"]), f"{owner.name}Keys")
                 methods[file.stem] = Method(f"fastdg.methods.{package}.{file.stem}", owner.name, names, **found)
     return dict(sorted(methods.items(), key=lambda item: item[1].order))
+
+
+def _named(keys: type, name: str) -> type:
+    """So that a config can be sent to another process, which finds a class by its name."""
+    keys.__module__, keys.__qualname__ = __name__, name
+    globals()[name] = keys
+    return keys
 
 
 def _name_of(line: ast.stmt) -> str:

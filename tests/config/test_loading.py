@@ -1,3 +1,4 @@
+import pickle
 import re
 
 import pytest
@@ -145,3 +146,8 @@ def test_an_entry_of_a_mapping_is_a_key_in_a_file_too(tmp_path):
     plain, chosen = (load_config(file, [f"objective.options.weight={weight}"]) for weight in (3, 2))
     assert (plain.data.rename, plain.optim.lr, chosen.optim.lr) == ({"Bond": "007"}, 5e-5, 0.5)
     assert chosen.objective.options == {"kind": "no", "depth": "3", "weight": "2"}
+
+
+def test_a_config_can_be_sent_to_another_process():
+    config = load_config("pacs", ["method=coral", "coral.gamma=3", "swad.enabled=true"])
+    assert pickle.loads(pickle.dumps(config)) == config
