@@ -122,7 +122,7 @@ def test_an_opened_file_and_its_bytes_are_read_as_the_file_is(mode, pixels, tmp_
         (np.zeros((2, 9, 7, 5)), r"image 0 has the shape \[9, 7, 5\]"),
         ([PIXELS[0], None], "image 1 is None"),
         ([b"no image"], "image 0 cannot be read"),
-        (7, "int is no image"),
+        (7, "image 0 is 7, and must be a path"),
     ],
 )
 def test_what_cannot_be_read_rightly_is_refused(images, message, tmp_path):

@@ -10,7 +10,7 @@ from torchvision.transforms import Normalize
 import fastdg
 from fastdg.models.transforms.folding import FoldedConv
 from fastdg.run.model_file import serialize_model
-from tests.support.runs import make_batch, make_trainer
+from tests.support.runs import gradients_seen, make_batch, make_trainer
 from tests.support.weights import relative_error, roughen
 
 CPU = torch.device("cpu")
@@ -47,9 +47,9 @@ def test_a_backbone(name, size, layers, folds, tmp_path):
     expected = theirs.forward_head(theirs.forward_features(inputs), pre_logits=True)
     assert relative_error([trainer.final_model.features(batch.images)], [expected]) < 1e-4
 
-    assert trainer.train_step(batch).metrics["loss"].isfinite() and all(
-        p.grad is not None for p in learner.model.parameters()
-    )
+    gradients = gradients_seen(learner)
+    assert trainer.train_step(batch).metrics["loss"].isfinite()
+    assert gradients and all(gradient is not None for gradient in gradients)
     (tmp_path / "model").write_bytes(serialize_model(trainer.final_model, 1, "viewer", {}))
     theirs.load_state_dict(load_file(tmp_path / "model"))
     for logits in (theirs(inputs), fastdg.load(tmp_path / "model")(batch.images)):
