@@ -3,11 +3,13 @@
 import math
 import re
 from collections.abc import Iterable, Sequence
-from difflib import get_close_matches
 from pathlib import Path
 from signal import Signals
 
+from fastdg.common.likeness import meant_by
+
 MOST_LISTED = 16  # choices
+MOST_LISTED_WITHOUT_HINT = 64
 MOST_NAMED = 10  # files, classes or domains in one message
 LONGEST_QUOTE = 1000  # characters
 OUT_OF_MEMORY = re.compile(r"out of memory|can't allocate|ALLOC_FAILED|bad_alloc", re.IGNORECASE)
@@ -51,15 +53,19 @@ def check_range(name: str, value: float | None, least: float, most: float = math
 
 
 def suggest(name: str, choices: Iterable[str]) -> str:
-    """The sentences that end an "unknown name" message: the nearest choice, and all of them if they are few."""
-    choices = list(choices)
-    folded = {choice.casefold(): choice for choice in choices}
+    """The sentences that end an "unknown name" message: what may have been meant, and what the choices are."""
+    choices = list(dict.fromkeys(choices))
+    hint = did_you_mean(meant_by(name, choices))
     if len(choices) == 1:
-        return f"Did you mean '{choices[0]}'?"
-    few = len(choices) <= MOST_LISTED
-    nearest = get_close_matches(name.casefold(), folded, n=1, cutoff=0.5 if few else 0)
-    hint = f"Did you mean '{folded[nearest[0]]}'?" if nearest else ""
-    return f"{hint} The choices are: {', '.join(choices)}.".strip() if few else hint
+        return hint or f"The only choice is '{choices[0]}'."
+    if 0 < len(choices) <= (MOST_LISTED if hint else MOST_LISTED_WITHOUT_HINT):
+        return f"{hint} The choices are: {', '.join(choices)}.".strip()
+    return hint or (f"It is like none of the {len(choices):,} choices." if choices else "")
+
+
+def did_you_mean(names: Sequence[str]) -> str:
+    quoted = "' or '".join(names)
+    return f"Did you mean '{quoted}'?" if names else ""
 
 
 def listed(names: Sequence[str], separator: str = ", ") -> str:

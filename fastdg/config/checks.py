@@ -12,7 +12,8 @@ from typing import Any, get_args
 from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from fastdg.common.errors import UserError, suggest
+from fastdg.common.errors import UserError, did_you_mean, suggest
+from fastdg.common.likeness import meant_by
 from fastdg.config.declared import BASELINES
 from fastdg.config.names import NULL, checked_names
 from fastdg.config.needs import check_methods
@@ -68,12 +69,20 @@ def types_of(key: str) -> tuple[Any, ...]:
     if key in RETIRED:
         raise UserError(f"{key} had no effect, and no longer exists. Remove it.")
     if key not in KEYS:
-        # `lr=…` or `train.lr=…` means the key that ends so, and `optim=…` one of that section's.
-        related = [known for known in KEYS if known.split(".")[-1] == key.split(".")[-1]]
-        related = [known for known in related if known.split(".")[0] not in BASELINES] or related
-        related = related or [known for known in KEYS if known.startswith(f"{key}.")]
-        raise UserError(f"unknown key '{key}'. {suggest(key, related or KEYS)}")
+        raise UserError(f"unknown key '{key}'. {_meant_by_key(key)}")
     return get_args(KEYS[key].type) or (KEYS[key].type,)
+
+
+def _meant_by_key(key: str) -> str:
+    """`lr=…` or `train.lr=…` means the key that ends so, and `optim=…` or `optim.x=…` one of that section's."""
+    section, name = key.split(".")[0], key.split(".")[-1]
+    ending_so = [known for known in KEYS if known.split(".")[-1] == name]
+    if ending_so and section not in BASELINES:
+        usual = [known for known in ending_so if known.split(".")[0] not in BASELINES]
+        return did_you_mean((section != name and meant_by(key, ending_so)) or usual or ending_so)
+    if in_section := [known for known in KEYS if known.startswith(f"{section}.")]:
+        return suggest(key, in_section) if key != section else f"Its keys are: {', '.join(in_section)}."
+    return did_you_mean(meant_by(key, list(KEYS))) or "docs/config.md lists the keys."
 
 
 @cache

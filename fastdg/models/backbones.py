@@ -114,7 +114,7 @@ def check_name(name: str) -> None:
     architecture, tag = split_model_name_tag(name)
     if not is_model(architecture):
         known = [DIGITS, ALEXNET, *(list_pretrained() if tag else list_models())]
-        raise UserError(f"unknown model '{name}'. {suggest(name, known)}")
+        raise UserError(f"unknown model '{name}'. {suggest(name, known)} `timm.list_models()` gives timm's names.")
     if tag and name not in (tagged := list_pretrained(f"{architecture}.*")):
         raise UserError(f"unknown model '{name}'. {suggest(name, tagged or [architecture])}")
 
