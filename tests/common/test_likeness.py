@@ -28,7 +28,7 @@ def guesses(message):
         ("art", ["art_painting"]),
         ("deep_coral", ["coral"]),
         ("resnet-50", ["resnet50"]),
-        ("resnet50.tv_1k", ["resnet50.tv_in1k"]),
+        ("resnet50.tv_im1k", ["resnet50.tv_in1k"]),
     ],
 )
 def test_a_suggestion_is_sensible_or_there_is_none(name, meant):
