@@ -32,13 +32,13 @@ class Adapted(NamedTuple):
     after: float
 
 
-def adapted_tables(root: Path) -> list[Table]:
+def adapted_tables(root: Path, against: str | None) -> list[Table]:
     """One for each data set."""
     by_table = defaultdict(list)
     for path in sorted(root.rglob(ADAPTATION)):
         if model := _read(path):
             by_table[model.table].append(model)
-    return [_table(*table, _rows(models, root)) for table, models in by_table.items()]
+    return [_table(*table, _rows(models, root), against) for table, models in by_table.items()]
 
 
 def _read(path: Path) -> Adapted | None:
@@ -72,16 +72,15 @@ def _rows(models: list[Adapted], root: Path) -> dict[str, Cells]:
     return {name: cells for name, cells in rows.items() if cells}
 
 
-def _table(data: str, figure: str, rows: dict[str, Cells]) -> Table:
+def _table(data: str, figure: str, rows: dict[str, Cells], against: str | None) -> Table:
     targets = sorted({target for cells in rows.values() for target, _ in cells})
 
-    def row(name: str, cells: Cells) -> TableRow:
+    def scores(cells: Cells) -> list[SeedScores]:
         seeds = {seed for _, seed in cells}
         by_target = [{seed: value for (own, seed), value in cells.items() if own == target} for target in targets]
-        scores = with_average([SeedScores(own, len(seeds)) for own in by_target])
-        return TableRow(name, scores, [[NOTE]] * len(scores))
+        return with_average([SeedScores(own, len(seeds)) for own in by_target])
 
+    baseline, caveats = scores(rows[against]) if against in rows else None, [[NOTE]] * (len(targets) + 1)
+    shown = [TableRow(name, scores(own), caveats, None if name == against else baseline) for name, own in rows.items()]
     measure = f"{POOLED_FIGURES[figure]}, {MEASURE}" if figure in POOLED_FIGURES else MEASURE
-    return Table(
-        data, measure, [*targets, AVERAGE], [row(name, cells) for name, cells in rows.items()], warnings=[NOTE]
-    )
+    return Table(data, measure, [*targets, AVERAGE], shown, warnings=[NOTE], against=against)

@@ -3,8 +3,11 @@
 from typing import NamedTuple
 
 from fastdg.common.errors import counted, listed
+from fastdg.report.defaults import unlike_defaults
+from fastdg.report.domainbed import notes as of_theirs
+from fastdg.report.rules import LEAVE_ONE_OUT, SOURCE
 from fastdg.report.runs import NO_TARGET
-from fastdg.report.selection import LEAVE_ONE_OUT, SOURCE, choose
+from fastdg.report.selection import choose
 from fastdg.report.study import Study, grouped, saw_other_images
 from fastdg.run.images import saw_the_same
 
@@ -33,7 +36,7 @@ def of_chosen_runs(study: Study, rule: str) -> list[RunCaveat]:
 
 def of_comparison(study: Study, rule: str) -> list[str]:
     """These hold for the whole table."""
-    found = []
+    found, told = [*study.doubts, *of_theirs.warnings(study.theirs, rule)], []
     alike = [[other for other in study.groups if other.split_by == group.split_by] for group in study.groups]
     if any(saw_other_images(*groups) for groups in alike):
         found.append("runs with the same target did not see the same images, so they cannot be compared.")
@@ -41,7 +44,9 @@ def of_comparison(study: Study, rule: str) -> list[str]:
     if rule == LEAVE_ONE_OUT and not all(map(saw_the_same, with_folds)):
         found.append("some folds did not see the same images as the runs that they choose among.")
     trials = {max(map(group.trial_of, group.runs)) + 1 for group in study.groups}
-    if len(trials) > 1 and all(group.has_whole_trials for group in study.groups):
+    trials |= {len({run.trial for run in row.runs}) for row in study.theirs if row.runs}
+    is_whole = all(group.has_whole_trials for group in study.groups) and not any(r.is_dealt_out for r in study.theirs)
+    if len(trials) > 1 and is_whole:
         found.append(f"the number of trials is not the same in every row: {', '.join(map(str, sorted(trials)))}.")
     targets = [target for target in study.targets if target != NO_TARGET] or study.targets
     for key in ("train.steps", "train.minutes", "data.batch_per_domain"):
@@ -56,6 +61,9 @@ def of_comparison(study: Study, rule: str) -> list[str]:
         if len(budgets - {frozenset()}) > 1 and not any(key in group.split_by for group in study.groups):
             values = ", ".join(map(str, sorted(set().union(*budgets), key=lambda value: str(value).zfill(12))))
             found.append(f"{key} is not the same in every cell: {values}.")
+            told += [] if study.theirs else [key]
+    if unlike := unlike_defaults(study, told):
+        found.append(unlike)
     for key in ("model.name", "model.tune", "data.copies"):
         if len(values_chosen := {str(run.chosen[key]) for run in study.runs if key in run.chosen}) > 1:
             found.append(f"auto did not choose the same {key} in every run: {', '.join(sorted(values_chosen))}.")

@@ -9,22 +9,35 @@ import numpy as np
 from matplotlib.figure import Figure
 
 from fastdg.data.layouts.listing import ONE_DOMAIN
+from fastdg.report.domainbed.records import TheirRun
+from fastdg.report.domainbed.rows import TheirRow, validation
 from fastdg.report.drawing import Chart, colour, dot, heat_map, legend, line, panels, short
+from fastdg.report.rules import SOURCE
 from fastdg.report.runs import NO_TARGET, Entry
-from fastdg.report.study import RunGroup, Study
+from fastdg.report.study import Row, RunGroup, Study
 from fastdg.report.tables import AVERAGE, Table
 
 MOST_CLASSES = 30
 
 
 class Curve(NamedTuple):
-    group: RunGroup
+    group: Row
     field: str  # of the metrics
     domain: str | None = None  # if that field is by domain
 
-    def of(self, run: Entry) -> dict[int, float]:
+    def by_seed(self, target: str) -> list[dict[int, float]]:
+        if isinstance(self.group, TheirRow):
+            return [_of_theirs(pick.run, self.field) for pick in self.group.choose(target, SOURCE).values()]
+        return list(map(self._of, self.group.chosen(target).values()))
+
+    def _of(self, run: Entry) -> dict[int, float]:
         values = {each["step"]: each[self.field] for each in run.metrics if self.field in each}
         return {step: own[self.domain] for step, own in values.items() if self.domain in own} if self.domain else values
+
+
+def _of_theirs(run: TheirRun, field: str) -> dict[int, float]:
+    values = {each.step: each.loss if field == "loss" else validation(run, each) for each in run.records}
+    return {step: value for step, value in values.items() if value is not None}
 
 
 def accuracy(table: Table) -> Chart:
@@ -49,9 +62,10 @@ def accuracy(table: Table) -> Chart:
 
 def learning(study: Study) -> Iterator[Chart]:
     about = "One panel for each held-out domain. A line is the mean over seeds, and its band their range."
-    figure = _by_target(study, {group.name: Curve(group, "loss") for group in study.groups}, "loss", scale=1)
-    yield Chart("Training loss", f"{about} SFA's loss has a second term, from the end of its warm-up.", figure)
-    figure = _by_target(study, {group.name: Curve(group, "val_accuracy") for group in study.groups}, "accuracy (%)")
+    figure = _by_target(study, {row.name: Curve(row, "loss") for row in study.rows}, "loss", scale=1)
+    more = " SFA's loss has a second term, from the end of its warm-up." if study.groups else ""
+    yield Chart("Training loss", about + more, figure)
+    figure = _by_target(study, {row.name: Curve(row, "val_accuracy") for row in study.rows}, "accuracy (%)")
     caption = f"{about} The target has no curve, since it has no say in the choice."
     yield Chart("Source validation accuracy", caption, figure)
 
@@ -123,10 +137,11 @@ def _all_chosen(group: RunGroup, targets: list[str]) -> list[Entry]:
 
 def _by_target(study: Study, curves: dict[str, Curve], ylabel: str, scale: float = 100, **limits: Any) -> Figure:
     """One panel for each target, with all the `curves` in each."""
-    figure, axes = panels(len(study.targets), sharey=True)
-    for panel, target in zip(axes, study.targets, strict=True):
+    targets = sorted({*study.targets, *study.their_targets})
+    figure, axes = panels(len(targets), sharey=True)
+    for panel, target in zip(axes, targets, strict=True):
         for number, curve in enumerate(curves.values()):
-            _draw(panel, list(map(curve.of, curve.group.chosen(target).values())), scale, number)
+            _draw(panel, curve.by_seed(target), scale, number)
         panel.set(title=short(target), xlabel="step", **limits)
         panel.grid(alpha=0.25)
     axes[0].set_ylabel(ylabel)

@@ -6,7 +6,8 @@ from collections.abc import Iterator
 from fastdg.common.errors import listed
 from fastdg.config.checks import value_of
 from fastdg.config.spelling import spelled
-from fastdg.report.selection import CHOSEN_BY, LEAVE_ONE_OUT, choose, needed_runs
+from fastdg.report.rules import CHOSEN_BY, LEAVE_ONE_OUT
+from fastdg.report.selection import choose, needed_runs
 from fastdg.report.study import RunGroup, Study
 from fastdg.sweep.search import GIVEN, OURS
 
@@ -14,7 +15,7 @@ SHOWN_CHOICES = ("model.name", "model.tune", "train.steps", "probe.images")  # o
 
 
 def of_seeds(study: Study) -> str:
-    seeds = {group.name: len(group.seeds) for group in study.groups}
+    seeds = {row.name: len(row.seeds) for row in study.rows}
     common = Counter(seeds.values()).most_common(1)[0][0]
     others = [f"{name}: {count}" for name, count in seeds.items() if count != common]
     how = f"Percent: the mean ± its standard error over {common} seeds" if common > 1 else "Percent, from one seed"
@@ -30,7 +31,7 @@ def of_search(study: Study) -> Iterator[str]:
                 for key, source in draw.sources.items():
                     by_source[source].append(f"{key}={draw.ranges[key]}" if source == GIVEN else key)
     for count, names in by_count.items():
-        rows = "Each row is" if len(names) == len(study.groups) else f"{listed(names, '; ')}: this is"
+        rows = "Each row is" if len(names) == len(study.rows) else f"{listed(names, '; ')}: this is"
         yield f"{rows} a random search, with {count} trials for each target and seed."
     for source, keys in by_source.items():
         whose = {GIVEN: "Ranges that the sweep gave", OURS: "Ranges of fastdg's own, and not DomainBed's"}
@@ -58,6 +59,19 @@ def _chosen_by_auto(group: RunGroup) -> str:
         if values := sorted({run.chosen[key] for run in group.runs if run.chosen.get(key) is not None}):
             said.append(f"{key}={values[0]}" + (f" to {values[-1]}" if len(values) > 1 else ""))
     return ", ".join(said)
+
+
+def of_sole_source(study: Study) -> Iterator[str]:
+    sources = {tuple(run.keys["data.sources"] or ()) for run in study.runs}
+    if len(sources) == 1 and len(only := sources.pop()) == 1:
+        yield f"{'Every run of fastdg' if study.theirs else 'Every run'} was trained on {only[0]} alone."
+
+
+def of_unpaired(names: list[str], against: str) -> str:
+    return (
+        f"{listed(names, '; ')}: there is no difference from {against}. It needs one finished row of that name with "
+        "the same images and targets, and a seed in common. If several rows have the name, give one's whole name."
+    )
 
 
 def of_missing(study: Study, targets: list[str], rule: str) -> Iterator[str]:

@@ -32,7 +32,7 @@ def draw_charts(report: Report, target: str | None, with_models: bool, folder: P
 
     Also saves them in any `folder`, where a file that must not be replaced is refused before the slow ones are drawn.
     """
-    targets = [name for study in report.studies for name in study.targets]
+    targets = [name for study in report.studies for name in (*study.targets, *sorted(study.their_targets))]
     if target is not None and target not in targets:
         raise UserError(f"unknown --target '{target}'. {suggest(target, targets)}")
     planned = []
@@ -51,14 +51,14 @@ def draw_charts(report: Report, target: str | None, with_models: bool, folder: P
 
 
 def _charts_of(study: Study, tables: list[Table], target: str | None, with_models: bool) -> Iterator[Planned]:
-    if not any(run.result for run in study.runs):
+    if not (study.theirs or any(run.result for run in study.runs)):
         return
     quick = [*curves.learning(study), *curves.by_class(study), *curves.wider_views(study)]
     table = next((table for table in tables if table.data == study.name), None)
     if table and any(score.complete for row in table.rows for score in row.scores):
         quick.insert(0, curves.accuracy(table))
     yield from ((chart.title, partial(replace, chart)) for chart in quick)
-    if with_models:
+    if with_models and study.groups:
         from fastdg.report.analyses import analyses
 
         yield from analyses(study, target if target in study.targets else study.targets[0])
@@ -67,14 +67,22 @@ def _charts_of(study: Study, tables: list[Table], target: str | None, with_model
 def render(report: Report, charts: Charts) -> str:
     runs = [run for study in report.studies for run in study.runs]
     devices = sorted({run.result["device_name"] for run in runs if run.result})
+    theirs = [run for study in report.studies for row in study.theirs for run in row.needed_runs(report.rule)]
+    finished = [*(bool(run.result) for run in runs), *(not run.fault for run in theirs)]
     page = template("page.html", report.shorten, cells=cells, settings=_settings, choices=_choices)
-    return page.render(vars(report), charts=charts, runs=runs, devices=devices)
+    return page.render(vars(report), charts=charts, finished=finished, devices=devices)
 
 
-def _settings(study: Study) -> list[list[str]]:
-    keys = [key for key in study.runs[0].keys if key not in NO_SETTING]
-    rows = [[key, *(listed(group.values_of(key)) for group in study.groups)] for key in keys]
-    return [["key", *(group.name for group in study.groups)], *rows]
+def _settings(study: Study) -> Iterator[list[list[str]]]:
+    """A table for each program, since each has its own keys."""
+    if study.groups:
+        keys = [key for key in study.runs[0].keys if key not in NO_SETTING]
+        rows = [[key, *(listed(group.values_of(key)) for group in study.groups)] for key in keys]
+        yield [["key", *(group.name for group in study.groups)], *rows]
+    if study.theirs:
+        keys = sorted({key for row in study.theirs for run in row.runs for key in run.hparams})
+        rows = [[key, *(listed(row.values_of(key)) for row in study.theirs)] for key in keys]
+        yield [["key", *(row.name for row in study.theirs)], *rows]
 
 
 def _choices(study: Study, rule: str) -> list[list[str]]:
@@ -87,4 +95,11 @@ def _choices(study: Study, rule: str) -> list[list[str]]:
                 settings += [text for key in keys for text in named(key, value_of(run.keys, key))]
                 at = "" if step is None else str(step)
                 rows.append([group.name, target, str(seed), at, ", ".join(settings), str(run.folder)])
+    for row in study.theirs:
+        keys = sorted({key for own in row.runs for key in own.hparams})
+        keys = [key for key in keys if len(row.values_of(key)) > 1]
+        for target in sorted(row.by_target):
+            for seed, (own, record, _) in row.choose(target, rule).items():
+                settings = [f"trial {own.trial}", *(text for key in keys for text in named(key, own.hparams.get(key)))]
+                rows.append([row.name, target, str(seed), str(record.step), ", ".join(settings), str(own.path.parent)])
     return rows

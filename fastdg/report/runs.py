@@ -2,7 +2,7 @@
 
 import logging
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cache, cached_property, partial
@@ -58,6 +58,12 @@ class Entry:
         target = self.keys["data.target"] or NO_TARGET
         return " + ".join(target) if isinstance(target, list) else str(target)
 
+    @property
+    def columns(self) -> list[str]:
+        """Its target. With one source it is measured on several, and each of those counts by itself."""
+        target = self.keys["data.target"]
+        return target if isinstance(target, list) and len(self.keys["data.sources"] or ()) == 1 else [self.target]
+
     @cached_property
     def metrics(self) -> list[dict[str, Any]]:
         try:
@@ -67,22 +73,28 @@ class Entry:
             return []
 
 
-def find_runs(root: Path, may_be_none: bool = False) -> list[Entry]:
-    """The folds of leave-one-domain-out selection are not among them, but inside the runs that they serve."""
+def folders_below(root: Path) -> Iterator[tuple[Path, list[str]]]:
+    """Each with the names of those inside it. If that list is cleared, they are passed over."""
     if not root.is_dir():
         raise UserError(f"{root} is not a folder. Name a run's folder, or one that holds runs.")
-    planned, begun, seen = _planned_above(root), {}, set()
+    seen = set()
     for parent, folders, _ in os.walk(root, followlinks=True):
-        folder = Path(parent)
-        if folder.resolve() in seen:  # a link has led here before
+        if (real := Path(parent).resolve()) in seen:  # a link has led here before
             folders.clear()
             continue
-        seen.add(folder.resolve())
+        seen.add(real)
+        folders[:] = sorted(name for name in folders if name != BEFORE_RETRAINING and not name.startswith("."))
+        yield Path(parent), folders
+
+
+def find_runs(root: Path) -> list[Entry]:
+    """The folds of leave-one-domain-out selection are not among them, but inside the runs that they serve."""
+    planned, begun = _planned_above(root), {}
+    for folder, inside in folders_below(root):
         planned |= _by_folder(read_manifest(folder), folder.joinpath)
         if (own := Run(folder)).exists:
             begun[folder] = own
-            folders.clear()
-        folders[:] = sorted(name for name in folders if name != BEFORE_RETRAINING and not name.startswith("."))
+            inside.clear()
 
     @cache
     def entry_of(folder: Path) -> Entry:
@@ -95,10 +107,7 @@ def find_runs(root: Path, may_be_none: bool = False) -> list[Entry]:
 
     every = [folder for folder in {**planned, **begun} if folder.is_relative_to(root)]
     only_folds = {folder for folder, plan in planned.items() if plan.get("is_fold") and not plan["rows"]}
-    runs = list(map(with_folds, [folder for folder in every if folder not in only_folds] or every))
-    if not (runs or may_be_none):
-        raise UserError(f"there is no run in {root}. Name the `out` of `fastdg train` or `fastdg sweep`.")
-    return runs
+    return list(map(with_folds, [folder for folder in every if folder not in only_folds] or every))
 
 
 def _by_folder(entries: Entries, locate: Callable[[str], Path]) -> Planned:

@@ -3,11 +3,10 @@
 from statistics import fmean
 from typing import NamedTuple
 
+from fastdg.report.rules import LEAVE_ONE_OUT, ORACLE, SOURCE
 from fastdg.report.runs import NO_TARGET, Entry
 from fastdg.report.study import RunGroup, Study
 
-SOURCE, LEAVE_ONE_OUT, ORACLE = "source", "leave_one_out", "oracle"
-CHOSEN_BY = {SOURCE: "source validation", LEAVE_ONE_OUT: "leave-one-domain-out validation", ORACLE: "the oracle"}
 FINAL = -1  # as a step: the model that a run made after its last one
 
 Curve = dict[int, dict[str, float]]  # by step and then by held-out domain
@@ -28,6 +27,15 @@ def choose(group: RunGroup, target: str, rule: str, field: str = "target_accurac
         return {seed: _by_held_out_sources(runs) for seed, runs in candidates.items()}
     chosen = group.chosen(target, field if rule == ORACLE else "val_score")
     return {seed: Choice(run, run.result.get("selected_step"), run.result[field]) for seed, run in chosen.items()}
+
+
+def figures(group: RunGroup, column: str, rule: str, field: str) -> dict[int, float]:
+    """By seed. A run with one source may serve the column beside others, and one with this target alone comes first."""
+    found = {}
+    for target in sorted({run.target for run in group.runs if column in run.columns} - {column}):
+        for seed, (run, _, figure) in choose(group, target, rule, field).items():
+            found[seed] = run.result["target_by_domain"][column] if field == "target_accuracy" else figure
+    return found | {seed: choice.figure for seed, choice in choose(group, column, rule, field).items()}
 
 
 def needed_runs(study: Study, rule: str) -> list[Entry]:

@@ -2,7 +2,7 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from functools import cached_property, reduce
 from operator import or_
 from pathlib import Path
@@ -12,6 +12,7 @@ from fastdg.config.checks import MAPPING_KEYS, value_of, whole_key
 from fastdg.config.plugin_files import split_name
 from fastdg.config.presets import PRESETS, full_name
 from fastdg.config.spelling import named, spelled
+from fastdg.report.domainbed.rows import TheirRow
 from fastdg.report.runs import Entry
 from fastdg.run.differences import ROW_KEYS
 from fastdg.run.images import saw_the_same
@@ -20,7 +21,7 @@ from fastdg.sweep.jobs import Draw
 Item = TypeVar("Item")
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class RunGroup:
     """The runs behind one line of a table: every target, seed and tuned value."""
 
@@ -32,6 +33,15 @@ class RunGroup:
     @property
     def seeds(self) -> list[int]:
         return sorted({run.keys["seed"] for run in self.runs})
+
+    @property
+    def conditions(self) -> dict[str, Any]:
+        return {key: self.split_by.get(key) for key in ROW_KEYS}
+
+    @property
+    def trained_on(self) -> set[str]:
+        """A domain that all its runs name as a source is never its target."""
+        return set.intersection(*(set(run.keys["data.sources"] or ()) for run in self.runs))
 
     @property
     def draws(self) -> list[Draw]:
@@ -92,10 +102,23 @@ class RunGroup:
         return Counter(trial for _, trial in distinct)
 
 
+Row = RunGroup | TheirRow
+
+
 @dataclass(frozen=True)
 class Study:
     name: str  # the data set's
     groups: list[RunGroup]
+    theirs: list[TheirRow] = field(default_factory=list)  # those that DomainBed has trained
+    doubts: list[str] = field(default_factory=list)  # from reading them
+
+    @property
+    def rows(self) -> list[Row]:
+        return [*self.groups, *self.theirs]
+
+    @property
+    def their_targets(self) -> set[str]:
+        return {target for row in self.theirs for target in row.by_target}
 
     @cached_property
     def targets(self) -> list[str]:
@@ -105,14 +128,27 @@ class Study:
     def runs(self) -> list[Entry]:
         return list({run.folder: run for group in self.groups for run in group.runs}.values())
 
-    def baseline(self, group: RunGroup) -> RunGroup | None:
-        """ERM under the same conditions, or else the only ERM that there is."""
-        erms = [other for other in self.groups if all(map(is_plain_erm, other.runs))]
-        fair = [erm for erm in erms if all(erm.split_by.get(key) == group.split_by.get(key) for key in ROW_KEYS)]
-        if len({repr(erm.split_by) for erm in fair}) > 1:
-            fair = [erm for erm in fair if erm.split_by == group.split_by]
-        erm = max(fair, key=lambda erm: len(erm.runs), default=None)
-        return None if erm is None or erm is group or saw_other_images(group, erm) else erm
+    @property
+    def domains(self) -> dict[str, int | None]:
+        return _domains(self.runs)
+
+
+def _domains(runs: list[Entry]) -> dict[str, int | None]:
+    """Those that the runs name, each with its number of images if a result has it."""
+    named = (name for run in runs for name in (*run.config.data.targets, *run.result.get("sources", ())))
+    return dict.fromkeys(named) | {name: size for run in runs for name, size in run.result.get("images", {}).items()}
+
+
+def _with_sole_sources(runs: list[Entry]) -> list[Entry]:
+    """A run that holds out all the domains but one is as one that names its source."""
+    several = [run for run in runs if isinstance(run.keys["data.target"], list) and not run.keys["data.sources"]]
+    finished = [run for run in several if run.result]
+    domains = {name for run in finished for name in (*run.keys["data.target"], *run.result.get("sources", ()))}
+    left = {run.folder: run.result.get("sources", sorted(domains - {*run.keys["data.target"]})) for run in several}
+    return [
+        replace(run, keys=run.keys | {"data.sources": left[run.folder]}) if len(left.get(run.folder, ())) == 1 else run
+        for run in runs
+    ]
 
 
 def saw_other_images(*groups: RunGroup) -> bool:
@@ -123,7 +159,7 @@ def saw_other_images(*groups: RunGroup) -> bool:
 def studies(runs: list[Entry], split_by: list[str]) -> list[Study]:
     """One study for each data set. Only its folder's name counts, as its path may differ between nodes."""
     by_data = grouped(runs, lambda run: Path(str(run.keys["data.root"])).name)
-    return [_study(name, their_runs, split_by) for name, their_runs in by_data.items()]
+    return [_study(name, _with_sole_sources(their_runs), split_by) for name, their_runs in by_data.items()]
 
 
 def _study(name: str, runs: list[Entry], split_by: list[str]) -> Study:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from statistics import fmean, stdev
 
-from fastdg.report.selection import CHOSEN_BY, LEAVE_ONE_OUT, ORACLE, SOURCE
+from fastdg.report.rules import CHOSEN_BY, LEAVE_ONE_OUT, ORACLE, OUR_ORACLE, SOURCE, THEIR_ORACLE
 
 AVERAGE, IN_DOMAIN = "average", "in domain"
 MARKS = {
@@ -15,7 +15,7 @@ MARKS = {
 }
 RULES = {
     LEAVE_ONE_OUT: "Settings and steps are chosen by the mean accuracy on each source when it is held out too.",
-    ORACLE: "Settings are chosen by the target's own figure, and steps by source validation.",
+    ORACLE: "Settings are chosen by the target's own figure.",
 }
 
 
@@ -39,6 +39,10 @@ class SeedScores:
         """None also if every seed gave the same figure, which does not show that the next one would."""
         spread = stdev(self.by_seed.values()) if len(self.by_seed) > 1 else 0
         return spread / math.sqrt(self.wanted) if spread > 1e-9 else None
+
+    @property
+    def error_as_domainbed(self) -> float | None:
+        return self.standard_error and self.standard_error * math.sqrt(1 - 1 / self.wanted)
 
     def interval(self) -> tuple[float, float] | None:
         """The 95% confidence interval, by Student's t."""
@@ -74,9 +78,14 @@ class TableRow:
     name: str
     scores: list[SeedScores]  # for each column
     caveats: list[list[str]]  # too
-    baseline: list[SeedScores] | None = None  # ERM's
+    baseline: list[SeedScores] | None = None  # those of the row that it is compared with
     oracle: SeedScores | None = None
     published: float | None = None
+    is_theirs: bool = False  # whether DomainBed has trained it
+
+    @property
+    def oracle_is(self) -> str:
+        return THEIR_ORACLE if self.is_theirs else OUR_ORACLE
 
     def gain(self, column: int = -1) -> SeedScores | None:
         return self.scores[column].minus(self.baseline[column]) if self.baseline else None
@@ -92,6 +101,11 @@ class Table:
     warnings: list[str] = field(default_factory=list)
     unit: str = ""  # what a cell holds
     rule: str = SOURCE
+    against: str | None = None  # the baseline, if it is not ERM
+
+    @property
+    def has_oracle(self) -> bool:
+        return self.rule == ORACLE or any(row.oracle for row in self.rows)
 
     @property
     def shown_columns(self) -> list[str]:
@@ -100,10 +114,10 @@ class Table:
     @property
     def legend(self) -> list[str]:
         """How to read the table."""
-        said = [self.unit, RULES.get(self.rule, "")]
+        said = [self.unit, self._of_errors(), RULES.get(self.rule, ""), self._of_oracles()]
         if gains := [gain for row in self.rows if (gain := row.gain())]:
             interval = ", with its 95% interval" if any(gain.wanted > 1 for gain in gains) else ""
-            said.append(f"The difference from ERM is paired by seed{interval}.")
+            said.append(f"The difference from {self.against or 'ERM'} is paired by seed{interval}.")
         scores = [score for row in self.rows for score in (*row.scores, row.gain()) if score and score.complete]
         if any(score.wanted > 1 and score.standard_error is None for score in scores):
             said.append("Where every seed gave the same figure, its error cannot be told and is left out.")
@@ -111,10 +125,27 @@ class Table:
             said.append("The best of each column is in bold.")
         return list(filter(None, said))
 
+    def _of_errors(self) -> str:
+        seeds = {score.wanted for row in self.rows for score in row.scores if score.complete and score.standard_error}
+        if not seeds:
+            return ""
+        smaller = " to ".join(dict.fromkeys(f"{1 - math.sqrt(1 - 1 / n):.0%}" for n in (max(seeds), min(seeds))))
+        return f"Every error is computed with n - 1. DomainBed's own tables use n, which makes it {smaller} smaller."
+
+    def _of_oracles(self) -> str:
+        if not self.has_oracle:
+            return ""
+        if all(row.is_theirs for row in self.rows):
+            return THEIR_ORACLE
+        marked = " A row that is marked (DomainBed) has the latter." if any(row.is_theirs for row in self.rows) else ""
+        return f"{OUR_ORACLE} {THEIR_ORACLE} The two cannot be compared.{marked}"
+
     @property
     def best(self) -> set[tuple[int, int]]:
         """By row and by shown column. Means that are printed alike are equally good, and one row alone has no best."""
-        cells = set()
+        cells: set[tuple[int, int]] = set()
+        if self.rule == ORACLE and len({row.is_theirs for row in self.rows}) > 1:
+            return cells
         for column in range(len(self.shown_columns)):
             scores = (row.scores[column] for row in self.rows)
             means = {row: round(score.mean, 1) for row, score in enumerate(scores) if score.complete}

@@ -15,13 +15,13 @@ LATEX |= {letter: f"\\{letter}" for letter in "&%$#_{}"} | {"\r": " "}
 GREEK = "alpha beta gamma delta epsilon zeta eta theta iota kappa lambda mu nu xi pi rho sigma tau upsilon phi chi psi"
 GREEK += " omega"
 LATEX |= {letter: f"$\\{name}$" for letter, name in zip("αβγδεζηθικλμνξπρστυφχψω", GREEK.split(), strict=True)}
-CSV_COLUMNS = "data measure method target mean standard_error seeds missing_seeds over_erm over_erm_low over_erm_high"
+CSV_COLUMNS = "data measure method target mean standard_error seeds missing_seeds"
 
 
 def cells(table: Table) -> TextTable:
     """A column that is empty in every row is left out."""
     extras = {
-        "over ERM": [_gain(row.gain()) for row in table.rows],
+        f"over {table.against or 'ERM'}": [_gain(row.gain()) for row in table.rows],
         "oracle (chosen by target)": [_score(row.oracle) if row.oracle else "" for row in table.rows],
         "published": [f"{row.published:.1f}" if row.published else "" for row in table.rows],
     }
@@ -82,32 +82,45 @@ def _in_latex(text: str) -> str:
 
 def as_csv(tables: list[Table]) -> bytes:
     """One record for each method and target, with every number in a field of its own."""
-    fields = [*CSV_COLUMNS.split(), "published"]
-    if any(row.oracle for table in tables for row in table.rows):
-        fields.append("oracle_chosen_by_target")
-    if any(table.warnings for table in tables):
-        fields.append("caveats")
+    against = next((table.against for table in tables if table.against), None)
+    over = [f"over_{'baseline' if against else 'erm'}{end}" for end in ("", "_low", "_high")]
+    rows = [row for table in tables for row in table.rows]
+    wanted = {
+        "oracle_chosen_by_target": any(row.oracle for row in rows),
+        "caveats": any(table.warnings for table in tables),
+        "baseline": against,
+        "standard_error_as_domainbed": any(row.is_theirs for row in rows),
+        "oracle_definition": any(table.has_oracle for table in tables),
+    }
+    fields = [*CSV_COLUMNS.split(), *over, "published", *filter(wanted.get, wanted)]
     records = []
     for table in tables:
         for row in table.rows:
             names = {"data": table.data, "measure": table.measure, "method": row.name}
+            names["oracle_definition"] = row.oracle_is if table.has_oracle else ""
             for number, target in enumerate(table.columns):
+                gain = row.gain(number)
                 texts = {"target": target, "caveats": " ".join(row.caveats[number])}
-                records.append(_record(names | texts, row.scores[number], row.gain(number)))
+                texts["baseline"] = against if gain and against else ""
+                records.append(_record(names | texts, row.scores[number]) | dict(zip(over, _ends(gain), strict=True)))
             oracle = row.oracle.mean if row.oracle and row.oracle.complete else None
             records[-1] |= {"published": _number(row.published), "oracle_chosen_by_target": _number(oracle)}
     return b"".join(map(csv_line, [fields, *([record.get(field, "") for field in fields] for record in records)]))
 
 
-def _record(names: dict[str, str], score: SeedScores, gain: SeedScores | None) -> dict[str, str]:
+def _record(names: dict[str, str], score: SeedScores) -> dict[str, str]:
     record = {field: as_text_cell(name) for field, name in names.items()}
     record |= {"seeds": str(len(score.by_seed)), "missing_seeds": str(score.wanted - len(score.by_seed))}
     if score.complete:
         record |= {"mean": _number(score.mean), "standard_error": _error(score)}
-    if gain:
-        low, high = rounding.ends(*interval) if (interval := gain.interval()) else (None, None)
-        record |= {"over_erm": _number(gain.mean), "over_erm_low": _number(low), "over_erm_high": _number(high)}
+        record["standard_error_as_domainbed"] = _number(score.error_as_domainbed)
     return record
+
+
+def _ends(gain: SeedScores | None) -> list[str]:
+    """Its mean, and the ends of its interval."""
+    ends = rounding.ends(*interval) if gain and (interval := gain.interval()) else (None, None)
+    return list(map(_number, [gain.mean if gain else None, *ends]))
 
 
 def _number(value: float | None) -> str:

@@ -11,30 +11,10 @@ from html.parser import HTMLParser
 import pytest
 
 from fastdg.cli import main
-from fastdg.config import load_config, to_yaml
-from fastdg.config.run_file import HEADER
 from fastdg.data.benchmarks import BENCHMARKS
 from fastdg.run import Run
 from fastdg.sweep.manifest import editing_manifest
-from tests.support.reports import lines
-
-
-def put(root, settings, validation, target, config="demo", **more):
-    keys = load_config(config, settings if isinstance(settings, list) else settings.split())
-    folder = root / f"run {len(list(root.iterdir())):03}"
-    folder.mkdir()
-    (folder / "config.yaml").write_text(f"{HEADER}\n{to_yaml(keys)}")
-    (folder / "metrics.jsonl").touch()
-    result = {
-        "format": 1,
-        "target": keys.data.target,
-        "val_accuracy": validation / 100,
-        "target_accuracy": target and target / 100,
-    }
-    (folder / "result.json").write_text(
-        json.dumps(result | {"data_fingerprint": "", "synthetic_data": False, "device_name": "CPU"} | more)
-    )
-    return folder
+from tests.support.reports import lines, put
 
 
 @pytest.fixture

@@ -6,6 +6,7 @@ from statistics import fmean
 
 import yaml
 
+from fastdg.config import load_config, to_yaml
 from fastdg.config.run_file import HEADER
 from fastdg.engine.selection import Selection
 from fastdg.evaluation import Evaluation
@@ -25,6 +26,24 @@ def lines(markdown, table=0):
         if line.startswith("|")
     ]
     return {row[0]: row[1:] for row in rows if not row[0].startswith("-")}
+
+
+def put(root, settings, validation, target, config="demo", **more):
+    keys = load_config(config, settings if isinstance(settings, list) else settings.split())
+    folder = root / f"run {len(list(root.iterdir())):03}"
+    folder.mkdir()
+    (folder / "config.yaml").write_text(f"{HEADER}\n{to_yaml(keys)}")
+    (folder / "metrics.jsonl").touch()
+    result = {
+        "format": 1,
+        "target": keys.data.target,
+        "val_accuracy": validation / 100,
+        "target_accuracy": target and target / 100,
+    }
+    (folder / "result.json").write_text(
+        json.dumps(result | {"data_fingerprint": "", "synthetic_data": False, "device_name": "CPU"} | more)
+    )
+    return folder
 
 
 def made_up_sweep(root, out, settings, leave_one_out=False, **search):

@@ -1,0 +1,80 @@
+"""What a row is compared with, and what a table says of rows that are not alike."""
+
+import csv
+import json
+
+import pytest
+
+from fastdg.cli import main
+from tests.support.reports import lines, put
+
+
+def test_any_method_is_a_baseline(tmp_path, report, capsys):
+    for seed in range(3):
+        for method, figure in {"erm": 50, "coral": 51 + 5 * seed, "mmd": 53 + 6 * seed}.items():
+            put(tmp_path, f"method={method} seed={seed}", 90, figure)
+    table = lines(text := report("--against", "coral"))
+    # The gains are 2, 3 and 4: 3 ± 4.303 / √3.
+    assert [table[name][1] for name in ("method", "coral", "mmd")] == ["over coral", "", "+3.0 (+0.5 to +5.5)"]
+    assert table["erm"][1].startswith("-6.0 (") and "from coral is paired" in text and "ERM" not in text
+    rows = csv.DictReader(report("--against", "CORAL", "--format", "csv").splitlines())
+    row = next(row for row in rows if row["method"] == "mmd")
+    assert (row["baseline"], row["over_baseline"], row["over_baseline_low"]) == ("CORAL", "3.0", "0.5")
+    assert main(["report", str(tmp_path), "--against", "corral"]) == 2
+    assert "Did you mean 'coral'? The choices are: erm, coral, mmd." in capsys.readouterr().err
+
+
+def test_a_method_is_taken_under_each_rows_conditions_and_a_whole_name_for_all(tmp_path, report):
+    for data in "ab":
+        for method, size, figure in (("coral", 16, 50), ("mmd", 16, 51), ("coral", 32, 60), ("mmd", 32, 64)):
+            put(tmp_path, f"data.root={data} method={method} data.image_size={size}", 90, figure)
+    put(tmp_path, "data.root=a method=irm data.image_size=64", 90, 70)
+
+    def gains(text, table):
+        return {name: cells[-1] for name, cells in lines(text, table).items() if cells[-1]}
+
+    text = report("--against", "coral")
+    expected = {"method": "over coral", "mmd, data.image_size=16": "+1.0", "mmd, data.image_size=32": "+4.0"}
+    assert gains(text, 0) == gains(text, 2) == expected and "irm, data.image_size=64: there is no difference" in text
+    assert gains(report("--against", "coral, data.image_size=16"), 2)["irm, data.image_size=64"] == "+20.0"
+
+
+def test_an_adapted_model_is_compared_with_the_one_that_it_was(tmp_path, report):
+    about = {"data": "d", "method": "erm", "seed": 0, "keys": {}, "target": "x", "figure": "accuracy"}
+    record = {"format": 1, "method": "bn", "on_target": about | {"before": 0.5, "after": 0.6}}
+    (tmp_path / "adaptation.json").write_text(json.dumps(record))
+    assert lines(report("--against", "erm, as trained"))["erm, with bn"] == ["60.0", "+10.0"]
+
+
+def on_one_source(root, settings, source, named=False, **by_target):
+    settings += f" data.target={','.join(by_target)}" + f" data.sources={source}" * named
+    figures = {name: value / 100 for name, value in by_target.items()}
+    return put(root, settings, 90, sum(by_target.values()) / len(by_target), sources=[source], target_by_domain=figures)
+
+
+@pytest.mark.parametrize("named", [False, True])
+def test_one_source_gives_a_column_for_each_target(tmp_path, report, named):
+    on_one_source(tmp_path, "method=erm", "x", named, y=40, z=60)
+    on_one_source(tmp_path, "method=sfa_s", "x", y=45, z=61)
+    assert lines(text := report()) == {
+        "method": ["y", "z", "average", "over ERM"],
+        "erm": ["40.0", "60.0", "50.0", ""],
+        "sfa_s": ["45.0", "61.0", "53.0", "+3.0"],
+    }
+    assert "trained on x alone" in text
+    on_one_source(tmp_path, "method=erm", "y", named, x=10, z=20)
+    (on_one_source(tmp_path, "method=sfa_s", "y", named, x=1, z=2) / "result.json").unlink()
+    table = lines(report("--against", "erm, data.sources=x"))
+    assert table["erm, data.sources=y"] == ["10.0", "-", "20.0", "15.0", ""]
+    assert table["sfa_s, data.sources=x"] == ["-", "45.0", "61.0", "53.0", "+3.0"]
+    assert table["sfa_s, data.sources=y"] == ["missing", "-", "missing", "missing", ""]
+
+
+@pytest.mark.parametrize("given", ["", "optim.lr=1e-4 optim.weight_decay=0 model.dropout=0"])
+def test_a_table_says_when_its_rows_had_different_defaults(tmp_path, report, given):
+    for target in ("art_painting", "sketch"):
+        for method in ("teach_dcaug", "dcaug_domain", "coral"):
+            put(tmp_path, f"method={method} data.target={target} {given}", 90, 50, "pacs")
+    said = "optim.lr is 5e-05, 1e-05 by target for dcaug_domain and teach_dcaug; 5e-05 for coral."
+    assert report().count(said) == (0 if given else 2) and (said in report("--format", "csv")) != bool(given)
+    assert ("different defaults" in report("--format", "latex")) != bool(given)
