@@ -28,7 +28,7 @@ def unlike_defaults(study: Study, told: list[str]) -> str:
     for key, by_row in values.items():
         is_shown = all({key, THEIR_KEYS.get(key)} & row.split_by.keys() for row in by_row)
         if key.partition(".")[0] in SECTIONS and key not in (*NO_DEFAULTS, *told) and not is_shown:
-            clauses += _clause(key, by_row)
+            clauses += _clause(key, by_row, len(study.rows))
     return f"the rows had different defaults, and not only different methods. {' '.join(clauses)}" if clauses else ""
 
 
@@ -42,7 +42,7 @@ def _undrawn(row: Row) -> Iterator[tuple[str, dict[str, Any]]]:
             yield from ((target, {key: run.keys[key] for key in run.setting_keys}) for target in run.columns)
 
 
-def _clause(key: str, by_row: dict[Row, ByTarget]) -> list[str]:
+def _clause(key: str, by_row: dict[Row, ByTarget], rows: int) -> list[str]:
     # DomainBed calls its 5,000 steps 5,001, since it evaluates after a step 0.
     same = {"5001": "5000"} if key == "train.steps" else {}
     seen = defaultdict(set)
@@ -55,5 +55,10 @@ def _clause(key: str, by_row: dict[Row, ByTarget]) -> list[str]:
     for row, by_target in by_row.items():
         cells = [" or ".join(sorted(own)) for _, own in sorted(by_target.items())]
         names[cells[0] if len(set(cells)) == 1 else f"{', '.join(cells)} by target"].append(row.name)
-    parts = [f"{value} for {listed(rows, ' and ')}" for value, rows in names.items()]
+    words = {value: listed(own, " and " if "," in "".join(own) else ", ") for value, own in names.items()}
+    usual = max(names, key=lambda value: len(names[value]))
+    if len(by_row) == rows and len(names[usual]) > 1:
+        del words[usual]
+        words[usual] = "the other rows"
+    parts = [f"{value} for {own}" for value, own in words.items()]
     return [f"{key} is {'; '.join(parts)}."]

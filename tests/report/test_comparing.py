@@ -75,6 +75,6 @@ def test_a_table_says_when_its_rows_had_different_defaults(tmp_path, report, giv
     for target in ("art_painting", "sketch"):
         for method in ("teach_dcaug", "dcaug_domain", "coral"):
             put(tmp_path, f"method={method} data.target={target} {given}", 90, 50, "pacs")
-    said = "optim.lr is 5e-05, 1e-05 by target for dcaug_domain and teach_dcaug; 5e-05 for coral."
+    said = "optim.lr is 5e-05 for coral; 5e-05, 1e-05 by target for the other rows."
     assert report().count(said) == (0 if given else 2) and (said in report("--format", "csv")) != bool(given)
     assert ("different defaults" in report("--format", "latex")) != bool(given)

@@ -138,6 +138,7 @@ def cut(text, lines_kept):
     [
         (lambda text: cut(text, 2), False, "it ends at step 300"),
         (lambda text: cut(text, 2), True, "it ends at step 300"),
+        (lambda text: text.partition("\n")[2], True, "step 0 has no line"),
         (lambda text: text[:-40], True, "line 3 is cut off"),
         (lambda text: text.replace('"step": 0', '"step": \0'), True, "line 1 is cut off or is not JSON"),
         (lambda text: text.replace('"step": 300', '"step": null'), True, "line 2 has no valid step"),
@@ -155,7 +156,7 @@ def test_a_run_that_is_not_whole_is_missing_unless_it_is_asked_for(tmp_path, rep
         path.with_name("done").unlink()
     path.write_text(spoil(path.read_text())) if spoil else path.unlink()
     assert lines(text := report())[ERM] == ["missing 1 of 2"] and said in text and "With --partial" in text
-    is_read = said.startswith(("it ends", "line"))
+    is_read = said.startswith(("it ends", "line", "step"))
     assert lines(text := report("--partial"))[ERM] == ["60.0 ± 10.0" if is_read else "50.0"] and said in text
 
 
@@ -223,6 +224,7 @@ def test_what_would_flatter_a_row_is_said(tmp_path, report):
 
 def test_their_runs_on_one_source(tmp_path, report):
     their_run(tmp_path, test_envs=[0, 1, 3], accuracy=0.5)
+    assert "has photo as its target" in report()
     their_run(tmp_path, test_envs=[0, 1, 2], accuracy=0.6)
     assert lines(report())[f"{ERM}, sources=photo"] == ["50.0", "50.0", "-", "50.0", "50.0"]
 

@@ -11,6 +11,9 @@ from fastdg.report.rules import LEAVE_ONE_OUT
 
 def explanations(rows: list[TheirRow]) -> Iterator[str]:
     yield f"A row that is marked {MARK} is read from DomainBed's own records, and follows DomainBed's rule."
+    targets = {target for row in rows for target in row.by_target}
+    if len(targets) > 1 and (never := [name for name in rows[0].domains if name not in targets]):
+        yield f"No run of DomainBed's has {listed(never, ' or ')} as its target, so this is not the usual average."
     by_count: dict[str, list[str]] = {}
     for row in rows:
         if max(counts := settings_counts(row), default=0) > 1:
@@ -35,7 +38,7 @@ def warnings(rows: list[TheirRow], rule: str) -> Iterator[str]:
     if faulty := [run for run in runs if run.fault]:
         first = f"such as {faulty[0].path}, where {faulty[0].fault}"
         effect = "They count as far as they got." if partial else "With --partial, they count as far as they got."
-        yield f"{len(faulty)} of DomainBed's {len(runs)} runs are unfinished or damaged, {first}. {effect}"
+        yield f"some of DomainBed's runs are unfinished or damaged ({len(faulty)} of {len(runs)}), {first}. {effect}"
     if absent := [f"{row.name}, {cell}" for row in rows for cell in _absent(row, rule)]:
         effect = "The rule chooses" if partial else "With --partial, the rule chooses"
         yield f"DomainBed has no record of {counted(len(absent), 'run')}, such as {absent[0]}. {effect} among the rest."

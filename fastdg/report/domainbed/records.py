@@ -1,6 +1,7 @@
 """Reads results.jsonl, where DomainBed appends a line for each evaluation. It starts a stopped run afresh there."""
 
 import json
+from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -166,12 +167,15 @@ def _mark_unfinished(runs: list[TheirRun]) -> None:
     def kind(run: TheirRun) -> str:
         return repr([sorted(run.args), *map(run.args.get, ("dataset", "algorithm", "steps", "checkpoint_freq"))])
 
-    ends: dict[str, int] = {}
+    whole: dict[str, set[int]] = defaultdict(set)  # the steps at which runs of each kind are evaluated
     for run in runs:
-        steps = [record.step for record in run.records[:2]]
-        gap = run.args.get("checkpoint_freq") or steps[-1] - steps[0] or run.steps
+        steps = [record.step for record in run.records]
+        gap = run.args.get("checkpoint_freq") or steps[:2][-1] - steps[0] or run.steps
         if run.last_step == run.steps - 1 or (run.is_done and run.last_step + gap >= (run.args.get("steps") or 0)):
-            ends[kind(run)] = max(run.last_step, ends.get(kind(run), 0))
+            whole[kind(run)].update(steps)
     for run in runs:
-        if not run.fault and run.last_step != ends.get(kind(run)):
-            run.fault = f"it ends at step {run.last_step}"
+        wanted = whole[kind(run)]
+        if run.last_step != max(wanted, default=None):
+            run.fault = run.fault or f"it ends at step {run.last_step}"
+        elif lacking := wanted - {record.step for record in run.records}:
+            run.fault = run.fault or f"step {min(lacking)} has no line"
