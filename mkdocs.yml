@@ -50,6 +50,7 @@ nav:
       - methods.md
       - baselines.md
       - extending.md
+      - domainbed.md
       - benchmarks.md
       - wilds.md
       - sweeps.md

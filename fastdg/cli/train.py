@@ -22,7 +22,7 @@ SELECTING_NAMES["accuracy"] = "the accuracy as training weighs it"
 
 
 def register(add_parser: Callable[..., argparse.ArgumentParser]) -> None:
-    lists = {"shipped configs": shipped_names(), "methods": list(PRESETS)}
+    lists = {"shipped configs": shipped_names(), "methods": [*PRESETS, "domainbed:NAME"]}
     parser = add_parser(
         "train",
         help="train one model",

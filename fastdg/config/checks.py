@@ -17,7 +17,7 @@ from fastdg.common.likeness import meant_by
 from fastdg.config.declared import BASELINES
 from fastdg.config.names import NULL, checked_names
 from fastdg.config.needs import check_methods
-from fastdg.config.presets import Settings
+from fastdg.config.presets import DOMAINBED, Settings
 from fastdg.config.schema import Config, DataConfig, Size, as_shape
 from fastdg.config.sizing import AUTO, AUTO_KEYS, RANGE_KEY, is_left_to_the_run, with_steps
 from fastdg.config.spelling import spelled
@@ -99,6 +99,10 @@ def checked(key: str, value: object) -> Any:
         return None if value is None else checked_names(key, value, types)
     if key == RANGE_KEY:
         return None if value in (None, AUTO) else _checked_range(value)
+    if key == "method" and str(value).partition(":")[0] == DOMAINBED:
+        if not re.fullmatch(rf"{DOMAINBED}:(.+:)?\w+", str(value)):
+            raise UserError(f"method={value} names no class. Write {DOMAINBED}:NAME, or {DOMAINBED}:MODULE:CLASS.")
+        return value
     if key == SIZE_KEY and isinstance(value, list):
         return _checked_rectangle(value)
     typed = checked_as(key, value, int if key == SIZE_KEY else KEYS[key].type, KEYS[key].metadata)

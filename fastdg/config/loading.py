@@ -7,6 +7,7 @@ import io
 import logging
 import math
 import os
+import re
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, replace
 from functools import cache
@@ -20,6 +21,7 @@ from omegaconf.errors import OmegaConfBaseException
 
 from fastdg.common.errors import UserError, first_line, suggest
 from fastdg.common.paths import user_path
+from fastdg.config import domainbed
 from fastdg.config.checks import (
     KEYS,
     NAME_KEYS,
@@ -37,7 +39,7 @@ from fastdg.config.declared import BASELINES
 from fastdg.config.limits import MOST_COMBINATIONS, MOST_LEVELS, check_references, read_yaml_text
 from fastdg.config.names import parse_names, quote_names
 from fastdg.config.plugin_files import COPIES
-from fastdg.config.presets import METHOD_KEYS, PRESETS, Settings
+from fastdg.config.presets import METHOD_KEYS, Settings, is_domainbeds, preset_of
 from fastdg.config.run_file import HEADER, as_config, read_run_file
 from fastdg.config.schema import Config
 from fastdg.config.sizing import RANGE_KEY
@@ -71,13 +73,22 @@ def load_config(source: str | Path, arguments: Sequence[str] = ()) -> Config:
     settings = _resolve(overrides)
     began_in = stored.began_in if (stored := read_run_file(path)) else None
     paths = {key: settings.get(key) for key in PATH_KEYS - given.keys()}
-    config = build(settings | _from_where_it_began(began_in, paths))
-    config.given = frozenset(key for each in overrides if not each.is_shipped for key in each.settings)
-    if (path.parent / COPIES).is_dir() and began_in:
-        config.stored_in = path.parent.absolute()
+    settings |= _from_where_it_began(began_in, paths)
+
+    def built(settings: Settings) -> Config:
+        config = build(settings)
+        config.given = frozenset(key for each in overrides if not each.is_shipped for key in each.settings)
+        if (path.parent / COPIES).is_dir() and began_in:
+            config.stored_in = path.parent.absolute()
+        return config
+
+    config = built(settings)
+    if config.objective.is_domainbeds and not (stored and domainbed.SETTLED.isdisjoint(given)):
+        config = built(settings | domainbed.keys_for(config, (each.settings.get("data.root") for each in overrides)))
     check_combination(config)
     if config.out is None:
-        config.out = f"runs/{path.stem}-{config.method}-{'+'.join(config.data.targets) or 'all'}-seed{config.seed}"
+        method = re.sub(r"[:/\\]", "-", config.method)
+        config.out = f"runs/{path.stem}-{method}-{'+'.join(config.data.targets) or 'all'}-seed{config.seed}"
     return config
 
 
@@ -126,11 +137,13 @@ def _merge(overrides: list[Override]) -> Settings:
     for override in overrides:
         if "method" in merged and override.settings.get("method", merged["method"]) != merged["method"]:
             # Otherwise `train RUN/config.yaml method=erm` would train the old method under the new name.
-            old = PRESETS[str(merged["method"])].items()
+            old = preset_of(merged["method"]).items()
+            if is_domainbeds(merged["method"]):
+                merged.pop(domainbed.OPTIONS, None)
             merged = {key: value for key, value in merged.items() if key not in METHOD_KEYS and (key, value) not in old}
         for key, value in override.settings.items():
             _set(merged, key, value)
-    return PRESETS[str(merged.get("method", Config.method))] | merged
+    return preset_of(merged.get("method", Config.method)) | merged
 
 
 def _set(settings: Settings, key: str, value: object) -> None:

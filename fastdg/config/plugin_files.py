@@ -10,6 +10,7 @@ from importlib.machinery import PathFinder
 from pathlib import Path
 
 from fastdg.common.paths import user_path
+from fastdg.config.presets import DOMAINBED
 from fastdg.config.schema import Config
 
 COPIES = "plugins"  # in a run's folder
@@ -50,9 +51,12 @@ def versions_of(config: Config) -> dict[str, str]:
 
 def _files(config: Config, names: Iterable[str]) -> Files:
     files = {}
-    for source, _ in map(split_name, names):
+    for plugin in names:
+        source, _ = split_name(plugin)
         folder = folder_for(config, source)
         found = [folder / Path(source).name] if source.endswith(".py") else _module_files(folder, source)
+        if config.objective.is_domainbeds and plugin == config.objective.plugin:  # no class imports its registry
+            found += [each for each in _module_files(folder, f"{DOMAINBED}.hparams_registry") if each not in found]
         # An installed module has the libraries that it imports beside it, and those are not its code.
         within = folder / source.partition(".")[0] if str(folder).startswith(INSTALLED) else folder
         for file in found:

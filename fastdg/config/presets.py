@@ -7,6 +7,8 @@ from fastdg.config.spelling import named
 
 Settings = dict[str, object]
 
+DOMAINBED = "domainbed"  # its package, and what `method=domainbed:NAME` begins with
+
 _WIDER: Settings = {"augment.policy": "trivial", "augment.space": "wider"}
 _TEACH_DCAUG: Settings = {**_WIDER, "dcaug.reward": "label", "teacher.final": True}
 _SFA_A: Settings = {"sfa.enabled": True, "sfa.adaptive": True}
@@ -42,9 +44,17 @@ METHOD_PARTS |= {"model.backbones": 1}
 METHOD_PARTS |= dict.fromkeys(["hooks.operations", "hooks.reward", "hooks.loss"])
 
 
+def is_domainbeds(name: object) -> bool:
+    return str(name).startswith(f"{DOMAINBED}:")
+
+
+def preset_of(method: object) -> Settings:
+    return {"objective.name": method} if is_domainbeds(method) else PRESETS.get(str(method), {})
+
+
 def full_name(keys: Mapping[str, object]) -> str:
     """A run's method, with each part that is not its preset's."""
-    preset = METHOD_PARTS | PRESETS.get(str(keys["method"]), {})
+    preset = METHOD_PARTS | preset_of(keys["method"])
     parts = [str(keys["method"])]
     for key in METHOD_PARTS:
         value = keys.get(key, METHOD_PARTS[key])

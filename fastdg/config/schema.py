@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 
 from fastdg.config.declared import ADDONS, BASELINES, METHODS, SWITCHES
 from fastdg.config.fields import at_least, auto_or_bool, below_one, between, bounded, one_of, only_with, positive, share
-from fastdg.config.presets import METHOD_PARTS, PRESETS
+from fastdg.config.presets import DOMAINBED, METHOD_PARTS, PRESETS, is_domainbeds
 from fastdg.config.tuning import Tuning, parse_tuning
 
 T = TypeVar("T")
@@ -192,6 +192,16 @@ class ObjectiveConfig:
     def is_own(self) -> bool:
         return self.name not in ("erm", *BASELINES)
 
+    @property
+    def is_domainbeds(self) -> bool:
+        return is_domainbeds(self.name)
+
+    @property
+    def plugin(self) -> str:
+        """Where its class is, as MODULE:Name."""
+        name = self.name.removeprefix(f"{DOMAINBED}:")
+        return f"{DOMAINBED}.algorithms:{name}" if self.is_domainbeds and ":" not in name else name
+
 
 @dataclass
 class HooksConfig:
@@ -284,7 +294,7 @@ class Config:
 
     @property
     def plugins_that_train(self) -> list[str]:
-        return [self.objective.name] * self.objective.is_own + [name for _, name in self.hooks_in_use]
+        return [self.objective.plugin] * self.objective.is_own + [name for _, name in self.hooks_in_use]
 
     def keys_of(self, method: str) -> Any:
         return getattr(self, method) if method in METHODS else None

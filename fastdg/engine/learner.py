@@ -45,7 +45,9 @@ class Learner:
         self.view_loss = view_loss if subject == "label" else None
         self.model = model = _classifier(subject, config, split, runtime.ranks)
         domains, per_domain = config.data.domains_in_step(len(split.train)), config.data.batch_per_domain
-        self.setup = setup = Setup(model.head.in_features, len(model.classes), domains, per_domain, model)
+        self.setup = setup = Setup(
+            model.head.in_features, len(model.classes), domains, per_domain, model, device=runtime.device
+        )
         self.objective = self.new_objective()
         self.is_mean_over_samples = is_mean_over_samples(self.objective)
         self.addons = build_addons(config, setup) if subject == "label" else {}

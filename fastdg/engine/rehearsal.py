@@ -2,9 +2,9 @@
 
 import torch
 
+from fastdg.config.plugins import blamed
 from fastdg.engine.trainer import Trainer
 from fastdg.engine.trials import restored, spare_objective, trial_batch
-from fastdg.methods.plugins import blamed
 
 
 def rehearse(trainer: Trainer) -> None:

@@ -18,6 +18,7 @@ from fastdg.evaluation.features import Network
 from fastdg.evaluation.metrics import coverage_curve
 from fastdg.evaluation.novelty import fit_novelty
 from fastdg.evaluation.rejection import MOST_IMAGES, Cut
+from fastdg.models.classifier import Head
 from fastdg.models.task import task_for
 
 SOURCE_VALIDATION = "source validation"
@@ -54,10 +55,10 @@ class Calibration:
 
 
 @torch.no_grad()
-def calibrate(evaluator: Evaluator, network: Network, head: torch.nn.Linear, rows: Ints, fitted_on: str) -> Calibration:
+def calibrate(evaluator: Evaluator, network: Network, head: Head, rows: Ints, fitted_on: str) -> Calibration:
     """`network` gives the features. Of very many `rows`, in the order of their domains, it takes some evenly."""
     rows = rows[:: math.ceil(len(rows) / min(MOST_IMAGES, MOST_LOGITS // head.out_features))]
-    rows, features = evaluator.through(network).features(rows, head.in_features)
+    rows, features = evaluator.through(network).features(rows, head.pooled)
     if not len(rows):
         raise TrainingError("none of the images to calibrate on can be read any more.")
     labels = torch.from_numpy(evaluator.split.labels_of(rows))

@@ -13,9 +13,9 @@ from fastdg.augment.operations import OPERATIONS, Function
 from fastdg.common.errors import UserError
 from fastdg.config import Config
 from fastdg.config.plugin_files import split_name
+from fastdg.config.plugins import blamed, find, typed_options
 from fastdg.methods.dcaug import Reward, Scores
 from fastdg.methods.objective import named_terms
-from fastdg.methods.plugins import blamed, find, typed_options
 
 log = logging.getLogger(__name__)
 

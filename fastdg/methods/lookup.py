@@ -10,10 +10,11 @@ from fastdg.config import Config
 from fastdg.config.checks import checked_as
 from fastdg.config.declared import ADDONS, BASELINES
 from fastdg.config.needs import check_needs
+from fastdg.config.plugins import blamed, find, typed_options
 from fastdg.methods.addon import Addon
 from fastdg.methods.algorithm import OwnOptimizer, has_own_update, optimizers_of
+from fastdg.methods.domainbed import DomainBed
 from fastdg.methods.objective import Objective, Setup, needs_of
-from fastdg.methods.plugins import blamed, find, typed_options
 from fastdg.methods.step import CLASSIFIER
 
 log = logging.getLogger(__name__)
@@ -28,6 +29,8 @@ def build_addons(config: Config, setup: Setup) -> dict[str, Addon]:
 
 def build_objective(config: Config, setup: Setup) -> Objective:
     name, setup = config.objective.name, replace(setup, config=config, hparams=config.keys_of(config.objective.name))
+    if config.objective.is_domainbeds:
+        return DomainBed(setup)
     if config.objective.is_own:
         kind = find(config, "objective.name", name, "subclass of fastdg.Objective", _is_objective)
     else:

@@ -39,6 +39,7 @@ class Setup:
     classifier: Classifier = field(default=None, repr=False, compare=False)  # type: ignore[assignment]
     config: Config = field(default_factory=Config, repr=False, compare=False)
     hparams: Any = None  # the values of the objective's `Keys`
+    device: torch.device = field(default=torch.device("cpu"), repr=False)  # where the objective will be moved
 
     def network(self, outputs: int) -> Classifier:
         """A second network: a copy of the untrained backbone, with a new head of that many outputs."""

@@ -61,7 +61,7 @@ def _facts(run: Path, card: ModelCard) -> dict[str, object]:
         raise UserError(f"{run} has not finished. Finish it, or name {card.path} to take its best model so far.")
     facts = {key: getattr(card, key.partition(".")[2]) for key in SAME_KIND}
     facts |= {key: card.keys.get(key) for key in SAME_KEYS}
-    return facts | {"initial weights' fingerprint": card.initial_weights}
+    return facts | {"list of hidden layers": card.hidden, "initial weights' fingerprint": card.initial_weights}
 
 
 @torch.no_grad()

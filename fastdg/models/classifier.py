@@ -18,6 +18,9 @@ from fastdg.models.pair import create_pair
 from fastdg.models.task import Task, task_for
 from fastdg.runtime.checks import trial_images
 
+Hidden = Sequence[int | str]  # the layers before a head's last: a linear one's width, or an activation's name
+ACTIVATIONS: dict[str, type[nn.Module]] = {"relu": nn.ReLU, "tanh": nn.Tanh, "sigmoid": nn.Sigmoid, "gelu": nn.GELU}
+
 
 class Normalize(nn.Module):
     """Takes uint8 images, or floats from 0 to 1. With `per_image`, each channel's own mean and deviation are used."""
@@ -43,9 +46,16 @@ class Normalize(nn.Module):
 class Head(nn.Linear):
     """Always in fp32: it costs next to nothing, and DCAug compares small differences between losses."""
 
-    def __init__(self, features: int, classes: int, dropout: float, feature_scale: float | None) -> None:
+    def __init__(
+        self, features: int, classes: int, dropout: float, feature_scale: float | None, hidden: Hidden = ()
+    ) -> None:
+        pooled, layers = features, []
+        for layer in hidden:
+            layers.append(ACTIVATIONS[layer]() if isinstance(layer, str) else nn.Linear(features, layer))
+            features = features if isinstance(layer, str) else layer
         super().__init__(features, classes)
         self.dropout, self.feature_scale = dropout, feature_scale
+        self.pooled, self.layout, self.hidden = pooled, list(hidden), nn.Sequential(*layers)
 
     def forward(self, features: Tensor) -> Tensor:
         with torch.autocast(features.device.type, enabled=False):
@@ -56,7 +66,10 @@ class Head(nn.Linear):
         features = features.to(self.weight.dtype)
         if self.feature_scale is not None:
             features = self.feature_scale * F.normalize(features, dim=1)
-        return F.dropout(features, self.dropout, self.training)
+        features = F.dropout(features, self.dropout, self.training)
+        for layer in self.hidden:
+            features = layer(features)
+        return features
 
     def linear(self) -> nn.Linear:
         """The linear layer alone, around the very same weights."""

@@ -9,7 +9,7 @@ from typing import Any
 
 from fastdg.common.errors import UserError
 from fastdg.config import Config
-from fastdg.methods.plugins import blamed, describe_error, find
+from fastdg.config.plugins import blamed, describe_error, find
 from fastdg.run.dashboards import RunInfo, TensorBoard, WeightsAndBiases
 
 log = logging.getLogger(__name__)

@@ -12,11 +12,11 @@ from safetensors.torch import load as deserialize
 from fastdg.common.errors import TrainingError, UserError, is_out_of_memory
 from fastdg.config import Config
 from fastdg.config.checks import as_given
+from fastdg.config.plugins import imported_afresh
 from fastdg.config.sizing import with_keys
 from fastdg.engine.output import Output, Progress
 from fastdg.evaluation import Evaluation
 from fastdg.evaluation.calibration import SOURCE_VALIDATION, Calibration
-from fastdg.methods.plugins import imported_afresh
 from fastdg.recipe.inputs import Inputs, Result, find_inputs
 from fastdg.recipe.job import Job, opened
 from fastdg.recipe.outcome import announce, measure

@@ -13,12 +13,13 @@ from fastdg.common.errors import UserError, check_format, first_line
 from fastdg.common.paths import user_path
 from fastdg.config.schema import Size
 from fastdg.run import upgrade
-from fastdg.run.formats import MODEL_FILE, MODEL_FORMAT
+from fastdg.run.formats import HIDDEN_LAYERS_FORMAT, MODEL_FILE
 
 if TYPE_CHECKING:
     from fastdg.evaluation.calibration import Calibration
 
 DESCRIBED = {"step", "classes", "multilabel", "feature_scale", "backbones", "preprocessing", "training", "calibration"}
+DESCRIBED |= {"hidden"}
 
 
 @dataclass(frozen=True, repr=False)
@@ -72,6 +73,7 @@ class ModelCard:
     init_caveats: dict[str, str] = field(default_factory=dict)
     split: dict[str, Any] | None = None  # as `Split.record`
     dimmest: int | None = None
+    hidden: list[int | str] = field(default_factory=list)  # as `Head.layout`
     calibration_json: dict[str, Any] | None = None
 
     @staticmethod
@@ -118,5 +120,5 @@ def _metadata(path: Path) -> dict[str, str]:
         raise UserError(f"cannot read the model {path}: {first_line(error)}.{hint}") from None
     if "fastdg_format" not in metadata:
         raise UserError(f"{path} is not a model that was saved by fastdg.")
-    check_format(path, int(metadata["fastdg_format"]), MODEL_FORMAT)
+    check_format(path, int(metadata["fastdg_format"]), HIDDEN_LAYERS_FORMAT)
     return metadata

@@ -4,6 +4,7 @@ CONFIG_FILE, METRICS_FILE, SKIPPED_FILE = "config.yaml", "metrics.jsonl", "skipp
 MODEL_FILE, RESULT_FILE = "model.safetensors", "result.json"
 RESULT_FORMAT = 1
 MODEL_FORMAT = 4
+HIDDEN_LAYERS_FORMAT = 5  # only for a head that has them, which an earlier fastdg would leave out
 ADAPTATION_FORMAT = 1
 BEFORE_RETRAINING = "before-retraining"  # inside a run with train.retrain=true: the run that selected its step
 ADAPTATION = "adaptation.json"  # in the folder that `fastdg adapt` writes

@@ -32,6 +32,11 @@ def check_position_grid(file: str, key: str, config: Config) -> None:
 def classifier_from_run(config: Config, classes: list[str]) -> Classifier:
     settings, data = config.model, config.data
     earlier = SavedClassifier(ModelCard.read(str(settings.init)))
+    if earlier.head.layout:
+        raise UserError(
+            f"the head of model.init={settings.init} has hidden layers, which a new run's has not. To start from its "
+            f"backbone, set model.pretrained={earlier.card.path}."
+        )
     needed = {
         "model.name": (earlier.config.name, settings.name),
         "model.feature_scale": (earlier.config.feature_scale, settings.feature_scale),

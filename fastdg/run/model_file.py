@@ -18,10 +18,10 @@ from fastdg.config.checks import flatten
 from fastdg.config.schema import ModelConfig
 from fastdg.data.synthetic import ROOT_NAME
 from fastdg.evaluation.calibration import Calibration
-from fastdg.models.classifier import Classifier, Normalize
+from fastdg.models.classifier import Classifier, Head, Normalize
 from fastdg.models.transforms.lora import clear_adapters, merged_state
 from fastdg.run.card import ModelCard
-from fastdg.run.formats import MODEL_FILE, MODEL_FORMAT
+from fastdg.run.formats import HIDDEN_LAYERS_FORMAT, MODEL_FILE, MODEL_FORMAT
 
 
 def origin(untrained: Classifier, config: Config, seen: Mapping[str, Any], precision: str) -> dict[str, Any]:
@@ -68,6 +68,8 @@ def serialize_model(
         "preprocessing": preprocessing,
         "multilabel": model.multilabel,
     }
+    if model.head.layout:
+        described |= {"fastdg_format": HIDDEN_LAYERS_FORMAT, "hidden": model.head.layout}
     if calibration:
         described["calibration"] = asdict(calibration)
     metadata = {"format": "pt", "model": model.config.name} | {k: json.dumps(v) for k, v in described.items()}
@@ -99,6 +101,8 @@ class SavedClassifier(Classifier):
         config = ModelConfig(card.name, pretrained=False, feature_scale=card.feature_scale)
         config.backbones, config.standardize = card.backbones, card.standardize
         super().__init__(config, card.classes, card.image_size)
+        if card.hidden:
+            self.head = Head(self.head.in_features, len(card.classes), 0, card.feature_scale, card.hidden)
         self.card, self.normalize = card, Normalize(card.mean, card.std, card.standardize)
         self.fit, self.multilabel = card.fit, card.multilabel
         self.pixels, self.pixel_range = card.pixels, card.pixel_range

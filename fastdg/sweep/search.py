@@ -1,26 +1,46 @@
 """Random search: which keys a run draws, and their values in each trial. configs/search/spaces.yaml has the ranges."""
 
 import hashlib
-from functools import cache
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cache, partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 import yaml
 
+from fastdg.config import domainbed
 from fastdg.config.checks import as_given
 from fastdg.config.loading import SHIPPED
 from fastdg.config.schema import Config
 from fastdg.config.spelling import spelled
-from fastdg.sweep.distributions import Distribution, parse_distribution
+from fastdg.sweep.distributions import DIGITS, Distribution, parse_distribution
 from fastdg.sweep.recipes import Grid
 
 SPACES = SHIPPED / "search" / "spaces.yaml"
 GIVEN, OURS = "given", "fastdg"  # as the source of a range
+LOOKS = 20  # how many of a registry's draws show which keys it draws
+
+
+@dataclass(frozen=True)
+class Registered:
+    """Whatever DomainBed's registry draws for a key. Only its code knows the range."""
+
+    keys_for: Callable[[int], dict[str, Any]]
+    kind = "registry"
+    arguments = ()
+
+    def __str__(self) -> str:
+        return "hparams_registry"
+
+    def draw(self, key: str, seed: int) -> str:
+        value = self.keys_for(seed)[key]
+        return domainbed.as_option(float(f"{value:.{DIGITS}g}") if isinstance(value, float) else value)
 
 
 class Range(NamedTuple):
-    distribution: Distribution
+    distribution: Distribution | Registered
     source: str
 
 
@@ -56,14 +76,28 @@ def shipped_space(config: Config, own_root: str | None) -> Space:
     for entry in _shipped()["spaces"]:
         if all(holds(key, wanted) for key, wanted in entry.get("when", {}).items()):
             found |= {key: Range(each, entry["source"]) if each else None for key, each in entry["draw"].items()}
+    if config.objective.is_domainbeds:
+        found = {key: each for key, each in found.items() if key not in domainbed.SHARED} | _registered(
+            config, own_root
+        )
     return {key: each for key, each in found.items() if each and key not in config.unsized and not config.ignores(key)}
+
+
+def _registered(config: Config, own_root: str | None) -> Space:
+    keys_for = cache(partial(domainbed.trial_keys, config, domainbed.dataset_of(config, [own_root])))
+    drawn = [key for key, value in keys_for(None).items() if any(keys_for(n)[key] != value for n in range(LOOKS))]
+    return dict.fromkeys(drawn, Range(Registered(keys_for), "DomainBed"))
 
 
 def draw(space: Space, seed: int, trial: int) -> dict[str, str]:
     """Each key has a generator of its own, seeded as in DomainBed, so no draw depends on which other keys there are."""
     names, of_trial = _shipped()["names_in_domainbed"], _hashed(trial, seed)
-    generators = {key: np.random.RandomState(_hashed(of_trial, names.get(key, key))) for key in space}
-    return {key: each.distribution.draw(generators[key]) for key, each in space.items()}
+    return {
+        key: each.draw(key, of_trial)
+        if isinstance(each, Registered)
+        else each.draw(np.random.RandomState(_hashed(of_trial, names.get(key, key))))
+        for key, (each, _) in space.items()
+    }
 
 
 def _hashed(*parts: object) -> int:

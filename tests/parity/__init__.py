@@ -1,6 +1,7 @@
 """Compares fastdg with DomainBed's own code, from a checkout that you name. pytest does not run it.
 
 python -m tests.parity.algorithms CHECKOUT [NAME…]
+python -m tests.parity.adapter CHECKOUT [--live-bn] [NAME…]
 python -m tests.parity.data CHECKOUT
 """
 

@@ -13,16 +13,16 @@ from typing import Any
 
 from fastdg.common.errors import Stopped, TrainingError, UserError, first_line, is_out_of_memory, suggest
 from fastdg.common.text import parse_json
-from fastdg.config import Config
 from fastdg.config.plugin_files import INSTALLED, files_of, folder_for, split_name
+from fastdg.config.schema import Config
 
 log = logging.getLogger(__name__)
 
 LIBRARIES = (str(Path(__file__).parents[1]), *(sysconfig.get_path(kind) for kind in ("stdlib", "purelib")), "<")
 
 
-def find(config: Config, key: str, name: str, wanted: str, fits: Callable[[Any], bool]) -> Any:
-    """The object that `key=name` means. `wanted` says in words what `fits` accepts."""
+def find(config: Config, key: str, name: str, wanted: str, fits: Callable[[Any], bool], title: str = "") -> Any:
+    """The object that `key=name` means. `wanted` says in words what `fits` accepts, and `title` what the user wrote."""
     source, attribute = split_name(name)
     if attribute == "py" or not source:
         raise UserError(
@@ -37,7 +37,7 @@ def find(config: Config, key: str, name: str, wanted: str, fits: Callable[[Any],
     if config.stored_in and folder.is_relative_to(config.stored_in):
         log.info("%s is the run's own copy, in %s", source, folder)
         sys.path.insert(0, str(folder))
-    with blamed(f"{key}={name}"):
+    with blamed(title or f"{key}={name}"):
         names = _run_file(key, folder / Path(source).name) if source.endswith(".py") else _import(key, source, folder)
     found = [each for each, value in names.items() if fits(value)]
     if attribute not in found:
