@@ -107,7 +107,7 @@ class _Writer:
             node["factory"] = self.node(getattr(value, "default_factory", None), path)
         elif isinstance(value, list | set | deque):
             node |= {"items": self._items(value, path), "most": getattr(value, "maxlen", None)}
-        elif isinstance(value, Tensor) or not hasattr(value, "__dict__") or getattr(type(value), "__slots__", ()):
+        elif isinstance(value, Tensor) or not hasattr(value, "__dict__") or getattr(value, "__slots__", None):
             raise CannotKeep(f"{path} is a {type(value).__name__}")
         if isinstance(value, nn.Module) and self.marks in vars(value):
             node["marked"] = True

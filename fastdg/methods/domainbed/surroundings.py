@@ -30,7 +30,7 @@ class Surroundings:
         self.code, self.device, self.model = code, setup.device, setup.config.model
         self.image_size, self.width = setup.config.data.image_size, setup.features
         self._start = copy.deepcopy(setup.classifier.backbone).cpu().train()
-        self._start.to(memory_format=torch.contiguous_format)  # type: ignore[call-overload]
+        self._start.to(memory_format=torch.contiguous_format)
         self._given = 0  # how many backbones the instance has asked for
 
     @contextmanager
@@ -46,7 +46,7 @@ class Surroundings:
                 if callable(theirs := scope.get("Featurizer")):
                     stack.enter_context(_replaced(scope, "Featurizer", self._featurizer(theirs)))
             if self.device.type == "cpu":  # RDM and TRM call it whether or not there is a GPU
-                torch.Tensor.cuda = lambda tensor, *_, **__: tensor  # type: ignore[method-assign, assignment]
+                torch.Tensor.cuda = lambda tensor, *_, **__: tensor  # type: ignore[method-assign]
                 stack.callback(delattr, torch.Tensor, "cuda")
             stack.enter_context(redirect_stdout(sys.stderr))
             stack.enter_context(blamed(self.code.title))
