@@ -87,6 +87,7 @@ def test_it_trains_as_the_class_does_alone_and_saves_what_that_predicts(name, ke
 @pytest.mark.slow
 def test_a_resumed_run_is_the_uninterrupted_one_even_once_the_package_is_gone(digits, tmp_path, checkout):
     keys = f"method=domainbed:Restless {SMALL} model.dropout=0.2 objective.options.nonlinear_classifier=true"
+    keys += " model.name=test_resnet"
     whole = train(digits, tmp_path / "whole", keys)
     train(digits, out := tmp_path / "parts", f"{keys} train.steps=3")
     shutil.rmtree(checkout / "domainbed")

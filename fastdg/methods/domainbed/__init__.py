@@ -6,6 +6,7 @@ It holds its own networks and optimisers. After each of its steps, the run's cla
 
 import inspect
 import math
+import re
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from numbers import Real
@@ -108,9 +109,8 @@ class DomainBed(Algorithm):
         if not terms:
             raise UserError(f"`update` of {self.code.title} must return a dict of numbers, such as its loss.")
         main = max(terms, key=lambda name: (name == "loss", "total" in name, "loss" in name or name == "nll"))
-        return {"": terms[main]} | {
-            name: each for name, each in terms.items() if name != "loss" and math.isfinite(each)
-        }
+        others = {name: each for name, each in terms.items() if name != "loss" and math.isfinite(each)}
+        return {"": terms[main]} | {re.sub("^loss_|_loss$", "", name): each for name, each in others.items()}
 
     @contextmanager
     def _running(self, seed: int, is_new: bool = False) -> Iterator[None]:

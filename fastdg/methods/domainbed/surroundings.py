@@ -52,7 +52,7 @@ class Surroundings:
             stack.enter_context(blamed(self.code.title))
             yield
 
-    def backbone(self, *_: object, **__: object) -> nn.Module:
+    def backbone(self) -> nn.Module:
         """Without pretrained weights, each further one has random weights of its own, as in DomainBed."""
         if self._given and not has_pretrained_weights(self.model):
             backbone = create_backbone(self.model.name, False, self.image_size).network
@@ -72,11 +72,12 @@ class Surroundings:
                 raise refusal(
                     self.code, f"its backbone reads {shape[0]} channels, and a saved model reads an image's 3"
                 )
+            ours = self.backbone()  # first, since it may need timm's own function
             makers = torchvision.models.resnet18, torchvision.models.resnet50, timm.create_model
             with ExitStack() as stack:
                 for scope in (vars(torchvision.models), vars(timm), *self.code.scopes):
                     for name in [name for name, value in scope.items() if any(value is each for each in makers)]:
-                        stack.enter_context(_replaced(scope, name, self.backbone))
+                        stack.enter_context(_replaced(scope, name, lambda *_, **__: copy.deepcopy(ours)))
                 made = theirs((3, *RESNET_SIZE), *more, **named)
             made.n_outputs = self.width
             return made
