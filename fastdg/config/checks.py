@@ -76,12 +76,16 @@ def types_of(key: str) -> tuple[Any, ...]:
 def _meant_by_key(key: str) -> str:
     """`lr=…` or `train.lr=…` means the key that ends so, and `optim=…` or `optim.x=…` one of that section's."""
     section, name = key.split(".")[0], key.split(".")[-1]
-    ending_so = [known for known in KEYS if known.split(".")[-1] == name]
-    if ending_so and section not in BASELINES:
-        usual = [known for known in ending_so if known.split(".")[0] not in BASELINES]
-        return did_you_mean((section != name and meant_by(key, ending_so)) or usual or ending_so)
-    if in_section := [known for known in KEYS if known.startswith(f"{section}.")]:
-        return suggest(key, in_section) if key != section else f"Its keys are: {', '.join(in_section)}."
+    in_section = [known for known in KEYS if known.startswith(f"{section}.")]
+    if key == section and in_section:
+        return f"Its keys are: {', '.join(in_section)}."
+    with_word = [known for known in in_section if name in known.split(".")[-1].split("_")]
+    ending_so = [known for known in KEYS if known.split(".")[-1] == name and section not in BASELINES]
+    usual = [known for known in ending_so if known.split(".")[0] not in BASELINES] or ending_so
+    if in_section:
+        return did_you_mean(with_word or (usual if len(usual) == 1 else [])) or suggest(key, in_section)
+    if usual:
+        return did_you_mean((section != name and meant_by(key, ending_so)) or usual)
     return did_you_mean(meant_by(key, list(KEYS))) or "docs/config.md lists the keys."
 
 

@@ -48,6 +48,8 @@ def test_neither_one_choice_nor_many_bring_a_guess():
         ("optm.lr", ["optim.lr"], ""),
         ("trian.stpes", ["train.steps"], ""),
         ("data.batch", ["data.batch_per_domain"], ""),
+        ("optim.decay", ["optim.weight_decay", "optim.layer_decay"], ""),
+        ("data.name", [], "data.root"),
         ("train.epochs", [], "train.steps"),
         ("optim.foo", [], "optim.momentum"),
         ("optim", [], "optim.momentum"),
