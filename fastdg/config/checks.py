@@ -121,7 +121,8 @@ def checked_as(key: str, value: object, kind: Any, limits: Mapping[str, Any]) ->
     typed = _typed(key, value, kind)
     if "choices" in limits and typed not in limits["choices"]:
         choices = (spelled(key, choice) for choice in limits["choices"])
-        raise UserError(f"unknown {key} '{typed}'. {suggest(str(typed), choices)}")
+        more = f" For one of DomainBed's algorithms, write {DOMAINBED}:NAME." if key == "method" else ""
+        raise UserError(f"unknown {key} '{typed}'. {suggest(str(typed), choices)}{more}")
     if "range" in limits and typed is not None:
         wording, holds = limits["range"]
         if not (-math.inf < typed < math.inf and holds(typed)):

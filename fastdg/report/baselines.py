@@ -4,9 +4,9 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from fastdg.common.errors import UserError, suggest
-from fastdg.config.presets import full_name
+from fastdg.config.presets import DOMAINBED, full_name
 from fastdg.report.domainbed.rows import MARK, TheirRow
-from fastdg.report.study import Row, RunGroup, Study, is_plain_erm, saw_other_images
+from fastdg.report.study import Row, RunGroup, Study, saw_other_images
 
 ERM = "ERM"
 
@@ -33,9 +33,10 @@ class Baseline:
 
 def baseline(against: str | None, studies: list[Study], further_rows: list[str]) -> Baseline:
     """`against` is a row's whole name, or else a method, an arm or an algorithm."""
-    if against is None:
-        return Baseline(None, _is_erm)
     rows = [row for study in studies for row in study.rows]
+    if against is None:
+        ours = "erm" if any(_is_only(row, "erm") for row in rows) else f"{DOMAINBED}:{ERM}"
+        return Baseline(None, lambda row: row.row == ERM if isinstance(row, TheirRow) else _is_only(row, ours))
     tests: list[Callable[[Row], bool]] = [
         lambda row: row.name == against,
         lambda row: against in _methods(row),
@@ -55,5 +56,5 @@ def _methods(row: Row) -> list[str]:
     return [row.row, *(methods if len(methods) == 1 else ())]
 
 
-def _is_erm(row: Row) -> bool:
-    return row.row == ERM if isinstance(row, TheirRow) else all(map(is_plain_erm, row.runs))
+def _is_only(row: Row, method: str) -> bool:
+    return isinstance(row, RunGroup) and all(full_name(run.keys) == method for run in row.runs)

@@ -39,6 +39,15 @@ def test_a_method_is_taken_under_each_rows_conditions_and_a_whole_name_for_all(t
     assert gains(report("--against", "coral, data.image_size=16"), 2)["irm, data.image_size=64"] == "+20.0"
 
 
+def test_domainbeds_class_for_erm_is_the_baseline_where_there_is_no_other(tmp_path, report):
+    for name, figure in (("ERM", 50), ("Fish", 53)):
+        file = put(tmp_path, "method=erm", 90, figure) / "config.yaml"
+        file.write_text(file.read_text().replace(": erm", f": domainbed:{name}"))
+    assert lines(report())["domainbed:Fish"] == ["53.0", "+3.0"]
+    put(tmp_path, "method=erm", 90, 49)
+    assert lines(report())["domainbed:Fish"] == ["53.0", "+4.0"]
+
+
 def test_an_adapted_model_is_compared_with_the_one_that_it_was(tmp_path, report):
     about = {"data": "d", "method": "erm", "seed": 0, "keys": {}, "target": "x", "figure": "accuracy"}
     record = {"format": 1, "method": "bn", "on_target": about | {"before": 0.5, "after": 0.6}}
