@@ -40,7 +40,7 @@ spaces:
     draw:
       data.batch_per_domain: loguniform(8, 31)
   - source: DomainBed # its ranges for the MNIST sets, whose small network has no dropout
-    when: {model.name: digits_cnn}
+    when: {model.name: [digits_cnn, mnist_cnn, mnist_cnn_red_green]}
     draw:
       optim.lr: loguniform(3.16227766017e-5, 3.16227766017e-3) # 10^-4.5 to 10^-2.5
       cdann.lr: loguniform(3.16227766017e-5, 3.16227766017e-3)

@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 from fastdg.config.declared import ADDONS, BASELINES, METHODS, SWITCHES
 from fastdg.config.fields import at_least, auto_or_bool, below_one, between, bounded, one_of, only_with, positive, share
 from fastdg.config.presets import DOMAINBED, METHOD_PARTS, PRESETS, is_domainbeds
+from fastdg.config.spelling import COMPOSED
 from fastdg.config.tuning import Tuning, parse_tuning
 
 T = TypeVar("T")
@@ -24,7 +25,7 @@ def as_shape(size: Size) -> tuple[int, int]:
 @dataclass
 class DataConfig:
     root: str | None = None
-    layout: str = one_of("auto", "folders", *LAYOUTS, "camelyon17", "iwildcam", "fmow", "rxrx1")
+    layout: str = one_of("auto", "folders", *LAYOUTS, "camelyon17", "iwildcam", "fmow", "rxrx1", *COMPOSED)
     columns: dict[str, str] | None = None
     parts: dict[str, str] | None = None
     legend: str | None = None

@@ -1,6 +1,20 @@
 """A key's value as a user writes it: in a command, and in the name of a row or a folder."""
 
 import json
+from collections.abc import Mapping
+from pathlib import Path
+
+# The layouts that each make another data set out of the same files, with DomainBed's names for those.
+COMPOSED = {"rotated_mnist": "RotatedMNIST", "colored_mnist": "ColoredMNIST"} | {
+    f"spawrious_{kind.lower()}_{level}": f"Spawrious{kind}_{level}"
+    for kind in ("O2O", "M2M")
+    for level in ("easy", "medium", "hard")
+}
+
+
+def data_name(keys: Mapping[str, object]) -> str:
+    """Only its folder's name counts, as its path may differ between nodes."""
+    return COMPOSED.get(str(keys.get("data.layout")), Path(str(keys["data.root"])).name)
 
 
 def as_argument(key: str, value: object) -> str:

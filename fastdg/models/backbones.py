@@ -1,4 +1,4 @@
-"""Feature extractors by name: any of timm's, torchvision's AlexNet, and the SFA paper's digits network."""
+"""Feature extractors by name: any of timm's, torchvision's AlexNet, and two small networks for digits."""
 
 import logging
 from dataclasses import dataclass
@@ -6,7 +6,6 @@ from pathlib import Path
 from typing import Any
 
 import timm
-import torch
 import torchvision
 from safetensors import SafetensorError
 from safetensors.torch import load_file
@@ -16,10 +15,11 @@ from torch import Tensor, nn
 from fastdg.common.errors import UserError, first_line, suggest
 from fastdg.common.paths import user_path
 from fastdg.config.schema import ModelConfig, Size, as_shape
+from fastdg.models.small import SMALL_NETWORKS
 
 log = logging.getLogger(__name__)
 
-DIGITS, ALEXNET = "digits_cnn", "alexnet"
+ALEXNET = "alexnet"
 
 
 @dataclass(frozen=True)
@@ -30,20 +30,6 @@ class Backbone:
     stages: list[str]  # the modules that end each stage, or each block of a transformer with one stage
     mean: tuple[float, ...] = (0.485, 0.456, 0.406)
     std: tuple[float, ...] = (0.229, 0.224, 0.225)
-
-
-class DigitsCNN(nn.Module):
-    def __init__(self) -> None:
-        super().__init__()
-        self.blocks = nn.Sequential(
-            *(
-                nn.Sequential(nn.Conv2d(width, 64, 3, padding=1), nn.ReLU(inplace=True), nn.MaxPool2d(2))
-                for width in (3, 64, 64, 64)
-            )
-        )
-
-    def forward(self, images: Tensor) -> Tensor:
-        return torch.flatten(self.blocks(images), 1)
 
 
 def create_backbone(
@@ -57,20 +43,20 @@ def create_backbone(
     weights = _read_weights(user_path(pretrained), key) if isinstance(pretrained, str) else None
     if weights and any(name.startswith(part) for name in weights):
         weights = {name.removeprefix(part): value for name, value in weights.items() if name.startswith(part)}
-    if name == DIGITS and pretrained is True:
-        log.warning("%s has no pretrained weights, so it starts from random ones", DIGITS)
+    if name in SMALL_NETWORKS and pretrained is True:
+        log.warning("%s has no pretrained weights, so it starts from random ones", name)
 
     try:
-        if name == DIGITS:
-            blocks = ["blocks.0", "blocks.1", "blocks.2", "blocks.3"]
-            backbone = Backbone(DigitsCNN(), "fc", blocks[:-1], blocks)
+        if name in SMALL_NETWORKS:
+            network, blocks = SMALL_NETWORKS[name](), ["blocks.0", "blocks.1", "blocks.2", "blocks.3"]
+            backbone = Backbone(network, "fc", blocks[:-1], blocks, *network.normalization)
         elif name == ALEXNET:
             backbone = _alexnet(pretrained is True)
         else:
             backbone = _timm(name, pretrained is True, weights, image_size)
         if weights is not None:
             _check_covers(weights, backbone.network)
-            if name in (DIGITS, ALEXNET):
+            if name in (*SMALL_NETWORKS, ALEXNET):
                 backbone.network.load_state_dict(weights, strict=False)
     except Exception as error:  # the hub, the network and timm share no error type
         if weights is not None:
@@ -85,7 +71,8 @@ def create_backbone(
 
 
 def has_pretrained_weights(model: ModelConfig) -> bool:
-    return bool(model.init) or isinstance(model.pretrained, str) or (model.pretrained and model.name != DIGITS)
+    is_published = model.pretrained is True and model.name not in SMALL_NETWORKS
+    return is_published or bool(model.init) or isinstance(model.pretrained, str)
 
 
 def has_fixed_input(name: str) -> bool:
@@ -102,18 +89,18 @@ def published_as(model: ModelConfig) -> PretrainedCfg | None:
 
 def domain_backbone_for(name: str) -> str:
     """DCAug's domain classifier is a ResNet-18: with the classifier's training recipe, where timm has that."""
-    if name == DIGITS:
-        return DIGITS
+    if name in SMALL_NETWORKS:
+        return name
     same_recipe = f"resnet18.{split_model_name_tag(name)[1]}"
     return same_recipe if same_recipe in list_pretrained("resnet18.*") else "resnet18.tv_in1k"
 
 
 def check_name(name: str) -> None:
-    if name in (DIGITS, ALEXNET):
+    if name in (*SMALL_NETWORKS, ALEXNET):
         return
     architecture, tag = split_model_name_tag(name)
     if not is_model(architecture):
-        known = [DIGITS, ALEXNET, *(list_pretrained() if tag else list_models())]
+        known = [*SMALL_NETWORKS, ALEXNET, *(list_pretrained() if tag else list_models())]
         raise UserError(f"unknown model '{name}'. {suggest(name, known)} `timm.list_models()` gives timm's names.")
     if tag and name not in (tagged := list_pretrained(f"{architecture}.*")):
         raise UserError(f"unknown model '{name}'. {suggest(name, tagged or [architecture])}")

@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 from fastdg.config.checks import MAPPING_KEYS, value_of, whole_key
 from fastdg.config.plugin_files import split_name
 from fastdg.config.presets import PRESETS, full_name
-from fastdg.config.spelling import named, spelled
+from fastdg.config.spelling import data_name, named, spelled
 from fastdg.report.domainbed.rows import TheirRow
 from fastdg.report.runs import Entry
 from fastdg.run.differences import ROW_KEYS
@@ -157,8 +157,8 @@ def saw_other_images(*groups: RunGroup) -> bool:
 
 
 def studies(runs: list[Entry], split_by: list[str]) -> list[Study]:
-    """One study for each data set. Only its folder's name counts, as its path may differ between nodes."""
-    by_data = grouped(runs, lambda run: Path(str(run.keys["data.root"])).name)
+    """One study for each data set."""
+    by_data = grouped(runs, lambda run: data_name(run.keys))
     return [_study(name, _with_sole_sources(their_runs), split_by) for name, their_runs in by_data.items()]
 
 

@@ -17,7 +17,7 @@ from fastdg.common.errors import UserError
 from fastdg.common.text import parse_json
 from fastdg.config.checks import build
 from fastdg.config.sizing import AUTO
-from fastdg.config.spelling import named
+from fastdg.config.spelling import data_name, named
 from fastdg.run import upgrade
 from fastdg.run.differences import changed_keys
 from fastdg.sweep.jobs import Draw, PlannedRun, step_reached
@@ -102,7 +102,7 @@ def place(runs: list[PlannedRun], entries: Entries, folder: Path) -> None:
 
 
 def _place_of(keys: dict[str, Any]) -> str:
-    return repr([keys[key] for key in ("method", "seed", "data.target")] + [Path(keys["data.root"]).name])
+    return repr([keys[key] for key in ("method", "seed", "data.target")] + [data_name(keys)])
 
 
 def _is_same(run: PlannedRun, old: dict[str, Any]) -> bool:
@@ -122,7 +122,7 @@ def _new_folder(run: PlannedRun, entries: Entries) -> str:
     others += [f"trial={run.trial}"] if run.trial else []
     arm = ",".join(dict.fromkeys([*run.name.split(", "), *others]))
     domains = "+".join(target) if isinstance(target, list) else str(target)
-    data = Path(str(keys["data.root"])).name
+    data = data_name(keys)
     suffixes = (f"-{number}" if number > 1 else "" for number in range(1, len(entries) + 2))
     names = (f"{_safe(data)}/{_safe(arm)}{suffix}/{_safe(domains)}/seed{keys['seed']}" for suffix in suffixes)
     return next(name for name in names if name not in entries)

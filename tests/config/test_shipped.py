@@ -116,7 +116,8 @@ def test_other_papers_methods_have_domainbeds_defaults(name):
 
 
 def test_a_method_sets_its_keys_in_any_config():
-    assert set(shipped_names()) == {*DCAUG, "demo", "auto", "custom", "digits_sfa", "pacs_sfa", "vlcs_sfa", *VERSIONS}
+    others = "demo auto custom digits_sfa pacs_sfa vlcs_sfa rotated_mnist colored_mnist spawrious"
+    assert set(shipped_names()) == {*DCAUG, *VERSIONS, *others.split()}
     for number, method in enumerate(PRESETS):
         name = shipped_names()[number % len(shipped_names())]
         config = load_config(name, [f"method={method}", "probe.enabled=false"])

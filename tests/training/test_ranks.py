@@ -16,7 +16,7 @@ from fastdg.data import index
 from fastdg.engine.trainer import Trainer
 from fastdg.methods import sfa
 from fastdg.methods.sfa import ClassCovariance
-from fastdg.models import backbones
+from fastdg.models import backbones, small
 from fastdg.recipe import inputs
 from tests.support.jobs import Job, last_state, untimed_metrics
 from tests.support.runs import short_run
@@ -176,8 +176,8 @@ def test_a_rank_may_have_nothing_to_evaluate(digits, tmp_path):
 
 
 def with_an_unused_parameter(rank):
-    build = backbones.DigitsCNN.__init__
-    backbones.DigitsCNN.__init__ = lambda self: build(self) or setattr(self, "spare", nn.Parameter(torch.ones(1)))
+    build = small.DigitsCNN.__init__
+    small.DigitsCNN.__init__ = lambda self: build(self) or setattr(self, "spare", nn.Parameter(torch.ones(1)))
 
 
 def test_a_parameter_that_the_backbone_does_not_use(digits, tmp_path):

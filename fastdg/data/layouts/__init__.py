@@ -6,13 +6,16 @@ from pathlib import Path
 
 from fastdg.common.errors import UserError, listed, suggest
 from fastdg.config.schema import DataConfig
+from fastdg.config.spelling import COMPOSED
 from fastdg.data.layouts.choice import Choice
 from fastdg.data.layouts.folders import doubt_other_formats
 from fastdg.data.layouts.labels import gather_labels
 from fastdg.data.layouts.listing import DETECTED, ONE_DOMAIN, Listing, log_notes
 from fastdg.data.layouts.lists import read_lists
+from fastdg.data.layouts.mnist import read_mnist
 from fastdg.data.layouts.packed import is_shard, read_packed
 from fastdg.data.layouts.parts import are_parts, names_a_part
+from fastdg.data.layouts.spawrious import read_spawrious
 from fastdg.data.layouts.survey import SHARDS, TABLES, Survey
 from fastdg.data.layouts.tables import TextTable, read_tables
 from fastdg.data.layouts.unread import name_unread
@@ -28,6 +31,10 @@ MOST_WATCHED = 10_000  # folders, where their names are not the labels. Each ima
 
 def list_images(root: Path, config: DataConfig) -> Listing:
     """The listing's notes are left for the caller to log."""
+    if config.layout in COMPOSED:
+        if config.multilabel:
+            raise UserError(f"{COMPOSED[config.layout]} has one class for each image. Set data.multilabel=false.")
+        return (read_mnist if config.layout.endswith("mnist") else read_spawrious)(root, config)
     wilds = wilds_in(root, config)
     survey = Survey(root if wilds or os.path.isdir(root) else root.parent, config)  # noqa: PTH112 (it raises nothing)
     try:
