@@ -7,3 +7,6 @@ train: {steps: 600, eval_every: 100, compile: false} # too short to repay compil
 optim: {name: adam, lr: 1e-3}
 teacher: {decay: 0.98}
 sfa: {warmup: 150, update_every: 8}
+rows:
+  # ERM++'s own warm-up would take most of so short a run, and random features do not need one.
+  - {when: {method: erm++}, set: {train.head_warmup: 0, erm_plus_plus.average_from: 300}}

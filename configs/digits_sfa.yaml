@@ -19,6 +19,10 @@ rows:
   - when: {sfa.enabled: false, method: [ddaig, eisnet, mdsdi, crossgrad, jigen, mldg, cdann, epi_fcr, masf, l2a_ot,
         metareg, ccsa, mmd_aae]}
     set: {model.feature_scale: null}
+  # Nor does any other paper's method. A run that began before this row was added resumes without it.
+  - when: {sfa.enabled: false, method: [<baselines>, swad, sam, sagm, miro, erm++]}
+    set: {model.feature_scale: null}
+    new: true
   # DDAIG's own settings for digits, and the same width for L2A-OT.
   - when: {objective.name: ddaig}
     set: {ddaig.width: 32, ddaig.warmup: 0}

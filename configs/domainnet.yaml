@@ -32,5 +32,21 @@ rows:
     set: {optim.lr: 5e-5, model.dropout: 0, optim.weight_decay: 0}
   - when: {method: mdsdi}
     set: {model.dropout: 0.5}
+  # A run that began before a `new` row was added resumes without it.
+  - when: {method: [sam, miro, erm++]}
+    set: {optim.lr: 5e-5, model.dropout: 0, optim.weight_decay: 0}
+    new: true
+  # Their authors' own settings. MIRO has the defaults when it is combined with SWAD.
+  - when: {method: miro, swad.enabled: false}
+    set: {optim.lr: 3e-5, model.dropout: 0.1, optim.weight_decay: 0}
+    new: true
+  - when: {method: sagm}
+    set: {optim.lr: 3e-5, model.dropout: 0.5, optim.weight_decay: 1e-6}
+    new: true
+  - when: {sam.kind: sagm}
+    set: {sam.alpha: 5e-4}
+    new: true
+  - when: {method: erm++}
+    set: {model.name: resnet50.ram_in1k, model.freeze_bn: false, train.steps: 60000}
   - when: {swad.enabled: true}
     set: {train.eval_every: 500}

@@ -33,5 +33,21 @@ rows:
     set: {optim.lr: 5e-5, model.dropout: 0, optim.weight_decay: 0}
   - when: {method: mdsdi}
     set: {model.dropout: 0.5}
+  # A run that began before a `new` row was added resumes without it.
+  - when: {method: [sam, miro, erm++]}
+    set: {optim.lr: 5e-5, model.dropout: 0, optim.weight_decay: 0}
+    new: true
+  # Their authors' own settings. MIRO has the defaults when it is combined with SWAD.
+  - when: {method: miro, swad.enabled: false}
+    set: {optim.lr: 3e-5, model.dropout: 0, optim.weight_decay: 0}
+    new: true
+  - when: {miro.enabled: true}
+    set: {miro.lam: 0.01}
+    new: true
+  - when: {method: sagm}
+    set: {optim.lr: 3e-5, model.dropout: 0.5, optim.weight_decay: 1e-4, train.eval_every: 100}
+    new: true
+  - when: {method: erm++}
+    set: {model.name: resnet50.ram_in1k, model.freeze_bn: false, train.steps: 20000, train.eval_every: 300}
   - when: {swad.enabled: true}
     set: {train.eval_every: 100}

@@ -18,6 +18,10 @@ rows:
   - when: {sfa.enabled: false, method: [ddaig, eisnet, mdsdi, crossgrad, jigen, mldg, cdann, epi_fcr, masf, l2a_ot,
         metareg, ccsa, mmd_aae]}
     set: {model.feature_scale: null}
+  # Nor does any other paper's method. A run that began before this row was added resumes without it.
+  - when: {sfa.enabled: false, method: [<baselines>, swad, sam, sagm, miro, erm++]}
+    set: {model.feature_scale: null}
+    new: true
   # These pass single sources through the network, and batch norm would then learn each one's own statistics.
   - when: {objective.name: [mldg, epi_fcr, masf, mdsdi]}
     set: {model.freeze_bn: true}

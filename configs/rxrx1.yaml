@@ -22,3 +22,6 @@ rows:
     set: {data.sampling: images, data.batch_per_domain: 72}
   - when: {objective.name: [<sampling:by_domain>], dcaug.reward: [none, label]}
     set: {data.domains_per_step: 9, data.batch_per_domain: 8}
+  # WILDS's validation set only selects, so nothing may be retrained on it.
+  - when: {method: erm++}
+    set: {train.retrain: false}

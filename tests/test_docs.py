@@ -155,7 +155,7 @@ def test_the_table_of_needs_is_current():
 
 
 def test_every_method_has_a_row():
-    rows = re.findall(r"^\| `(\w+)` \|.*\| [\d.]+ \|$", (CHECKOUT / "docs/methods.md").read_text(), re.MULTILINE)
+    rows = re.findall(r"^\| `([\w+]+)` \|.*\| [\d.]+ \|$", (CHECKOUT / "docs/methods.md").read_text(), re.MULTILINE)
     assert sorted(rows) == sorted(PRESETS)
 
 

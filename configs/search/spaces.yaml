@@ -14,10 +14,16 @@ spaces:
       mmd.gamma: loguniform(0.1, 10)
       irm.lam: loguniform(0.1, 1e5)
       irm.anneal: loguniform(1, 9999)
+      vrex.lam: loguniform(0.1, 1e5)
+      vrex.anneal: loguniform(1, 9999)
       groupdro.eta: loguniform(1e-3, 0.1)
       dann.lam: loguniform(0.01, 100)
       dann.width: loguniform(64, 1023)
       dann.depth: choice(3, 4, 5)
+      dann.dropout: choice(0, 0.1, 0.5)
+      dann.discriminator_steps: loguniform(1, 7)
+      dann.lr: loguniform(1e-5, 3.16227766017e-4)
+      dann.weight_decay: loguniform(1e-6, 1e-2)
       mixup.alpha: loguniform(0.1, 10)
       rsc.feature_drop: uniform(0, 0.5)
       rsc.batch_drop: uniform(0, 0.5)
@@ -27,10 +33,10 @@ spaces:
       cdann.width: loguniform(64, 1023)
       cdann.depth: choice(3, 4, 5)
       cdann.dropout: choice(0, 0.1, 0.5)
-      cdann.penalty: loguniform(0.01, 10)
       cdann.discriminator_steps: loguniform(1, 7)
       cdann.lr: loguniform(1e-5, 3.16227766017e-4)
       cdann.weight_decay: loguniform(1e-6, 1e-2)
+      erm_plus_plus.head_lr: loguniform(1e-5, 3.16227766017e-4)
   - source: DomainBed
     when: {objective.name: [dann, cdann]}
     draw:
@@ -43,6 +49,7 @@ spaces:
     when: {model.name: [digits_cnn, mnist_cnn, mnist_cnn_red_green]}
     draw:
       optim.lr: loguniform(3.16227766017e-5, 3.16227766017e-3) # 10^-4.5 to 10^-2.5
+      dann.lr: loguniform(3.16227766017e-5, 3.16227766017e-3)
       cdann.lr: loguniform(3.16227766017e-5, 3.16227766017e-3)
       optim.weight_decay: null
       model.dropout: null
@@ -92,6 +99,7 @@ spaces:
     when: {optim.name: sgd}
     draw:
       optim.lr: loguniform(1e-4, 3e-2)
+      dann.lr: loguniform(1e-4, 3e-2)
       cdann.lr: loguniform(1e-4, 3e-2)
 
 # DomainBed seeds each draw with its own name for the key. With that name here, a trial gets DomainBed's very value.
@@ -105,10 +113,16 @@ names_in_domainbed:
   mmd.gamma: mmd_gamma
   irm.lam: irm_lambda
   irm.anneal: irm_penalty_anneal_iters
+  vrex.lam: vrex_lambda
+  vrex.anneal: vrex_penalty_anneal_iters
   groupdro.eta: groupdro_eta
   dann.lam: lambda
   dann.width: mlp_width
   dann.depth: mlp_depth
+  dann.dropout: mlp_dropout
+  dann.discriminator_steps: d_steps_per_g_step
+  dann.lr: lr_d
+  dann.weight_decay: weight_decay_d
   mixup.alpha: mixup_alpha
   rsc.feature_drop: rsc_f_drop_factor
   rsc.batch_drop: rsc_b_drop_factor
@@ -118,7 +132,7 @@ names_in_domainbed:
   cdann.width: mlp_width
   cdann.depth: mlp_depth
   cdann.dropout: mlp_dropout
-  cdann.penalty: grad_penalty
   cdann.discriminator_steps: d_steps_per_g_step
   cdann.lr: lr_d
   cdann.weight_decay: weight_decay_d
+  erm_plus_plus.head_lr: linear_lr

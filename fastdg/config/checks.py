@@ -251,6 +251,11 @@ def _check_data(data: DataConfig) -> None:
         raise UserError(
             "data.sampling=images draws no domains. Set data.sampling=domains, or data.domains_per_step=null."
         )
+    if not data.replacement and data.domains_per_step:
+        raise UserError(
+            "data.replacement=false takes every image of every source in turn, so it cannot go with "
+            "data.domains_per_step. Set data.replacement=true."
+        )
     if data.separator and not data.multilabel:
         raise UserError("data.separator parts the classes of one image, so it needs data.multilabel=true.")
     if data.pixel_range and data.pixels == "plain":

@@ -59,6 +59,7 @@ class Override:
     settings: Settings
     when: Settings
     is_shipped: bool = False
+    is_new: bool = False  # a row that the runs of earlier releases did not get
 
 
 def shipped_names() -> list[str]:
@@ -70,13 +71,14 @@ def load_config(source: str | Path, arguments: Sequence[str] = ()) -> Config:
     path = _locate(str(source), Path())
     given = parse_arguments(arguments)
     overrides = [*_read_overrides(path), Override(given, when={})]
-    settings = _resolve(overrides)
+    settings, former = _resolve(overrides)
     began_in = stored.began_in if (stored := read_run_file(path)) else None
     paths = {key: settings.get(key) for key in PATH_KEYS - given.keys()}
     settings |= _from_where_it_began(began_in, paths)
 
     def built(settings: Settings) -> Config:
         config = build(settings)
+        config.former = former
         config.given = frozenset(key for each in overrides if not each.is_shipped for key in each.settings)
         if (path.parent / COPIES).is_dir() and began_in:
             config.stored_in = path.parent.absolute()
@@ -120,7 +122,8 @@ def _from_where_it_began(folder: Path | None, paths: Settings) -> Settings:
     return {key: str(each) for key, each in there.items() if os.path.exists(each)}  # noqa: PTH110 (it never raises)
 
 
-def _resolve(overrides: list[Override]) -> Settings:
+def _resolve(overrides: list[Override]) -> tuple[Settings, Settings]:
+    """The settings, and the values that some of them would have without the new rows."""
     unconditional = _merge([override for override in overrides if not override.when])
     facts = {key: item.default for key, item in KEYS.items()} | unconditional
     active = [override for override in overrides if all(value_of(facts, k) == v for k, v in override.when.items())]
@@ -129,7 +132,9 @@ def _resolve(overrides: list[Override]) -> Settings:
     from_rows = _merge([override for override in active if override.when])
     if used := [text for key, value in from_rows.items() if settings.get(key) == value for text in named(key, value)]:
         log.info("from the config's rows: %s", " ".join(used))
-    return settings
+    defaults = {key: KEYS[key].default for key in settings}
+    earlier = defaults | _merge([override for override in active if not override.is_new])
+    return settings, {key: earlier[key] for key in settings if earlier[key] != settings[key]}
 
 
 def _merge(overrides: list[Override]) -> Settings:
@@ -223,7 +228,7 @@ def _parse_file(text: str) -> tuple[object, list[Override]]:
 def _row_overrides(row: dict[str, Any]) -> list[Override]:
     settings, choices = _settings(row["set"]), _choices(row)
     conditions = (dict(zip(choices, values, strict=True)) for values in product(*choices.values()))
-    return [Override(settings, _condition(condition)) for condition in conditions]
+    return [Override(settings, _condition(condition), is_new=row.get("new") is True) for condition in conditions]
 
 
 def _condition(when: dict[str, Any]) -> Settings:
@@ -249,7 +254,8 @@ def _in_full(values: list[Any]) -> list[Any]:
 
 
 def _is_row(row: object) -> bool:
-    return isinstance(row, dict) and set(row) == {"when", "set"} and all(isinstance(v, dict) for v in row.values())
+    has_parts = isinstance(row, dict) and all(isinstance(row.get(part), dict) for part in ("when", "set"))
+    return has_parts and isinstance(row, dict) and set(row) <= {"when", "set", "new"}
 
 
 def _settings(tree: dict[Any, Any]) -> Settings:

@@ -29,7 +29,9 @@ PRESETS: dict[str, Settings] = {
     **{name: keys for addon in ADDONS.values() for name, keys in addon.presets.items()},
 }
 
-METHOD_KEYS = frozenset(key for preset in PRESETS.values() for key in preset if not key.startswith("optim."))
+# Choosing another method drops a file's values for these. The others that presets set belong to the recipe too.
+_OF_RECIPES = ("optim.", "train.", "data.", "model.freeze_bn")
+METHOD_KEYS = frozenset(key for preset in PRESETS.values() for key in preset if not key.startswith(_OF_RECIPES))
 
 # What makes a method, as ERM has it. Other keys only tune one.
 METHOD_PARTS: Settings = {

@@ -15,6 +15,7 @@ T = TypeVar("T")
 Size = int | list[int]  # a square's side, or [height, width]
 
 LAYOUTS = ("domainbed", "dassl", "lists", "table", "parquet", "webdataset", "single", "nested")  # for any data
+WILDS_LAYOUTS = ("camelyon17", "iwildcam", "fmow", "rxrx1")
 CRITERIA = ("accuracy", "balanced_accuracy", "macro_f1", "worst_domain", "loss", "mean_average_precision")
 
 
@@ -25,7 +26,7 @@ def as_shape(size: Size) -> tuple[int, int]:
 @dataclass
 class DataConfig:
     root: str | None = None
-    layout: str = one_of("auto", "folders", *LAYOUTS, "camelyon17", "iwildcam", "fmow", "rxrx1", *COMPOSED)
+    layout: str = one_of("auto", "folders", *LAYOUTS, *WILDS_LAYOUTS, *COMPOSED)
     columns: dict[str, str] | None = None
     parts: dict[str, str] | None = None
     legend: str | None = None
@@ -60,6 +61,11 @@ class DataConfig:
     uncertain: str = one_of("refuse", "absent", "present", "drop")
     odd_classes: str = one_of("refuse", "keep")
     integer_labels: bool = False
+    replacement: bool = True
+
+    @property
+    def is_wilds(self) -> bool:
+        return self.layout in WILDS_LAYOUTS
 
     @property
     def takes_every_source(self) -> bool:
@@ -262,6 +268,7 @@ class Config:
         self.unsized: tuple[str, ...] = ()  # the keys that are `auto` and wait for the data. Not a key itself
         self.chosen: tuple[str, ...] = ()  # and those to which the run has given a value on its own device
         self.given: frozenset[str] = frozenset()  # the keys that the user has set, and not a shipped config
+        self.former: dict[str, Any] = {}  # where this very command gave a key another value in an earlier release
         self.stored_in: Path | None = None  # the run whose config.yaml this was read from
 
     @property
@@ -297,6 +304,10 @@ class Config:
     def plugins_that_train(self) -> list[str]:
         return [self.objective.plugin] * self.objective.is_own + [name for _, name in self.hooks_in_use]
 
+    def follows_domainbed(self, follows: str) -> bool:
+        """For a baseline that WILDS has too, in another form."""
+        return not self.data.is_wilds if follows == "auto" else follows == "domainbed"
+
     def keys_of(self, method: str) -> Any:
         return getattr(self, method) if method in METHODS else None
 
@@ -328,7 +339,7 @@ class Config:
             "data.added": bool(self.data.added),
             "augment.exclude": self.augment.policy != "none",
             "dcaug": has_dcaug,
-            "teacher": has_dcaug or self.teacher.final or bool(self.hooks.loss),
+            "teacher": (has_dcaug or self.teacher.final or bool(self.hooks.loss)) and not self.addons_with("average"),
             "sfa": self.sfa.enabled,
             "lora": self.model.tuning.kind == "lora",
             "probe": self.probe.enabled,

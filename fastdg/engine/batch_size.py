@@ -54,9 +54,16 @@ def check_batch_size(config: Config, learners: Mapping[Subject, Learner], shard:
             f"train.micro_batch would change the result, since {config.objective.name} works on a layer's "
             "output for the whole batch at once. Use more processes, or lower data.batch_per_domain."
         )
-    if not any(norm.training for learner in learners.values() for norm in learner.model.batch_norms()):
+    if not any(learner.model.live_norms() for learner in learners.values()):
         return
-    by_source = needs_of(learners["label"].objective).sources_apart
+    in_groups = bool(learners["label"].passes.apart)
+    by_source = in_groups or needs_of(learners["label"].objective).sources_apart
+    if in_groups and config.data.batch_per_domain < shard.ranks.count:
+        raise UserError(
+            f"{config.objective.name} passes each domain through batch norm by itself, and "
+            f"data.batch_per_domain={config.data.batch_per_domain} is too few for {shard.ranks.count} processes. "
+            "Start fewer, raise that key, or set model.freeze_bn=true."
+        )
     if (config.data.batch_per_domain if by_source else shard.total) == 1:
         raise UserError(
             "batch norm cannot train on one image. Raise data.batch_per_domain or set model.freeze_bn=true."

@@ -58,7 +58,8 @@ class Learner:
         needs_images = overrides(self.objective, "mix") or has_own_update(self.objective) or self.view_loss is not None
         self.cuts = find_cuts(model, places.changed_layers, needs_images) if config.train.share_frozen else None
         start = self.cuts.start if self.cuts else None
-        self.passes = Passes(model, runtime, places._replace(start=start), config.sfa.noisy_updates_bn)
+        apart = _own_rows_by_domain(setup, runtime.ranks) if self.objective._domains_apart else ()
+        self.passes = Passes(model, runtime, places._replace(start=start), config.sfa.noisy_updates_bn, apart)
 
         if places.taps:
             pretrained = model.copy().eval().requires_grad_(False)
@@ -73,8 +74,8 @@ class Learner:
 
         self.linear = model.head.linear()
         self.own_optimizers = self.optimizers_for(self.objective)
-        apart = {parameter for own in optimizers_of(self.objective).values() for parameter in own.parameters}
-        beside = [*model.head.parameters(), *(p for p in self.objective.parameters() if p not in apart)]
+        on_their_own = {parameter for own in optimizers_of(self.objective).values() for parameter in own.parameters}
+        beside = [*model.head.parameters(), *(p for p in self.objective.parameters() if p not in on_their_own)]
         optim = _optim_config(subject, config)
         groups = [*backbone_groups(model, optim), Group([each for each in beside if each.requires_grad], 1.0)]
         for addon in self.addons.values():
@@ -100,6 +101,14 @@ class Learner:
     @property
     def groups(self) -> list[dict[str, Any]]:
         return [group for optimizer in self.optimizers.values() for group in optimizer.param_groups]
+
+    def update_teacher(self, images: Tensor, planned: Mapping[str, Tensor]) -> None:
+        assert self.teacher is not None
+        if own := [addon for addon in self.addons.values() if addon.overrides("average")]:
+            with torch.no_grad(), self.runtime.autocast():
+                own[0].average(self.teacher, images, planned)
+        else:
+            self.teacher.update()
 
     def for_inference(self, averaged: bool) -> Classifier:
         """The model or its teacher, in eval mode. It follows the weights as they train."""
@@ -194,6 +203,15 @@ def _prepare(model: Classifier, runtime: Runtime, keep: Collection[nn.Module] = 
     model.to(runtime.device, memory_format=torch.channels_last)  # type: ignore[call-overload]
     if runtime.device.type == "cpu":
         unstride_narrow_convolutions(model)
+
+
+def _own_rows_by_domain(setup: Setup, ranks: Ranks) -> list[int]:
+    """How many of each domain's rows this rank holds. Nothing, if passing them apart would change nothing."""
+    if setup.domains == 1 or not setup.has_live_norms:
+        return []
+    total = setup.domains * setup.per_domain
+    own = [row // setup.per_domain for row in range(total)[ranks.shard(total).rows]]
+    return [own.count(domain) for domain in range(setup.domains)]
 
 
 def _networks(module: nn.Module) -> dict[str, Classifier]:

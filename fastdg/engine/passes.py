@@ -8,6 +8,7 @@ import logging
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
 from fastdg.common.errors import UserError
@@ -50,8 +51,14 @@ class Places(NamedTuple):
 class Passes:
     """Without SFA, nothing lies below and the whole backbone lies above. `at_layer` changes the outputs of `layers`."""
 
-    def __init__(self, model: Classifier, runtime: Runtime, places: Places, noisy_bn: bool = False) -> None:
-        """`noisy_bn` says whether the noisy pass updates batch norm's statistics."""
+    def __init__(
+        self, model: Classifier, runtime: Runtime, places: Places, noisy_bn: bool = False, apart: Sequence[int] = ()
+    ) -> None:
+        """`noisy_bn` says whether the noisy pass updates batch norm's statistics.
+
+        With `apart`, the rows pass in groups of those sizes, and so each group has its own batch statistics.
+        """
+        self.apart = list(apart)
         layers, sfa_layer, taps, start = places
         self.layers, self._taps = {layer.name: layer for layer in layers}, {tap.name for tap in taps}
         names = {layer.name for layer in places.all_layers} | ({start} if start else set())
@@ -82,8 +89,10 @@ class Passes:
     def _through(
         self, pieces: Pieces, values: Sequence[Tensor], at_layer: AtLayer, tapped: Tapped | None
     ) -> Sequence[Tensor]:
+        is_apart = sum(self.apart) == len(values[0])  # `hooks.loss` may bring other images than the batch
         for name, piece in pieces.items():
-            values = [piece(*values)] if name == POOLED else piece(*values)
+            given = _in_groups(piece, values, self.apart) if is_apart else piece(*values)
+            values = [given] if name == POOLED else given
             if tapped is not None and name in self._taps:
                 tapped[name] = values[0]
             if layer := self.layers.get(name):
@@ -95,6 +104,19 @@ class Passes:
 
 def unchanged(z: Tensor) -> Tensor:
     return z
+
+
+def _in_groups(piece: Callable[..., Any], values: Sequence[Any], sizes: list[int]) -> Any:
+    """A value that goes around a cut may be the same for all rows, as a size or a position embedding is."""
+
+    def has_rows(value: object, count: int) -> bool:
+        return isinstance(value, Tensor) and value.shape[:1] == (count,)
+
+    groups = [value.split(sizes) if has_rows(value, sum(sizes)) else [value] * len(sizes) for value in values]
+    outputs = [piece(*group) for group in zip(*groups, strict=True)]
+    if isinstance(outputs[0], Tensor):
+        return torch.cat(outputs)
+    return [torch.cat(each) if all(map(has_rows, each, sizes)) else each[0] for each in zip(*outputs, strict=True)]
 
 
 def _pieces(model: Classifier, names: set[str], start: str | None, runtime: Runtime) -> Pieces:

@@ -45,7 +45,7 @@ class Plan(NamedTuple):
     wider: Stages
     teacher_is_copy: Tensor  # bool
     rates: Tensor  # one for each group of the classifier's optimisers
-    drawn: dict[str, Tensor]  # the method's own
+    drawn: dict[str, Tensor]  # the objective's own, and the add-ons'
     method_phase: Hashable
     noise: NoisePlan | None  # None until SFA's warm-up is over
 
@@ -79,6 +79,10 @@ class Planner:
         factor = rate_factor(config.optim, step, config.train.steps)
         objective, sfa, noise = self.classifier.objective, self.classifier.sfa, None
         rng = generator(config.training_seed, step, Purpose.OBJECTIVE)
+        drawn = dict(objective.draw_step(rng))
+        for addon in self.classifier.addons.values():
+            factor *= addon.rate_factor(step)
+            drawn |= addon.plan_step(step)
         if sfa and step > config.sfa.warmup:
             noise = sfa.plan(shard, generator(config.training_seed, step, Purpose.XI))
         plan = Plan(
@@ -94,7 +98,7 @@ class Planner:
             wider=self.views.for_shard(wider, shard),
             teacher_is_copy=torch.tensor(step <= COPIED_UNTIL),
             rates=torch.tensor([factor * rate for rate in self.full_rates]),
-            drawn={name: as_tensor(drawn) for name, drawn in objective.draw_step(rng).items()},
+            drawn={name: as_tensor(each) for name, each in drawn.items()},
             method_phase=objective.phase_of(step),
             noise=noise,
         )

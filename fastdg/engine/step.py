@@ -61,6 +61,6 @@ def step(
         losses |= update(learner, Images(chosen, start, weak, wider), plan, scaler)  # SFA, objective and optimiser
         if learner.teacher:
             with tracked("EMA"):
-                learner.teacher.update()
+                learner.update_teacher(chosen, plan.drawn)
     scaler.update()
     return add_up(losses, chose_wider, plan.shard)

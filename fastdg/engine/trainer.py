@@ -110,8 +110,11 @@ class Trainer:
 
     @property
     def steps_left(self) -> range:
-        ended_early = any(addon.ended for addon in self.addons)
-        return range(self.step + 1, 1 + (self.step if ended_early else self.last_step))
+        return range(self.step + 1, 1 + (self.step if self._ended_early else self.last_step))
+
+    @property
+    def _ended_early(self) -> bool:
+        return any(addon.ended for addon in self.addons)
 
     def fit(self, batches: Iterable[Batch], validate: Validate | None, output: Output) -> None:
         """Trains on `batches`, which are those of `steps_left`. If a signal stops it, it saves a checkpoint first."""
@@ -142,7 +145,8 @@ class Trainer:
         with tracked("planning"):
             plan, policy = self.planner.plan(batch)
         for learner in self.learners.values():
-            if learner.objective.restarts_optimizer(batch.step):
+            for_addon = any(addon.restarts_optimizer(batch.step) for addon in learner.addons.values())
+            if learner.objective.restarts_optimizer(batch.step) or for_addon:
                 restart(learner.optimizer)
 
         totals = self.launch(batch.images, plan, self.graphs[plan.phase] if self.graphs else None)
@@ -184,7 +188,7 @@ class Trainer:
             output.add_line(line)
             for addon in self.addons if self.step else ():
                 addon.after_evaluation(scores.loss)
-            if self.selection.is_beaten_by(scores):
+            if self.selection.is_beaten_by(scores) and not self._ended_early:
                 output.save_model(self.selection.take(self.step, scores))
 
     def save(self, output: Output) -> None:

@@ -23,6 +23,8 @@ from fastdg.methods.step import CLASSIFIER, Step
 from fastdg.runtime.gradients import summed_gradients
 from fastdg.runtime.ranks import ALONE
 
+AGAIN = f"{CLASSIFIER}, again"
+
 Losses = dict[str, Tensor]  # "loss" and its named terms. Each is this rank's part, so the ranks' parts add up
 
 
@@ -64,7 +66,7 @@ class Update:
         self._of_views = Gradient()
         self._addons = [addon for addon in learner.addons.values() if addon.overrides("gradient")]
         if self._addons and not is_repeat:
-            norms = [norm for norm in learner.model.batch_norms() if norm.training]
+            norms = learner.model.live_norms()
             self._buffers = [buffer.data for module in (learner.objective, *norms) for buffer in module.buffers()]
             self._began_with = [buffer.clone() for buffer in self._buffers], deepcopy(batch.rng)
 
@@ -133,6 +135,17 @@ class Update:
             gradient = addon.gradient(gradient, self._again, self.loss_scale())
         with tracked("optimiser"), gradient.as_grads():
             self.scaler.step(self.learner.optimizers[optimizer])  # it unscales, and skips a step that overflowed
+
+    def step_again(self, gradient: Gradient) -> None:
+        """No add-on acts on it. While the backbone is held, there may be nothing to move."""
+        if CLASSIFIER not in self._stepped or AGAIN in self._stepped:
+            raise UserError("`descend_again` comes once in a training step, after the classifier's first step.")
+        self._stepped.add(AGAIN)
+        if gradient:
+            twin = object.__new__(type(self.learner.optimizer))  # the scaler lets each object step only once
+            twin.__dict__ = self.learner.optimizer.__dict__
+            with tracked("optimiser"), gradient.as_grads():
+                self.scaler.step(twin)
 
     def loss_scale(self) -> Tensor:
         return self.scaler.scale(torch.ones((), device=self.learner.runtime.device))

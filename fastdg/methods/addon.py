@@ -5,6 +5,8 @@ from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
+from fastdg.config import Config
+from fastdg.methods.ema import EMA
 from fastdg.methods.gradient import Gradient
 from fastdg.models.classifier import Classifier
 from fastdg.models.transforms.cutting import Layer
@@ -22,6 +24,7 @@ class Final(NamedTuple):
 class Addon:
     taps: Sequence[Layer] = ()  # the layers whose outputs `loss` gets
     rate_scale = 1.0  # of `weights`, times optim.lr
+    config: Config  # the run's. It is there once the add-on is built
 
     def __init__(self, model: Classifier, hparams: Any) -> None:
         self.model, self.hparams = model, hparams
@@ -38,11 +41,29 @@ class Addon:
         """
         return gradient
 
+    def rate_factor(self, step: int) -> float:
+        """What multiplies every learning rate at that step."""
+        return 1.0
+
+    def restarts_optimizer(self, step: int) -> bool:
+        return False
+
+    def plan_step(self, step: int) -> Mapping[str, float]:
+        """Values that change from step to step, which `average` gets on the device."""
+        return {}
+
+    def average(self, teacher: EMA, images: Tensor, planned: Tensors) -> None:
+        """Takes the place of the teacher's usual update. `images` are this rank's views."""
+        raise NotImplementedError
+
     def after_step(self, step: int) -> None:
         pass
 
     def after_evaluation(self, loss: float) -> None:
         pass
+
+    def retrace(self, losses: Mapping[int, float]) -> None:
+        """Before retraining, which has no validation, it gets the first run's losses by their steps."""
 
     @property
     def ended(self) -> bool:

@@ -21,6 +21,13 @@ class EMA:
         torch._foreach_lerp_(self._own, self._students, 1 - self.decay)
 
     @torch.no_grad()
+    def move(self, share: Tensor) -> None:
+        """An update in which the student has that share, which is on the device."""
+        differences = torch._foreach_sub(self._students, self._own)
+        torch._foreach_mul_(differences, share)
+        torch._foreach_add_(self._own, differences)
+
+    @torch.no_grad()
     def copy_student(self) -> None:
         """What the very first update amounts to."""
         torch._foreach_copy_(self._own, self._students)

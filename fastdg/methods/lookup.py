@@ -24,7 +24,10 @@ def build_addons(config: Config, setup: Setup) -> dict[str, Addon]:
     in_use = {name: addon for name, addon in ADDONS.items() if config.has(name)}
     for name, addon in in_use.items():
         setup.require(name, addon.needs.domains, addon.needs.images_per_domain)
-    return {name: addon.load()(setup.classifier, config.keys_of(name)) for name, addon in in_use.items()}
+    addons = {name: addon.load()(setup.classifier, config.keys_of(name)) for name, addon in in_use.items()}
+    for built in addons.values():
+        built.config = config
+    return addons
 
 
 def build_objective(config: Config, setup: Setup) -> Objective:

@@ -41,6 +41,10 @@ class Setup:
     hparams: Any = None  # the values of the objective's `Keys`
     device: torch.device = field(default=torch.device("cpu"), repr=False)  # where the objective will be moved
 
+    @property
+    def has_live_norms(self) -> bool:
+        return bool(self.classifier and self.classifier.live_norms())
+
     def network(self, outputs: int) -> Classifier:
         """A second network: a copy of the untrained backbone, with a new head of that many outputs."""
         return self.classifier.with_new_head(outputs)
@@ -130,6 +134,7 @@ class Objective(nn.Module):
 
     layers: list[str] | None = []
     _mean_over_samples = True  # so `loss` can be given a part of the batch at a time, and no features are exchanged
+    _domains_apart = False  # whether live batch norm is to see each domain's rows by themselves
 
     def __init__(self, setup: Setup) -> None:
         super().__init__()

@@ -141,6 +141,11 @@ class Step:
         if self._is_last:
             self._update.step(gradient, optimizer)
 
+    def descend_again(self, loss: Tensor) -> None:
+        """A second step of the classifier's optimiser, after its first. Only what `loss` depends on moves."""
+        update = self._update
+        update.step_again(update.backward(self._share * loss, update.parameters(CLASSIFIER), is_last=True))
+
     @contextmanager
     def inner_step(self, gradient: Gradient, optimizer: str = CLASSIFIER, rate: float | None = None) -> Iterator[None]:
         """Inside the block, the parameters have taken a step on `gradient`. Afterwards they are as they were.
@@ -151,7 +156,7 @@ class Step:
         moved = Gradient({each: gradient[each] for each in self._update.parameters(optimizer) if each in gradient})
         if self._update.scaler.is_enabled():  # an overflow must not turn the weights, and so the losses, into NaN
             moved = Gradient({parameter: value.nan_to_num(0, 0, 0) for parameter, value in moved.items()})
-        statistics = [buffer for norm in self.classifier.batch_norms() if norm.training for buffer in norm.buffers()]
+        statistics = [buffer for norm in self.classifier.live_norms() for buffer in norm.buffers()]
         with torch.no_grad():
             before = [tensor.clone() for tensor in (*moved, *statistics)]
             if rate is None:

@@ -138,6 +138,10 @@ class Classifier(nn.Module):
     def batch_norms(self) -> list[_BatchNorm]:
         return [module for module in self.modules() if isinstance(module, _BatchNorm)]
 
+    def live_norms(self) -> list[_BatchNorm]:
+        """Those that take each batch's statistics, in the mode that the model is in."""
+        return [norm for norm in self.batch_norms() if norm.training]
+
     def has_live_bn(self) -> bool:
         """Whether it has batch norm, and all of it follows each batch's statistics in training."""
         norms = {name for name, module in self.named_modules() if isinstance(module, _BatchNorm)}

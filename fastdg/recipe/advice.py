@@ -23,11 +23,12 @@ def advise(config: Config) -> None:
     if not steps:
         return
     if config.train.select_by != "accuracy" and "train.select_by" not in config.chosen:
-        for title in config.addons_with("after_evaluation"):
+        for title in {*config.addons_with("after_evaluation")} & {*config.addons_with("final")}:
             log.warning("%s follows the validation loss, so train.select_by does not choose its steps", title)
     _check_rate(config)
     untrained = decay ** (steps - 1)
-    if (has_teacher(config, "label") or has_teacher(config, "domain")) and untrained > MOST_UNTRAINED and decay:
+    decays = (has_teacher(config, "label") or has_teacher(config, "domain")) and not config.ignores("teacher.decay")
+    if decays and untrained > MOST_UNTRAINED and decay:
         log.warning(
             "train.steps=%d is too short for teacher.decay=%s: at the end, %.0f%% of the teacher is still the first "
             "step's weights. Train for longer, or set teacher.decay=%.4g",

@@ -17,6 +17,7 @@ from fastdg.data.pixels import dimmest_of, misreading
 from fastdg.data.split import Split, all_rows, say_which
 from fastdg.data.synthetic import data_root
 from fastdg.recipe.auto import before_the_data, pixel_range_for, settle
+from fastdg.run import Run
 from fastdg.run.images import Images, with_lost_files
 from fastdg.run.lineage import memory_of, of_start, starting_model
 from fastdg.run.run_folder import RunFolder
@@ -77,6 +78,10 @@ def find_inputs(config: Config, ranks: Ranks) -> Inputs:
     if finished := ranks.from_first(lambda: folder.finished_result(config, images)):
         further = "Choose" if config.tied_to_length else "Raise train.steps to go on, or choose"
         log.info("%s already holds this run, finished. %s another `out`", folder.path, further)
+        if ranks.first and Run(folder.path).is_outdated:
+            log.warning(
+                "%s has been corrected since this run. For today's, choose another `out`", config.objective.name
+            )
     elif config.data.split == "official":
         say_which(split)
     return Inputs(config, folder, index, split, images, caveats, memory, finished)

@@ -19,7 +19,9 @@ from fastdg.recipe.callbacks import Callbacks
 from fastdg.recipe.inputs import Inputs, Result
 from fastdg.recipe.judge import Judge
 from fastdg.recipe.loaders import Loaders
+from fastdg.run import Run
 from fastdg.run.dashboards import RunInfo
+from fastdg.run.formats import BEFORE_RETRAINING
 from fastdg.runtime.device import choose_runtime
 from fastdg.runtime.ranks import Ranks
 from fastdg.runtime.signals import Listener
@@ -88,6 +90,9 @@ def _build_trainer(inputs: Inputs, ranks: Ranks, earlier: Result | None) -> Trai
     trainer = Trainer(inputs.config, inputs.split, runtime, ranks.from_first(inputs.seen))
     if earlier:
         trainer.last_step = earlier["selected_step"]
+        lines = ranks.from_first(lambda: Run(inputs.folder.path / BEFORE_RETRAINING).metrics)
+        for addon in trainer.addons:
+            addon.retrace({line["step"]: line["val_loss"] for line in lines if line["step"] and "val_loss" in line})
     rehearse(trainer)
     advise(inputs.config)
     return trainer

@@ -9,9 +9,10 @@ from fastdg.common.errors import UserError, check_format
 from fastdg.common.text import parse_json
 from fastdg.config.spelling import named
 from fastdg.report.tables import AVERAGE, SeedScores, Table, TableRow, with_average
-from fastdg.run import upgrade
+from fastdg.run import Run, upgrade
 from fastdg.run.differences import ROW_KEYS
 from fastdg.run.formats import ADAPTATION, ADAPTATION_FORMAT, POOLED_FIGURES
+from fastdg.run.upgrade.corrections import OUTDATED
 
 log = logging.getLogger(__name__)
 
@@ -49,7 +50,9 @@ def _read(path: Path) -> Adapted | None:
             own = upgrade.adapted_on_target(record["on_target"])
             table, cell = (str(own["data"]), str(own["figure"])), (str(own["target"]), int(own["seed"]))
             figures = 100 * float(own["before"]), 100 * float(own["after"])
-            return Adapted(path.parent, table, str(own["method"]), dict(own["keys"]), record["method"], cell, *figures)
+            is_outdated = "from" in record and Run(record["from"]).is_outdated
+            method = ", ".join([own["method"], *[OUTDATED] * is_outdated])
+            return Adapted(path.parent, table, method, dict(own["keys"]), record["method"], cell, *figures)
         log.warning("%s is an adapted model with no labelled target, so no table has it", path.parent)
     except UserError:
         raise

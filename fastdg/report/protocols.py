@@ -16,6 +16,7 @@ from fastdg.report.selection import choose, figures
 from fastdg.report.study import Row, RunGroup, Study
 from fastdg.report.tables import AVERAGE, IN_DOMAIN, MARKS, SeedScores, Table, TableRow, with_average
 from fastdg.run.formats import POOLED_FIGURES
+from fastdg.run.upgrade.corrections import OUTDATED
 
 # Each table's measure, with its field in result.json.
 ACCURACIES = {"out of domain": "target_accuracy", IN_DOMAIN: "val_accuracy"}
@@ -88,6 +89,8 @@ class Protocol:
         if any(row.published for row in rows):
             yield "A published figure stands beside a row only if its data and every setting are the paper's."
         yield from notes.of_missing(self.study, self.targets, self.rule)
+        if any(run.is_outdated for run in self.study.runs):
+            yield f"A row that is marked '{OUTDATED}' was trained before its method was corrected to be DomainBed's."
         if any(run.result.get("synthetic_data") for run in self.study.runs):
             yield "The data is synthetic."
 

@@ -39,6 +39,7 @@ class Entry:
     chosen: dict[str, Any]  # what those became
     draws: list[Draw]
     folds: dict[str, "Entry"] = field(default_factory=dict)  # by the source that each holds out
+    is_outdated: bool = False  # as `Run.is_outdated`
 
     @cached_property
     def config(self) -> Config:
@@ -141,7 +142,7 @@ def _entry(run: Run, plan: dict[str, Any]) -> Entry:
         keys["train.steps"] = max(keys["train.steps"], wanted)  # the sweep may want more
     chosen = {key: keys[key] for key in run.for_auto if key in run.chosen or plan["keys"].get(key) == AUTO}
     result = _result_of(run, keys["train.steps"])
-    return Entry(run.path, keys | as_asked(chosen), result, plan["rows"], chosen, draws_of(plan))
+    return Entry(run.path, keys | as_asked(chosen), result, plan["rows"], chosen, draws_of(plan), {}, run.is_outdated)
 
 
 def _result_of(run: Run, steps: int) -> Mapping[str, Any]:

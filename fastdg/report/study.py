@@ -16,6 +16,7 @@ from fastdg.report.domainbed.rows import TheirRow
 from fastdg.report.runs import Entry
 from fastdg.run.differences import ROW_KEYS
 from fastdg.run.images import saw_the_same
+from fastdg.run.upgrade.corrections import OUTDATED
 from fastdg.sweep.jobs import Draw
 
 Item = TypeVar("Item")
@@ -175,7 +176,7 @@ def _study(name: str, runs: list[Entry], split_by: list[str]) -> Study:
         values = {key: value_of(run.keys, key) for key in keys if key in ROW_KEYS or not run.config.ignores(key)}
         for own in run.rows or [full_name(run.keys)]:
             parts = [*own.split(", "), *(text for key, value in values.items() for text in named(key, value))]
-            title = ", ".join(dict.fromkeys([*parts, *versions[run.folder]]))
+            title = ", ".join(dict.fromkeys([*parts, *versions[run.folder], *[OUTDATED] * run.is_outdated]))
             groups.setdefault(title, RunGroup(title, own, values, [])).runs.append(run)
     return Study(name, list(groups.values()))
 

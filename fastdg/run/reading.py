@@ -13,6 +13,7 @@ from fastdg.run import upgrade
 from fastdg.run.card import ModelCard
 from fastdg.run.formats import CONFIG_FILE, METRICS_FILE, RESULT_FILE, RESULT_FORMAT, SKIPPED_FILE
 from fastdg.run.result import Result
+from fastdg.run.upgrade.corrections import has_corrected_method
 
 if TYPE_CHECKING:
     from fastdg.model.trained import Model
@@ -40,6 +41,11 @@ class Run:
     def is_finished(self) -> bool:
         """Whether the run has its result."""
         return (self.path / RESULT_FILE).exists()
+
+    @cached_property
+    def is_outdated(self) -> bool:
+        """Whether an earlier fastdg trained it with a baseline that has been corrected since."""
+        return self.exists and has_corrected_method(self._config.keys, self)
 
     @cached_property
     def keys(self) -> dict[str, Any]:

@@ -25,7 +25,7 @@ from fastdg.run import Run, formats, upgrade
 from fastdg.run.checkpoints import Checkpoint, Checkpoints
 from fastdg.run.differences import changed_keys, edited_plugins
 from fastdg.run.images import Images
-from fastdg.run.upgrade import first_release
+from fastdg.run.upgrade import corrections, first_release
 
 log = logging.getLogger(__name__)
 
@@ -49,6 +49,8 @@ class RunFolder:
         self._check_ours()
         saved = self._saved()
         if not (saved or self.model.exists() or self.result.exists()):
+            if config.train.retrain:
+                self._refuse_if_outdated(self.path / formats.BEFORE_RETRAINING)
             return None
         # A checkpoint's keys come first: config.yaml may be the very file that was edited to start this job.
         keys: dict[str, Any] = saved["config"] if saved else flatten(asdict(load_config(self.config)))
@@ -70,7 +72,10 @@ class RunFolder:
         done = result["steps"] if result else saved["step"] if saved else 0
         if config.train.steps < done:
             raise self._taken(f"it has trained {done} steps, more than train.steps={config.train.steps}")
-        return result if config.train.steps == done else None
+        if result and config.train.steps == done:
+            return result
+        self._refuse_if_outdated(self.path)
+        return None
 
     def begun(self, config: Config) -> "Begun | None":
         """What the run in this folder has settled, unless it is to start afresh."""
@@ -180,6 +185,16 @@ class RunFolder:
             raise self._taken("the images in data.root have changed" + (f": {changes}" if changes else ""))
         if (stored := saved or result) and (change := first_release.misreading(images.index, stored)):
             raise self._taken(change)
+
+    def _refuse_if_outdated(self, path: Path) -> None:
+        with suppress(Damaged):
+            if (run := Run(path)).is_outdated:
+                name = run.keys["objective.name"]
+                raise UserError(
+                    f"{self.path} holds a run of {name} from before it was corrected to be DomainBed's algorithm, so "
+                    f"this fastdg cannot train it on. fastdg at commit {corrections.COMMIT} can finish it. "
+                    f"For today's {name}, choose another `out`."
+                )
 
     def _set_aside(self) -> None:
         """Copies the run to `previous`, to keep a result or a model that no checkpoint could bring back."""

@@ -41,6 +41,7 @@ class PlannedRun:
     draws: list[Draw] = field(default_factory=list)  # two trials may come out the same
     folds: dict[str, "PlannedRun"] = field(default_factory=dict)  # by the source that each holds out
     is_fold: bool = False
+    former: Settings = field(default_factory=dict)  # as `Config.former`
 
     @property
     def steps(self) -> int | None:

@@ -2,10 +2,11 @@
 
 import hashlib
 import json
+import logging
 import math
 import re
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -13,14 +14,17 @@ from typing import Any
 from filelock import FileLock
 
 from fastdg.common.atomic import write_atomically, writing
-from fastdg.common.errors import UserError
+from fastdg.common.errors import UserError, counted
 from fastdg.common.text import parse_json
 from fastdg.config.checks import build
 from fastdg.config.sizing import AUTO
-from fastdg.config.spelling import data_name, named
-from fastdg.run import upgrade
+from fastdg.config.spelling import as_argument, data_name, named
+from fastdg.run import Run, upgrade
 from fastdg.run.differences import changed_keys
+from fastdg.run.upgrade.corrections import COMMIT, SINCE_THEN
 from fastdg.sweep.jobs import Draw, PlannedRun, step_reached
+
+log = logging.getLogger(__name__)
 
 FORMAT = 1
 NAME = "sweep.json"
@@ -74,6 +78,15 @@ def place(runs: list[PlannedRun], entries: Entries, folder: Path) -> None:
     earlier: dict[str, list[str]] = {}
     for name, entry in entries.items():
         earlier.setdefault(_place_of(entry["keys"]), []).append(name)
+    if outdated := {
+        name for name in entries if SINCE_THEN not in entries[name]["keys"] and _is_outdated(folder / name)
+    }:
+        log.warning(
+            "%s here trained a method that has been corrected since, such as %s. Those stay in rows of their own, "
+            "and the sweep trains today's method in new folders. fastdg at commit %s can finish any that is unfinished",
+            *(counted(len(outdated), "run"), min(outdated), COMMIT),
+        )
+        taken |= outdated
 
     def folders_of(run: PlannedRun) -> list[str]:
         alike = (name for name in earlier.get(_place_of(run.keys), ()) if _is_same(run, entries[name]["keys"]))
@@ -81,6 +94,15 @@ def place(runs: list[PlannedRun], entries: Entries, folder: Path) -> None:
         most = math.inf if run.steps is None else run.steps
         same = [name for name in alike if name not in taken and step_reached(folder / name) <= most]
         return sorted(same, key=lambda name: entries[name]["keys"]["train.steps"] != run.steps)
+
+    # A row that began with other defaults keeps them in all its runs, or its seeds would not compare.
+    changed = [run for run in runs if run.former]
+    begun = {(run.config, run.name) for run in changed if folders_of(replace(run, keys=run.keys | run.former))}
+    for row in begun - {(run.config, run.name) for run in changed if not run.trial and folders_of(run)}:
+        log.info("%s of %s began with other defaults than today's, and keeps them", row[1], row[0])
+        for run in (run for run in changed if (run.config, run.name) == row):
+            run.keys |= run.former
+            run.arguments += [as_argument(key, value) for key, value in run.former.items()]
 
     for run in runs:
         same = folders_of(run)
@@ -99,6 +121,12 @@ def place(runs: list[PlannedRun], entries: Entries, folder: Path) -> None:
     for run in runs:
         if run.folds:
             entries[run.folder]["folds"] = {source: fold.folder for source, fold in run.folds.items()}
+
+
+def _is_outdated(folder: Path) -> bool:
+    with suppress(UserError):  # a damaged run is left to `fastdg train`, which says so
+        return Run(folder).is_outdated
+    return False
 
 
 def _place_of(keys: dict[str, Any]) -> str:

@@ -105,6 +105,7 @@ class _Planner:
         """Returns the run that has those keys, which an earlier arm or trial may have brought."""
         keys = as_given(_sized(config, self._sizes)) | {"out": None}
         run = self.runs.setdefault(repr(keys), replace(wanted, keys=keys, rows=[], draws=[], folds={}))
+        run.former = config.former
         if wanted.name not in run.rows:
             run.rows.append(wanted.name)
         if self.leave_one_out and not run.folds:

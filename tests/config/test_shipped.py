@@ -108,11 +108,37 @@ def test_epi_fcr_has_a_third_of_the_rate_on_the_digits_and_its_authors_rate_on_p
 
 @pytest.mark.parametrize("name", DCAUG)
 def test_other_papers_methods_have_domainbeds_defaults(name):
-    for method in (*BASELINES, "swad"):
+    for method in (*BASELINES, "sam", "erm++", "swad"):
         config = load_config(name, [f"method={method}", f"data.target={list(DCAUG[name])[-1]}"])
         dropout = 0.5 if method == "mdsdi" else 0  # its authors' own
         assert (config.optim.lr, config.model.dropout, config.optim.weight_decay) == (5e-5, dropout, 0)
     assert config.train.eval_every == {"vlcs": 50, "domainnet": 500}.get(name, 100)
+
+
+# rate, dropout, weight decay, and MIRO's λ or SAGM's α, from the commands in their authors' repositories
+MIRO_AND_SAGM = {
+    "pacs": ((3e-5, 0, 0, 0.01), (3e-5, 0.5, 1e-4, 1e-3)),
+    "vlcs": ((1e-5, 0.5, 1e-6, 0.01), (1e-5, 0.5, 1e-4, 1e-3)),
+    "officehome": ((3e-5, 0.1, 1e-6, 0.1), (1e-5, 0.5, 1e-4, 5e-4)),
+    "terraincognita": ((3e-5, 0, 1e-4, 0.1), (1e-5, 0.5, 1e-4, 1e-3)),
+    "domainnet": ((3e-5, 0.1, 0, 0.1), (3e-5, 0.5, 1e-6, 5e-4)),
+}
+
+
+@pytest.mark.parametrize("name", DCAUG)
+def test_the_add_ons_have_their_authors_settings(name):
+    methods = "miro", "sagm", "miro swad.enabled=true", "erm++"
+    miro, sagm, both, plus = (load_config(name, f"method={method}".split()) for method in methods)
+    assert ((*tuned(miro), miro.miro.lam), (*tuned(sagm), sagm.sam.alpha)) == MIRO_AND_SAGM[name]
+    assert (*tuned(both), both.miro.lam, both.swad.ratio) == (5e-5, 0, 0, miro.miro.lam, 1.2 if name == "vlcs" else 1.3)
+    assert (plus.model.name, plus.model.freeze_bn, plus.data.replacement) == ("resnet50.ram_in1k", False, False)
+    assert plus.train.retrain and plus.train.steps == 4 * miro.train.steps
+
+
+@pytest.mark.parametrize("name", ["digits_sfa", "pacs_sfa", "vlcs_sfa"])
+def test_no_other_papers_method_gets_sfas_normalised_feature(name):
+    for method in (*BASELINES, "swad", "sam", "sagm", "miro", "erm++"):
+        assert load_config(name, [f"method={method}"]).model.feature_scale is None
 
 
 def test_a_method_sets_its_keys_in_any_config():
@@ -123,7 +149,8 @@ def test_a_method_sets_its_keys_in_any_config():
         config = load_config(name, [f"method={method}", "probe.enabled=false"])
         assert config.sfa.enabled == ("sfa" in method)
         assert (config.dcaug.reward != "none") == ("dcaug" in method)
-        assert config.teacher.final == method.startswith("teach") and config.swad.enabled == (method == "swad")
+        assert config.teacher.final == method.startswith(("teach", "erm++"))
+        assert config.swad.enabled == (method == "swad")
         assert config.sam.kind == (method if method in ("sam", "sagm") else "none")
         assert config.miro.enabled == (method == "miro")
         assert config.objective.name == (method if method in BASELINES else "erm")

@@ -39,6 +39,14 @@ def test_each_epoch_has_every_image_once(cameras, batch):
     assert not np.array_equal(reseeded.request(len(steps)).rows, steps[-1])
 
 
+def test_without_replacement_each_source_has_its_own_epochs(cameras):
+    drawn = sampler(cameras, "method=dann data.batch_per_domain=5 data.replacement=false")
+    by_source = np.concatenate([drawn.request(step).rows.reshape(4, 5) for step in range(1, 35)], axis=1)
+    for taken, rows in zip(by_source, cameras[1].train.values(), strict=True):
+        assert (np.sort(taken.reshape(-1, len(rows))) == np.sort(rows)).all()
+    assert len({tuple(epoch) for epoch in by_source[0].reshape(10, 17)}) == 10
+
+
 def test_balancing_goes_by_the_classes_of_all_sources(cameras):
     index, split = cameras
     rows = sampler(cameras, "data.balance=classes data.batch_per_domain=12000 data.image_size=8").request(1).rows

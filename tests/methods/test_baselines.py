@@ -56,6 +56,7 @@ def test_the_defaults_are_domainbeds():
     c = load_config("pacs", ["method=dann"])
     assert (c.coral.gamma, c.mmd.gamma, c.irm.lam, c.irm.anneal, c.groupdro.eta) == (1, 1, 100, 500, 0.01)
     assert (c.dann.lam, c.dann.width, c.dann.depth, c.optim.beta1, c.optim.beta2) == (1, 256, 3, 0.5, 0.9)
+    assert (c.vrex.lam, c.vrex.anneal, c.dann.discriminator_steps, c.dann.dropout) == (10, 500, 1, 0)
     assert (c.mixup.alpha, c.rsc.feature_drop, c.rsc.batch_drop, c.sagnet.lam) == (0.2, 1 / 3, 1 / 3, 0.1)
     assert (c.mixstyle.p, c.mixstyle.alpha, c.swad.converge, c.swad.patience, c.swad.ratio) == (0.5, 0.1, 3, 6, 1.3)
     assert [BASELINES[name].load().__name__.lower() for name in BASELINES] == [
@@ -115,24 +116,28 @@ def test_irm_with_a_dummy_classifier(step, weight, restarts):
     assert irm.restarts_optimizer(step) == restarts
 
 
-def test_groupdro_by_hand():
+@pytest.mark.parametrize(("follows", "divisor"), [("domainbed", 2), ("wilds", 1)])
+def test_groupdro_by_hand(follows, divisor):
     # The risks are ln 2 and ln 4, so at η = 1 the weights go from 1:1 to 1:2 and then to 1:4.
-    dro, head, z, batch = case("groupdro", [[0, 0], [0, math.log(3)]], [0, 0], 1, "groupdro.eta=1")
+    dro, head, z, batch = case(
+        "groupdro", [[0, 0], [0, math.log(3)]], [0, 0], 1, f"groupdro.eta=1 groupdro.follows={follows}"
+    )
     risks = F.cross_entropy(z, batch.labels, reduction="none")
     assert risks.tolist() == pytest.approx([math.log(2), math.log(4)])
     for q in (1 / 3, 1 / 5):
-        assert_same(dro.loss(z, as_logits(head), batch), q * risks[0] + (1 - q) * risks[1], z)
+        assert_same(dro.loss(z, as_logits(head), batch), (q * risks[0] + (1 - q) * risks[1]) / divisor, z)
 
 
 def test_dann_by_hand():
-    dann, head, z, batch = case("dann", [[math.log(3), 0], [0, 0]], [0, 0], 1, "dann.depth=1 dann.lam=2")
+    dann, _, z, batch = case("dann", [[math.log(3), 0], [0, 0]], [0, 0], 1, "dann.depth=1")
     as_logits(dann.discriminator[0])
-    loss = dann.loss(z, head, batch)["discriminator"]
-    assert loss.item() == pytest.approx((math.log(4 / 3) + math.log(2)) / 2)
-    descent = torch.tensor([[-1 / 4, 1 / 4], [1 / 2, -1 / 2]]) / 2  # (p − y) / B
-    loss.backward()
-    torch.testing.assert_close(z.grad, -2 * descent)
-    torch.testing.assert_close(dann.discriminator[0].bias.grad, descent.sum(dim=0))
+    assert dann.discriminator_loss(z, batch).item() == pytest.approx((math.log(4 / 3) + math.log(2)) / 2)
+
+
+def test_vrex_by_hand():
+    # The risks are ln 2 and ln 4.
+    vrex, head, z, batch = case("vrex", [[0, 0], [0, math.log(3)]], [0, 0], 1, step=501)
+    assert vrex.loss(z, as_logits(head), batch)["penalty"].item() == pytest.approx(10 * (math.log(2) / 2) ** 2)
 
 
 def test_danns_discriminator_is_domainbeds():
@@ -210,24 +215,3 @@ def test_rsc_with_autograd_and_percentiles():
         drops.append((head(row).softmax(0)[y] - head(muted[-1]).softmax(0)[y]).item())
     rows = [muted[i] if drops[i] >= np.percentile(drops, 100 * 2 / 3) else z[i] for i in range(12)]
     assert_same(rsc.loss(z, head, batch), F.cross_entropy(head(torch.stack(rows)), batch.labels), z, head.weight)
-
-
-def test_sagnets_three_losses_each_train_their_own_players():
-    sagnet, head, z, batch = random_case("sagnet")
-    rng = np.random.default_rng(7)
-    other, alpha = rng.permutation(12), rng.random(12)
-    restyled, swapped = [], []
-    for i in range(12):
-        (mu, sigma), (mu2, sigma2) = (
-            (v.mean(), ((v - v.mean()).square().mean() + 1e-5).sqrt()) for v in z[[i, other[i]]]
-        )
-        a = alpha[i]
-        restyled.append((a * sigma + (1 - a) * sigma2) * (z[i] - mu) / sigma + a * mu + (1 - a) * mu2)
-        swapped.append(sigma * ((z[other[i]] - mu2) / sigma2).detach() + mu)
-    guesses = sagnet.style_head(torch.stack(swapped))
-    content, style = F.cross_entropy(head(torch.stack(restyled)), batch.labels), F.cross_entropy(guesses, batch.labels)
-    adversary = 0.1 * F.cross_entropy(guesses, torch.full((12, 3), 1 / 3))
-
-    total = sum(sagnet.loss(z, head, batch).values())
-    assert_same(total, content + adversary + style.detach(), z, head.weight)
-    assert_same(total, (content + adversary).detach() + style, sagnet.style_head.weight)

@@ -1,6 +1,6 @@
 """Compares fastdg with DomainBed's own code, from a checkout that you name. pytest does not run it.
 
-python -m tests.parity.algorithms CHECKOUT [NAME…]
+python -m tests.parity.algorithms CHECKOUT [NAME…] [--keep]
 python -m tests.parity.adapter CHECKOUT [--live-bn] [NAME…]
 python -m tests.parity.data CHECKOUT
 """
@@ -29,4 +29,4 @@ def checkout(root, *names, stubs=()):
 
 
 def say(name, verdict, text):
-    print(f"{name:9}{verdict:9}{text}", flush=True)
+    print(f"{name:13}{verdict:9}{text}", flush=True)

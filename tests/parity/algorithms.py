@@ -1,15 +1,16 @@
 """fastdg's trainer against DomainBed's classes, with one line for each algorithm.
 
-SWAD and MIRO are compared if `swad` and `miro` checkouts stand beside DomainBed's. Both sides get one tiny ResNet, its
-weights, the batches and each side's default hyperparameters, but for the rate. Nothing is downloaded.
+The baselines are those of its commit 7df6f06, and ERM++ needs a later one, such as b93c22a. SWAD and MIRO are compared
+if `swad` and `miro` checkouts stand beside DomainBed's. Nothing is downloaded. `--keep` stores DomainBed's values for
+the quick tests.
 
-"weights" is |our move - their move| / |their move| over backbone and head. "ERM" is the same figure for fastdg's ERM
-against that algorithm, which shows that the comparison can fail.
+Each figure is |our move - their move| / |their move|, over backbone and head, or over batch norm's statistics. "ERM" is
+the figure for fastdg's ERM against that algorithm, which shows that the comparison can fail.
 """
 
 import contextlib
-import copy
 import io
+import json
 import sys
 import tempfile
 from collections import Counter
@@ -20,248 +21,119 @@ from unittest import mock
 import numpy as np
 import timm
 import torch
-import torch.nn.functional as F
 from safetensors.torch import save_file
 from torch import nn
 
 from fastdg.config import load_config
-from fastdg.data.loading.batches import Batch
-from fastdg.engine.trainer import Trainer
 from fastdg.methods.addons.swad import SWAD
-from fastdg.runtime.device import Runtime
-from fastdg.runtime.randomness import Purpose, generator
-from fastdg.runtime.ranks import ALONE
+from fastdg.runtime.randomness import Purpose, generator, torch_seed
 from tests.parity import checkout, say
+from tests.support import parity
+from tests.support.parity import CASES, CLASSES, DECAY, DOMAINS, EACH, LR, SIZE, batch_of, moves, set_start, state_of
 
-# In fp32, Adam magnifies rounding to 2-10% of the move within six steps. So both sides run in fp64.
-torch.set_default_dtype(torch.float64)
-torch.Tensor.float = torch.Tensor.double
-NET, SIZE, CLASSES, DOMAINS, EACH, LR, STEPS, ROUNDING = "test_resnet", 32, 4, 3, 8, 1e-4, 6, 1e-4
-KEYS = f"""model.name={NET} model.pretrained=false model.dropout=0 data.image_size={SIZE} data.batch_per_domain={EACH}
-    augment.flip=0 augment.jitter=0 augment.gray=0 optim.lr={LR} optim.weight_decay=0""".split()
-
-
-def batch_of(step):
-    """Each class has a pattern, and each domain a tint. Every class is in every batch."""
-    fixed, fresh = torch.Generator().manual_seed(0), torch.Generator().manual_seed(step)
-    patterns, tints = torch.rand(CLASSES, 3, 6, 6, generator=fixed), torch.rand(DOMAINS, 3, 1, 1, generator=fixed)
-    labels = torch.randint(CLASSES, (DOMAINS * EACH,), generator=fresh)
-    labels[:CLASSES] = torch.arange(CLASSES)
-    domains = torch.arange(DOMAINS).repeat_interleave(EACH)
-    coarse = 0.3 * patterns[labels] + 0.3 * tints[domains] + 0.4 * torch.rand(len(labels), 3, 6, 6, generator=fresh)
-    images = (255 * F.interpolate(coarse, SIZE, mode="bilinear")).to(torch.uint8)
-    return Batch(step, images, labels, domains, ALONE.shard(len(labels)))
-
-
-def normalised(images):
-    mean, std = (torch.tensor(each).view(3, 1, 1) for each in (CARD["mean"], CARD["std"]))
-    return (images / 255 - mean) / std
-
-
-def minibatches(batch):
-    return list(zip(normalised(batch.images).split(EACH), batch.labels.split(EACH), strict=False))
-
-
-def start():
-    """No zero scales, and batch norm's statistics are the data's."""
-    torch.manual_seed(0)
-    net = timm.create_model(NET, pretrained=False, num_classes=0, zero_init_last=False)
-    return net, net.pretrained_cfg, nn.Linear(net.num_features, CLASSES)
-
-
-BACKBONE, CARD, HEAD = start()
-with torch.no_grad():
-    for number in range(30):
-        BACKBONE(normalised(batch_of(10_000 + number).images))
-
-
-def flat(*modules):
-    return torch.cat([p.detach().flatten() for module in modules for p in module.parameters()])
-
-
-def error(ours, theirs):
-    return ((ours - theirs).norm() / theirs.norm()).item()
-
-
-def cosine(a, b):
-    return F.cosine_similarity(a, b, dim=0).item()
-
-
-class Ours:
-    def __init__(self, keys):
-        self.config = load_config("pacs", [*KEYS, *keys.split()])
-        split = SimpleNamespace(classes=list("abcd"), train=dict.fromkeys("xyz"))
-        self.trainer = Trainer(self.config, split, Runtime(torch.device("cpu"), "fp32", False))
-        self.learner = self.trainer.learners["label"]
-        self.learner.model.backbone.load_state_dict(BACKBONE.state_dict())
-        self.learner.model.head.load_state_dict(HEAD.state_dict())
-        self.parts = self.learner.model.backbone, self.learner.model.head
-
-    def step(self, number):
-        self.trainer.train_step(batch_of(number))
-        return self.trainer.metrics.add_log_line(number)
-
-    def rng(self, number):
-        return generator(self.config.training_seed, number, Purpose.OBJECTIVE)
+ROUNDING = 1e-6
+# With one pass and one seed, both sides draw the same masks.
+WITH_DROPOUT = {"ERM": "", "RSC": "", "SagNet": "", "DANN": "dann.dropout=0.5", "CDANN": "cdann.dropout=0.5"}
 
 
 def tiny(*_, **__):
-    return copy.deepcopy(BACKBONE)
+    net = timm.create_model(parity.NET, pretrained=False, num_classes=0)
+    set_start(backbone=net)
+    return net
 
 
-def theirs(name, **changes):
-    """DomainBed's own ResNet wrapper, around the tiny network."""
-    hparams = registry.default_hparams(name, "PACS") | dict.fromkeys(["lr", "lr_g", "lr_d", "linear_lr"], LR)
-    hparams |= {"resnet50_augmix": False, "freeze_bn": True} | changes
+def minibatches(batch):
+    card = timm.get_pretrained_cfg(parity.NET)
+    mean, std = (torch.tensor(each).view(3, 1, 1) for each in (card.mean, card.std))
+    return list(zip(((batch.images / 255 - mean) / std).split(EACH), batch.labels.split(EACH), strict=True))
+
+
+def error(ours, theirs):
+    return ((ours - theirs).norm() / (theirs.norm() or 1)).item()
+
+
+def their_algorithm(name, is_live, changes):
+    """DomainBed's own ResNet wrapper around the tiny network, with its own defaults but for the rate and the decay."""
+    hparams = registry.default_hparams(name, "PACS") | {"resnet50_augmix": False, "freeze_bn": not is_live}
+    hparams |= {"lr": LR, "lr_g": LR, "weight_decay": DECAY, "weight_decay_g": DECAY} | changes
+
+    class Live(networks.ResNet):
+        def freeze_bn(self):
+            """At 7df6f06, only DomainBed's network for 32 pixels has live batch norm."""
 
     def featurizer(shape, hparams):
         with mock.patch("torchvision.models.resnet50", tiny):
-            net = networks.ResNet(shape, hparams)
-        net.n_outputs = BACKBONE.num_features
+            net = (Live if is_live else networks.ResNet)(shape, hparams)
+        net.n_outputs = net.network.num_features
         return net
 
     with mock.patch.object(networks, "Featurizer", featurizer):
         algorithm = getattr(algorithms, name)((3, SIZE, SIZE), CLASSES, DOMAINS, hparams)
-    parts = (
-        (algorithm.network_f, algorithm.network_c) if name == "SagNet" else (algorithm.featurizer, algorithm.classifier)
-    )
-    parts[1].load_state_dict(HEAD.state_dict())
-    return algorithm, parts
+    parts = dict(algorithm.named_children())
+    ours = {"classifier": "head", "network_c": "head", "network_s": "style_head", "class_embeddings": "embedding"}
+    ours["discriminator"] = "discriminator"
+    set_start(**{ours[part]: module for part, module in parts.items() if part in ours})
+    if name == "ERMPlusPlus":
+        algorithm.sma_start_iter = 4
+        algorithm.network_sma.load_state_dict(algorithm.network.state_dict())
+        return algorithm, algorithm.network_sma
+    return algorithm, [parts[part] for part in ("featurizer", "classifier", "network_f", "network_c") if part in parts]
 
 
-def ring_pairs(batches, ring, roll=0):
-    return [
-        (batches[i], tuple(t.roll(roll, 0) for t in batches[j])) for i, j in zip(ring, np.roll(ring, -1), strict=False)
-    ]
-
-
-def share_extras(name, ours, algorithm):
-    own, pairs = ours.learner.objective, []
-    if "DANN" in name:
-        pairs = list(zip(algorithm.discriminator.parameters(), own.discriminator.parameters(), strict=True))
-        pairs += [(algorithm.class_embeddings.weight, own.class_embedding)] if name == "CDANN" else []
-    if name == "SagNet":
-        pairs = zip(algorithm.network_s.parameters(), own.style_head.parameters(), strict=False)
-    for to, source in pairs:
-        to.data.copy_(source)
-
-
-def same_draws(name, rng):
-    """Hands fastdg's draws to DomainBed."""
-    stack = contextlib.ExitStack()
-    if name == "Mixup":
-        ring, lams = rng.permutation(DOMAINS), rng.beta(0.2, 0.2, DOMAINS)
-        stack.enter_context(
-            mock.patch.object(algorithms, "random_pairs_of_minibatches", lambda b: ring_pairs(b, ring, 1))
-        )
-        stack.enter_context(mock.patch("numpy.random.beta", side_effect=lams[ring].tolist()))
-    if name == "MLDG ring":
+def with_our_draws(name, step):
+    """Hands fastdg's draws to DomainBed, and keeps it on the CPU."""
+    rng, full, patches = generator(0, step, Purpose.OBJECTIVE), torch.full, {}
+    if name in ("Mixup", "MLDG"):
         ring = rng.permutation(DOMAINS)
-        stack.enter_context(mock.patch.object(algorithms, "split_meta_train_test", lambda b, _: ring_pairs(b, ring)))
+        patches["torch.randperm"] = [torch.tensor(ring)]
+    if name == "Mixup":
+        patches["numpy.random.beta"] = rng.beta(0.2, 0.2, DOMAINS)[ring].tolist()
     if name == "SagNet":
-        other, alpha = (
-            torch.tensor(rng.permutation(DOMAINS * EACH)),
-            torch.tensor(rng.random((DOMAINS * EACH, 1))).float(),
-        )
-        stack.enter_context(mock.patch("torch.randperm", return_value=other))
-        stack.enter_context(mock.patch("torch.rand", return_value=alpha))
+        patches["torch.randperm"] = [torch.tensor(rng.permutation(DOMAINS * EACH)) for _ in range(3)]
+        patches["torch.rand"] = [torch.tensor(rng.random((DOMAINS * EACH, 1)))] * 3
+    stack = contextlib.ExitStack()
+    for function, values in patches.items():
+        stack.enter_context(mock.patch(function, side_effect=values))
+    if name == "Mixup":  # fastdg pairs an image with the one before its place, which is as random a partner
+        pairs = algorithms.random_pairs_of_minibatches
+        rolled = lambda batches: [(a, [each.roll(1, 0) for each in b]) for a, b in pairs(batches)]  # noqa: E731
+        stack.enter_context(mock.patch.object(algorithms, "random_pairs_of_minibatches", rolled))
+    stack.enter_context(mock.patch("torch.full", lambda *given, device=None, **more: full(*given, **more)))
+    stack.enter_context(mock.patch.object(torch.Tensor, "cuda", lambda tensor: tensor))
+    torch.manual_seed(torch_seed(0, step))
     return stack
 
 
-def losses(name, line, said):
-    if name in ("CORAL", "MMD"):
-        return line["loss"], said["loss"] + said["penalty"]
-    if "DANN" in name:
-        if "disc_loss" in said:
-            return line["loss_discriminator"], said["disc_loss"]
-        return line["loss_risk"] - line["loss_discriminator"], said["gen_loss"]
-    if name.startswith("MLDG"):
-        return line["loss_risk"] + line["loss_meta_test"], said["loss"]
-    return (line["loss_risk"], said["loss_c"]) if name == "SagNet" else (line["loss"], said["loss"])
+def their_moves(name, is_live, **changes):
+    case = CASES[name]
+    algorithm, parts = their_algorithm(name, is_live, case.hparams | changes)
+    start, held_out = state_of(*parts), [[each] for each in minibatches(parity.validation_batch())]
+    for step in range(1, case.steps + 1):
+        with with_our_draws(name, step):
+            algorithm.update(minibatches(batch_of(step)))
+        if name == "ERMPlusPlus" and (algorithm.set_lr(held_out, device="cpu") or [None])[-1] == [0.0]:
+            break  # as its train_autolr.py does
+    return moves(start, state_of(*parts)), step
 
 
-def race(name, keys="", steps=STEPS, method=None, **changes):
-    kind = name.split()[0]
-    ours, (algorithm, parts) = Ours(f"method={method or kind.lower()} {keys}"), theirs(kind, **changes)
-    share_extras(kind, ours, algorithm)
-    gaps = []
-    for number in range(1, steps + 1):
-        line, batches = ours.step(number), minibatches(batch_of(number))
-        with same_draws(name, ours.rng(number)):
-            gaps.append(abs(np.subtract(*losses(name, line, algorithm.update(batches)))))
-    a, b, cut = flat(*ours.parts) - ORIGIN, flat(*parts) - ORIGIN, -len(flat(HEAD))
-    backbone, head = ((a[part].norm() / b[part].norm()).item() for part in (slice(cut), slice(cut, None)))
-    found = {
-        "loss": max(gaps),
-        "first": gaps[0],
-        "weights": error(a, b),
-        "cos": cosine(a, b),
-        "backbone": backbone,
-        "head": head,
-    }
-    return SimpleNamespace(**found, move=b, our_move=a, ours=ours, algorithm=algorithm)
-
-
-def exact(name, keys="", live=False, **changes):
-    r = race(name, keys, **changes)
-    text = f"loss {r.loss:.0e}, weights {r.weights:.0e} (ERM {error(ERM_MOVE, r.move):.2f})"
-    if live:
-        bn = race(name, f"{keys} model.freeze_bn=false", freeze_bn=False, **changes)
-        text += f"; live batch norm: first loss {bn.first:.0e}, weights {bn.weights:.1e}"
-    return "same" if r.weights < ROUNDING else "DIFFERS", text
-
-
-def drift(r, steps):
-    return f"after {steps} steps we have moved {r.backbone:.2f}x as far (head {r.head:.2f}x), cosine {r.cos:.2f}"
-
-
-def dann():
-    r = race("DANN", steps=60)
-    updates = int(next(iter(r.algorithm.gen_opt.state.values()))["step"])
-    one = race("DANN", steps=1)
-    return "differs", (
-        f"first step: loss {one.first:.0e}, weights {one.weights:.0e}; {drift(r, 60)}; "
-        f"60 classifier updates against {updates}"
-    )
-
-
-def mldg():
-    ring, r = race("MLDG ring"), race("MLDG", steps=30)
-    a = race("MLDG", steps=1)
-    size = [
-        torch.cat([s["exp_avg"].flatten() for s in o.state.values()]).norm()
-        for o in (a.ours.learner.optimizer, a.algorithm.optimizer)
-    ]
-    return (
-        "differs",
-        f"with ring pairs: loss {ring.loss:.0e}, weights {ring.weights:.0e}; "
-        f"as shipped: gradient {size[0] / size[1]:.1f}x; {drift(r, 30)}",
-    )
-
-
-def sagnet():
-    r = race("SagNet", steps=60)
-    return "differs", f"first loss {r.first:.0e}; {drift(r, 60)}"
-
-
-def erm_plus_plus():
-    """The docs' keys, with the warm-up, the start of the average and the EMA all 50 times shorter."""
-    keys = "train.head_warmup=10 model.freeze_bn=false optim.schedule=cosine teacher.final=true"
-    keys += " train.steps=100 teacher.decay=0.95"
-    ours, (algorithm, parts) = Ours(f"method=erm {keys}"), theirs("ERMPlusPlus", linear_steps=10, freeze_bn=False)
-    algorithm.sma_start_iter = 12
-    for number in range(1, 101):
-        ours.step(number), algorithm.update(minibatches(batch_of(number)))
-        if number == 1:
-            first = error(flat(*ours.parts) - ORIGIN, flat(*parts) - ORIGIN)
-    teacher = ours.learner.teacher.model
-    a, b = flat(teacher.backbone, teacher.head) - ORIGIN, flat(algorithm.network_sma) - ORIGIN
-    return (
-        "differs",
-        f"first step: weights {first:.0e}; "
-        f"saved average at 1/50 of the schedule: weights {error(a, b):.2f}, "
-        f"cosine {cosine(a, b):.2f}, moved {a.norm() / b.norm():.2f}x",
-    )
+def compare(name, values):
+    if not hasattr(algorithms, name):
+        return "skipped", "it is not in this checkout"
+    errors, case = {}, CASES[name]
+    for label, is_live in (("frozen", False), ("live", True)):
+        (ours, our_steps), (theirs, steps) = parity.our_moves(case, is_live), their_moves(name, is_live)
+        if our_steps != steps:
+            return "DIFFERS", f"we stop after step {our_steps}, and they after {steps}"
+        values[f"{name} {label}"] = {"steps": steps} | {part: parity.digest(move) for part, move in theirs.items()}
+        errors[label] = error(ours["weights"], theirs["weights"])
+    errors["statistics"] = error(ours["statistics"], theirs["statistics"])
+    erm = error(parity.our_moves(CASES["ERM"]._replace(steps=steps), True)[0]["weights"], theirs["weights"])
+    if name in WITH_DROPOUT:
+        ours, _ = parity.our_moves(case, False, f"model.dropout=0.3 {WITH_DROPOUT[name]}")
+        theirs, _ = their_moves(name, False, resnet_dropout=0.3, mlp_dropout=0.5)
+        errors["dropout"] = error(ours["weights"], theirs["weights"])
+    text = ", ".join(f"{label} {value:.0e}" for label, value in errors.items())
+    return "same" if max(errors.values()) < ROUNDING else "DIFFERS", f"{steps} steps: {text} (ERM {erm:.2f})"
 
 
 def tally(values):
@@ -311,52 +183,34 @@ def miro(root):
     class Hparams(dict):
         __getattr__ = dict.__getitem__
 
-    hparams = Hparams(model="resnet18", pretrained=False, feat_layers="stem_block", ld=0.1, lr_mult=10.0, lr=LR)
-    hparams.update(optimizer="adam", weight_decay=0.0, resnet_dropout=0.0)
-    with mock.patch.object(features, "get_backbone", lambda *_: (tiny(), BACKBONE.num_features)):
+    hparams = Hparams(model="resnet18", pretrained=False, feat_layers="stem_block", ld=0.01, lr_mult=10.0, lr=LR)
+    hparams.update(optimizer="adam", weight_decay=DECAY, resnet_dropout=0.0)
+    with mock.patch.object(features, "get_backbone", lambda *_: (tiny(), tiny().num_features)):
         algorithm = module.MIRO((3, 224, 224), CLASSES, DOMAINS, hparams)
-    algorithm.classifier.load_state_dict(HEAD.state_dict())
+    set_start(head=algorithm.classifier)
+    start, case = state_of(algorithm.featurizer, algorithm.classifier), parity.Case("method=miro")
+    for step in range(1, case.steps + 1):
+        algorithm.update(*zip(*minibatches(batch_of(step)), strict=True))
+    theirs = moves(start, state_of(algorithm.featurizer, algorithm.classifier))["weights"]
     with tempfile.NamedTemporaryFile(suffix=".safetensors") as file:
-        save_file(BACKBONE.state_dict(), file.name)
-        ours = Ours(f"method=miro model.pretrained={file.name}")
-    b0, gaps = flat(algorithm.var_encoders), []
-    for number in range(1, STEPS + 1):
-        gaps.append(
-            abs(
-                ours.step(number)["loss"] - algorithm.update(*zip(*minibatches(batch_of(number)), strict=False))["loss"]
-            )
-        )
-    move = flat(algorithm.featurizer, algorithm.classifier) - ORIGIN
-    weights, variances = (
-        error(flat(*ours.parts) - ORIGIN, move),
-        error(flat(ours.learner.addons["miro"].weights) - b0, flat(algorithm.var_encoders) - b0),
-    )
-    text = f"loss {max(gaps):.0e}, weights {weights:.0e} (ERM {error(ERM_MOVE, move):.2f}), variances {variances:.0e}"
-    return "same" if weights < ROUNDING else "DIFFERS", text
+        save_file(tiny().state_dict(), file.name)
+        ours = error(parity.our_moves(case, False, f"model.pretrained={file.name}")[0]["weights"], theirs)
+    erm = error(parity.our_moves(CASES["ERM"], False)[0]["weights"], theirs)
+    return "same" if ours < ROUNDING else "DIFFERS", f"{case.steps} steps: frozen {ours:.0e} (ERM {erm:.2f})"
 
 
 if __name__ == "__main__":
-    root = Path(sys.argv[1]).resolve()
-    only = sys.argv[2:]
+    root, *only = (word for word in sys.argv[1:] if word != "--keep")
+    root, values = Path(root).resolve(), json.loads(parity.VALUES.read_text())
     algorithms, networks, registry = checkout(root, "algorithms", "networks", "hparams_registry")
-    ORIGIN = flat(BACKBONE, HEAD)
-    ERM_MOVE = race("ERM").our_move
-    checks = {
-        "ERM": lambda: exact("ERM", "optim.weight_decay=0.01", True, weight_decay=0.01),
-        "CORAL": lambda: exact("CORAL", live=True),
-        "MMD": lambda: exact("MMD", live=True),
-        "IRM": lambda: exact("IRM", "irm.anneal=3", True, irm_penalty_anneal_iters=3),
-        "GroupDRO": lambda: exact("GroupDRO", "groupdro.eta=0.1", True, groupdro_eta=0.1),
-        "DANN": dann,
-        "CDANN": lambda: exact("CDANN", "cdann.penalty=0.1", True, grad_penalty=0.1),
-        "Mixup": lambda: exact("Mixup", live=True),
-        "MLDG": mldg,
-        "RSC": lambda: exact("RSC", live=True),
-        "SagNet": sagnet,
-        "ERM++": erm_plus_plus,
-        "SWAD": lambda: swad(root.parent / "swad") if (root.parent / "swad").is_dir() else ("skipped", "no checkout"),
-        "MIRO": lambda: miro(root.parent / "miro") if (root.parent / "miro").is_dir() else ("skipped", "no checkout"),
-    }
-    for name, check in checks.items():
-        if name in only or not only:
-            say(name, *check())
+    with parity.in_fp64():
+        for name in CASES:
+            if name in only or not only:
+                say(name, *compare(name, values))
+        for name, check in {"SWAD": swad, "MIRO": miro}.items():
+            if name in only or not only:
+                beside = root.parent / name.lower()
+                say(name, *(check(beside) if beside.is_dir() else ("skipped", "no checkout")))
+    if "--keep" in sys.argv:
+        lines = (f"  {json.dumps(name)}: {json.dumps(each)}" for name, each in values.items())
+        parity.VALUES.write_text("{\n" + ",\n".join(lines) + "\n}\n")

@@ -1,6 +1,6 @@
 """Has the second release itself, from this repository's history, write folders for today's code to read.
 
-For each command there is a run in `whole`, and one in `stopped` that got SIGTERM in step 4. `sweep` has finished.
+For each command there is a run in `whole`, and one in `stopped` that got SIGTERM in step 4. Both sweeps have finished.
 """
 
 import io
@@ -20,16 +20,28 @@ RUNS = {
     "auto": f"auto {KEYS} train.minutes=null",
     "crossgrad": f"{DEMO} method=crossgrad",
     "miro_and_swad": f"{DEMO} method=miro swad.enabled=true",
+    "miro_with_other_defaults": f"pacs {KEYS} data.batch_per_domain=3 method=miro",
+    "coral_without_batch_norm": f"{DEMO} method=coral model.freeze_bn=false",
+    "mixup": f"{DEMO} method=mixup model.dropout=0.2",
+    "rsc": f"{DEMO} method=rsc rsc.feature_drop=0.5",
 }
+CORRECTED = {
+    "dann": f"{DEMO} method=dann",
+    "coral": f"{DEMO} method=coral model.name=test_resnet model.pretrained=false model.freeze_bn=false",
+    "rsc": f"{DEMO} method=rsc rsc.batch_drop=0.05",
+}
+COMMANDS = RUNS | {f"corrected/{name}": words for name, words in CORRECTED.items()}
+CHANGED_SWEEP = f"pacs {KEYS} data.batch_per_domain=3 method=dann,miro"
 SWEEP = f"{DEMO} method=erm,coral"
 
 WRITING = f"""
-import itertools, pathlib, signal
+import itertools, pathlib, signal, subprocess
 import numpy, torch
 from PIL import Image
 from safetensors.torch import save_file
 from fastdg.cli import main
 from fastdg.models.backbones import create_backbone
+from fastdg.sweep.jobs import Job
 from fastdg.training.trainer import Trainer
 
 rng = numpy.random.default_rng(0)
@@ -41,7 +53,14 @@ torch.manual_seed(0)
 save_file(create_backbone("digits_cnn", False, 16).network.state_dict(), "weights.safetensors")
 
 assert main(["sweep", *{SWEEP!r}.split(), "out=sweep"]) == 0
-for name, words in {RUNS!r}.items():
+
+def in_this_process(job, environment):
+    assert main(["train", *job.arguments, f"out={{job.folder}}"]) == 0
+    return subprocess.Popen(["true"])
+
+Job.start = in_this_process
+assert main(["sweep", *{CHANGED_SWEEP!r}.split(), "out=changed"]) == 0
+for name, words in {COMMANDS!r}.items():
     assert main(["train", *words.split(), f"out=whole/{{name}}"]) == 0
 
 def stopping(self, batch, step=Trainer.train_step):
@@ -50,7 +69,7 @@ def stopping(self, batch, step=Trainer.train_step):
     return step(self, batch)
 
 Trainer.train_step = stopping
-for name, words in {RUNS!r}.items():
+for name, words in {COMMANDS!r}.items():
     assert main(["train", *words.split(), f"out=stopped/{{name}}"]) != 0
 """
 

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from pathlib import Path
 
 import pytest
 import torch
@@ -10,8 +11,12 @@ from safetensors.torch import load_file
 
 import fastdg
 from fastdg.cli import main
+from fastdg.config import load_config
 from fastdg.engine.trainer import Trainer
 from fastdg.run import Run
+from fastdg.sweep.plan import plan_runs
+from fastdg.sweep.prepared import prepare
+from fastdg.sweep.recipes import Recipe, parse_grid
 from tests.results import format_1, models_2_and_3, second_release
 from tests.results.beside_format_1 import ADAPTATION, FORECAST
 from tests.support.reports import lines
@@ -202,3 +207,30 @@ def test_finished_runs_of_the_second_release_are_measured_reported_and_kept(rele
     states = printed(capsys, "sweep", *second_release.SWEEP.split(), "out=sweep", "--dry-run")
     assert states == "done   data/erm/fog/seed0\ndone   data/coral/fog/seed0\n"
     assert list(lines(printed(capsys, "report", "sweep"))) == ["method", "erm", "coral"]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", second_release.CORRECTED)
+def test_a_run_of_a_corrected_method_has_its_own_row_and_is_not_continued(released, name, capsys):
+    words, whole = second_release.CORRECTED[name].split(), Run(f"whole/corrected/{name}")
+    stored = {path: path.read_bytes() for path in Path().glob(f"*/corrected/{name}/**/*.*")}
+    for more in ([f"out=stopped/corrected/{name}"], [f"out={whole.path}", "train.steps=9"]):
+        assert "commit 5aa434d can finish it" in refused(capsys, "train", *words, *more)
+    assert "5aa434d" in refused(capsys, "train", f"stopped/corrected/{name}/config.yaml")
+    assert f"{whole.result.target_accuracy:.1%} (fog)" in printed(capsys, "train", *words, f"out={whole.path}")
+    assert stored == {path: path.read_bytes() for path in stored} and whole.model.classes == ["dark", "light"]
+
+    shutil.copytree(whole.path, "both/then")
+    printed(capsys, "train", *words, "out=both/now")
+    assert set(lines(printed(capsys, "report", "both"))) == {"method", name, f"{name}, as of 5aa434d"}
+
+
+@pytest.mark.slow
+def test_a_sweep_trains_a_corrected_method_anew_and_keeps_the_defaults_that_it_began_with(released, capsys):
+    states = printed(capsys, "sweep", *second_release.CHANGED_SWEEP.split(), "out=changed", "--dry-run")
+    assert states == "to do  data/dann-2/fog/seed0\ndone   data/miro/fog/seed0\n"
+    grid = parse_grid([*second_release.CHANGED_SWEEP.split()[1:], "seed=1,0"])
+    for out, lam in (("changed", 0.1), ("new", 0.01)):
+        jobs = prepare(plan_runs(Recipe(["pacs"]), grid, None), Path(out)).jobs
+        configs = [load_config(job.arguments[0], job.arguments[1:]) for job in jobs]
+        assert [config.miro.lam for config in configs if config.miro.enabled] == [lam, lam]

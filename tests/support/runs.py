@@ -18,9 +18,10 @@ CHECKOUT = Path(__file__).resolve().parents[2]
 CLASSES, DOMAINS, PER_DOMAIN = ["a", "b", "c", "d"], ["x", "y", "z"], 3
 # The baselines that take the step into their own hands, and keys with which a few steps run every part of them.
 OWN_UPDATE = ("ddaig", "eisnet", "mdsdi", "crossgrad", "jigen", "mldg", "cdann", "epi_fcr", "masf", "l2a_ot", "metareg")
-OWN_UPDATE += ("mmd_aae",)
+OWN_UPDATE += ("mmd_aae", "dann", "sagnet")
 SMALL_METHODS = "ddaig.width=4 ddaig.warmup=1 l2a_ot.width=4 l2a_ot.warmup=2 metareg.warmup=2 epi_fcr.warmup=1"
 SMALL_METHODS += " mmd_aae.width=32 jigen.ordered=0.6 eisnet.ordered=0.6 eisnet.queue=20 cdann.penalty=0.1"
+SMALL_METHODS += " vrex.anneal=2"
 
 
 def make_trainer(device, settings, precision="fp32", compiled=False, **options):

@@ -24,14 +24,18 @@ DOMAINBED = {
     "pacs coral": SHARED | {"coral.gamma": 5.73024},
     "pacs mmd": SHARED | {"mmd.gamma": 5.73024},
     "pacs irm": SHARED | {"irm.lam": 7588.72, "irm.anneal": 26},
+    "pacs vrex": SHARED | {"vrex.lam": 85202.5, "vrex.anneal": 14},
+    "pacs erm++": SHARED | {"erm_plus_plus.head_lr": 4.70736e-05},
     "pacs groupdro": SHARED | {"groupdro.eta": 0.0293435},
-    "pacs dann": SHARED | {"dann.lam": 0.767401, "dann.width": 815, "dann.depth": 3, "optim.beta1": 0.5},
+    "pacs dann": SHARED
+    | {"dann.lam": 0.767401, "dann.width": 815, "dann.depth": 3, "optim.beta1": 0.5}
+    | {"dann.dropout": 0.5, "dann.discriminator_steps": 6, "dann.lr": 1.78186e-05, "dann.weight_decay": 1.72305e-05},
     "pacs mixup": SHARED | {"mixup.alpha": 0.990317},
     "pacs rsc": SHARED | {"rsc.feature_drop": 0.280145, "rsc.batch_drop": 0.470847},
     "pacs sagnet": SHARED | {"sagnet.lam": 2.04273},
     "pacs mldg": SHARED | {"mldg.beta": 0.195581},
     "pacs cdann": SHARED
-    | {"cdann.lam": 0.767401, "cdann.width": 815, "cdann.depth": 3, "cdann.dropout": 0.5, "cdann.penalty": 0.643549}
+    | {"cdann.lam": 0.767401, "cdann.width": 815, "cdann.depth": 3, "cdann.dropout": 0.5}
     | {"cdann.discriminator_steps": 6, "cdann.lr": 1.78186e-05, "cdann.weight_decay": 1.72305e-05, "optim.beta1": 0.5},
     "domainnet erm": SHARED | {"data.batch_per_domain": 18},
     "demo erm": {"optim.lr": 0.000231548, "data.batch_per_domain": 95},

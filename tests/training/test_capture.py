@@ -44,7 +44,9 @@ def references(device, keys, precision="fp32"):
         ("method=teach_dcaug_sfa augment.jitter=0.3", "fp32", 4),
         ("method=teach_dcaug_sfa dcaug.reward=mixed_ema dcaug.per_sample=false train.micro_batch=4", "fp32", 4),
         ("method=sfa_a sfa.update_every=1 sfa.warmup=0 objective.name=groupdro swad.enabled=true", "fp32", 2),
-        ("method=sfa_s objective.name=dann model.name=test_resnet model.freeze_bn=false", "fp32", 3),
+        ("method=sfa_s objective.name=dann model.name=test_resnet model.freeze_bn=false", "fp32", 4),
+        ("method=sfa_a objective.name=mixup model.name=test_resnet model.freeze_bn=false", "fp32", 4),
+        ("method=sagnet", "fp16", 2),
         ("method=teach_dcaug", "fp16", 2),
         ("method=teach_dcaug_sfa model.name=test_vit model.tune=lora:2 optim.layer_decay=0.5", "fp32", 4),
         ("method=sagm miro.enabled=true objective.name=groupdro model.tune=last:2", "fp16", 2),
@@ -150,7 +152,8 @@ def test_each_baselines_replays_train_as_its_step_does_and_read_nothing_from_the
     samples = plan.Plan.samples
     monkeypatch.setattr(plan.Plan, "samples", lambda *given: replace(samples(*given), step=None, rng=None))
     capture.capture(captured, range(1, 5))
-    assert len(captured.graphs) == {"irm": 2, "cdann": 2, "ddaig": 2, "metareg": 2, "l2a_ot": 3}.get(name, 1)
+    phases = dict.fromkeys(["irm", "vrex", "dann", "cdann", "ddaig", "metareg"], 2) | {"l2a_ot": 3}
+    assert len(captured.graphs) == phases.get(name, 1)
     torch.testing.assert_close(*(train(trainer, range(1, 5)) for trainer in (captured, plain)), atol=0, rtol=0)
     torch.testing.assert_close(snapshot(captured), snapshot(plain), atol=0, rtol=0)
 

@@ -263,7 +263,7 @@ def test_cdann(turns, classifiers_steps):
                 given = z[n] + own.class_embedding[y[n]]
                 loss = CE(own.discriminator(given), d[n])
                 slope = torch.autograd.grad(loss, given, create_graph=True)[0]
-                loss_d = loss_d + loss / (4 * (y == y[n]).sum()) + 30 * slope.square().sum() / len(x)
+                loss_d = loss_d + loss / ((y.max() + 1) * (y == y[n]).sum()) + 30 * slope.square().sum() / len(x)
             if number in classifiers_steps:
                 descend(for_f, CE(linear(f, z), y) - 3 * loss_d)
             else:

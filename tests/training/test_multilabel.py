@@ -96,7 +96,8 @@ def test_dcaugs_reward_is_the_binary_cross_entropy(device):
 
 
 @pytest.mark.parametrize(
-    "method", ["erm", "groupdro groupdro.eta=0", "irm", "mixup mixup.alpha=1e-6", "sfa_s sfa.sigma=0"]
+    "method",
+    ["erm", "groupdro groupdro.eta=0 groupdro.follows=wilds", "irm", "mixup mixup.alpha=1e-6", "sfa_s sfa.sigma=0"],
 )
 def test_the_loss_is_the_binary_cross_entropy(method):
     keys = f"method={method} data.multilabel=true sfa.warmup=0 augment.flip=0 augment.jitter=0 augment.gray=0"

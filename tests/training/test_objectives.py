@@ -91,7 +91,7 @@ def test_a_job_with_a_discriminator_and_swad_resumes_at_another_size(digits, tmp
     assert_same_job(tmp_path / "pieces", tmp_path / "whole")
     assert "label/objective/discriminator.0.weight" in last_state(tmp_path / "whole")
     line = untimed_metrics(tmp_path / "whole")[0]
-    assert line["loss"] == pytest.approx(line["loss_risk"] + line["loss_discriminator"])
+    assert line["loss"] == line["loss_risk"] != line["loss_discriminator"]
 
 
 def test_micro_batches_replay_their_noise_and_hold_one_part_at_a_time(monkeypatch):
@@ -127,8 +127,8 @@ def test_resuming_is_exact(name):
         for number in (3, 4):
             trainer.train_step(make_batch(number, 16, CPU))
     torch.testing.assert_close(snapshot(resumed), snapshot(whole), atol=0, rtol=0)
-    # IRM restarts Adam, CDANN takes turns, MetaReg waits for its warm-up, and MMD-AAE computes its head.
-    steps = {"irm": 2, "cdann": 2, "metareg": 2, "mmd_aae": 0}.get(name, 4)
+    # Two restart Adam, two take turns, MetaReg waits for its warm-up, and MMD-AAE computes its head.
+    steps = {"irm": 2, "vrex": 2, "dann": 2, "cdann": 2, "metareg": 2, "mmd_aae": 0}.get(name, 4)
     assert snapshot(whole)["label/optimizer/head.bias/step"] == steps
 
 
@@ -162,9 +162,9 @@ def test_each_learns_a_small_problem(name):
 
     # With three images a domain, MMD's estimate is mostly its bias, which is least when all features are equal.
     _, trainer = make_trainer(
-        CPU, f"method={name} {SMALL} augment.flip=0 groupdro.eta=0.01 irm.anneal=45 mmd.gamma=0.1"
+        CPU, f"method={name} {SMALL} augment.flip=0 groupdro.eta=0.01 irm.anneal=45 vrex.anneal=45 mmd.gamma=0.1"
     )
-    for number in range(1, 100 if name == "cdann" else 51):  # its classifier trains in every other step
+    for number in range(1, 100 if "dann" in name else 51):  # its classifier trains in every other step
         trainer.train_step(batch(number))
     unseen = [batch(number) for number in range(100, 105)]
     assert torch.cat([trainer.final_model(b.images).argmax(dim=1) == b.labels for b in unseen]).float().mean() >= 0.9
@@ -222,7 +222,14 @@ def test_a_sample_of_combinations_trains(digits, tmp_path, number, objective):
     [
         *(
             (f"method={name} data.sources=pen", "compares source domains")
-            for name in ("coral", "mmd", "dann", "groupdro", "ccsa", *sorted({*OWN_UPDATE} - {"jigen", "eisnet"}))
+            for name in (
+                "coral",
+                "mmd",
+                "vrex",
+                "groupdro",
+                "ccsa",
+                *sorted({*OWN_UPDATE} - {"jigen", "eisnet", "sagnet"}),
+            )
         ),
         *((f"method={name} data.batch_per_domain=1", "needs 2 images of each") for name in ("coral", "irm")),
         ("method=mixstyle train.micro_batch=2", "would change the result"),
@@ -234,6 +241,9 @@ def test_a_sample_of_combinations_trains(digits, tmp_path, number, objective):
         ("method=mmd_aae probe.enabled=true", "would discard a trained head"),
         ("method=metareg train.head_warmup=500", "beyond its own warm-up"),
         ("method=mldg model.name=test_resnet model.freeze_bn=false data.batch_per_domain=1", "on one image"),
+        ("method=coral model.name=test_resnet model.freeze_bn=false train.micro_batch=4", "would change the result"),
+        ("method=erm++ dcaug.reward=label augment.policy=trivial", "DCAug needs the usual teacher"),
+        ("method=erm++ data.domains_per_step=2", "Set data.replacement=true"),
         ("method=metareg swad.enabled=true", "would take its warm-up for the valley"),
         *((f"method={name} data.multilabel=true", "needs one class") for name in ("eisnet", "cdann", "masf", "ccsa")),
         ("swad.enabled=true", "each name the model to keep"),

@@ -22,7 +22,8 @@ from tests.training.test_ranks import by_part, smooth
 
 CPU = torch.device("cpu")
 PLAIN = "risk = step.risk(step.images); step.descend(risk); return risk"
-COMBINED = ("erm", "cdann", "crossgrad", "eisnet", "masf", "metareg", "mldg")
+COMBINED = ("erm", "cdann", "crossgrad", "eisnet", "masf", "metareg", "mldg", "sagnet")
+WITH_LIVE_NORMS = ("ddaig", "mldg", "coral", "mixup", "erm++")
 SMALL = f"data.image_size=16 augment.jitter=0 {SMALL_METHODS}"
 
 
@@ -129,7 +130,7 @@ def test_while_only_the_head_trains_a_generator_still_learns_through_the_backbon
 
 @pytest.mark.slow
 def test_an_inner_step_leaves_no_trace_in_batch_norm(caplog):
-    trainer = trained("method=mldg model.name=test_resnet model.freeze_bn=false", steps=1)
+    trainer = trained("method=mldg mldg.updates_bn=true model.name=test_resnet model.freeze_bn=false", steps=1)
     assert trainer.final_model.backbone.bn1.num_batches_tracked == 3  # of its six passes
     assert "mldg runs the network on some sources at a time" in caplog.text
 
@@ -157,9 +158,9 @@ def with_live_batch_norm(folder, rank):
     smooth(rank)
     ranks = Ranks(rank, int(os.environ["WORLD_SIZE"]))
     dist.init_process_group("gloo")
-    for name in ("ddaig", "mldg"):
+    for name in WITH_LIVE_NORMS:
         keys = f"method={name} {SMALL} model.name=test_resnet model.freeze_bn=false data.image_size=32"
-        _, trainer = make_trainer(CPU, f"{keys} optim.name=sgd optim.lr=1e-3", ranks=ranks)
+        _, trainer = make_trainer(CPU, f"{keys} optim.name=sgd optim.lr=1e-3 mldg.updates_bn=true", ranks=ranks)
         for number in (1, 2):
             trainer.train_step(make_batch(number, 32, CPU, ranks))
         save_file(snapshot(trainer), folder / f"{name}-{ranks.count}-{rank}")
@@ -170,7 +171,7 @@ def with_live_batch_norm(folder, rank):
 def test_two_processes_share_the_batch_norm_of_every_network(tmp_path):
     for count in (1, 2):
         Job(count, [], tmp_path, partial(with_live_batch_norm, tmp_path)).succeeds()
-    for name in ("ddaig", "mldg"):
+    for name in WITH_LIVE_NORMS:
         one, two = (by_part(load_file(tmp_path / f"{name}-{count}-0")) for count in (1, 2))
         for part in one:
             assert relative_error(two[part], one[part]) < (5e-3 if "optimizer" in part else 1e-4), (name, part)
@@ -313,6 +314,7 @@ VIEW = "def optimizers(self): return {'view': self.optimizer_for(self.view%s)}"
         ("step.descend(step.risk(step.images), 'veiw')", VIEW % "", "", "Did you mean 'view'"),
         ("step.descend(step.risk(step.images), 'view')", VIEW % "", "", "for none of its parameters"),
         ("super().update(step); super().update(step)", "", "", "steps twice"),
+        ("step.descend_again(step.risk(step.images))", "", "", "after the classifier's first step"),
         ("super().update(step)", "", "", "must give a scalar tensor"),
         ("loss = step.domain_risk(0); step.descend(loss); return loss", "", "sfa.enabled=true", "without SFA's noise"),
         ("step.run(self.view, step.images)", "", "train.micro_batch=2", "would see only a part of the batch"),

@@ -80,7 +80,6 @@ def test_sam_and_sagm(keys, rho, alpha, loss_scale):
         "method=sfa_a train.micro_batch=4",
         "method=groupdro groupdro.eta=1",
         "method=mixstyle mixstyle.p=0.7",
-        "method=sagnet",
         *(f"method={name} {SMALL_METHODS} sfa.enabled=true sfa.adaptive=true" for name in OWN_UPDATE),
     ],
 )

@@ -39,10 +39,10 @@ class Pool:
 class Epochs:
     """Every image once, in a new order each time. A step may take the end of one epoch and the start of the next."""
 
-    def __init__(self, rows: Ints, seed: int) -> None:
+    def __init__(self, rows: Ints, seed: int, stream: int) -> None:
         self.rows = rows
         # The latest order is kept, since a shuffle takes far longer than a step's slice.
-        self._order = lru_cache(1)(lambda epoch: generator(seed, epoch, Purpose.FILES, position=1).permutation(rows))
+        self._order = lru_cache(1)(lambda epoch: generator(seed, epoch, Purpose.FILES, stream).permutation(rows))
 
     def take(self, start: int, count: int) -> Ints:
         epochs, places = np.divmod(np.arange(start, start + count), len(self.rows))
@@ -59,13 +59,17 @@ class Sampler:
         if data.sampling == "images":
             sources = [np.concatenate(sources)]
         self.pools = [Pool(rows, index.rarest_class(rows) if is_balanced else None) for rows in sources]
-        self.epochs = Epochs(sources[0], self.seed) if data.sampling == "images" and not is_balanced else None
+        self.epochs: list[Epochs] = []
+        if data.sampling == "images" and not is_balanced:
+            self.epochs = [Epochs(sources[0], self.seed, stream=1)]
+        elif not (data.replacement or is_balanced):
+            self.epochs = [Epochs(rows, self.seed, stream=3 + number) for number, rows in enumerate(sources)]
         self.domains_per_step = data.domains_per_step
 
     def request(self, step: int) -> Request:
         """`data.batch_per_domain` images of each of the step's sources in turn."""
         if self.epochs:
-            rows = self.epochs.take((step - 1) * self.per_domain, self.per_domain)
+            rows = np.concatenate([each.take((step - 1) * self.per_domain, self.per_domain) for each in self.epochs])
         else:
             files = generator(self.seed, step, Purpose.FILES)
             rows = np.concatenate([pool.draw(self.per_domain, files) for pool in self._pools_of(step)])

@@ -7,16 +7,21 @@ The first term, and the second's scale, are DomainBed's.
 
 from torch import Tensor, nn
 
-from fastdg.config.fields import Needs, at_least
+from fastdg.config.fields import Needs, at_least, one_of
 from fastdg.methods.baselines.mmd import block_sums, mean_over_pairs
-from fastdg.methods.objective import Loss, Objective, Samples
+from fastdg.methods.objective import Loss, Objective, Samples, Setup
 
 
 class CORAL(Objective):
     class Keys:
         gamma: float = at_least(0, default=1.0)
+        follows: str = one_of("auto", "domainbed", "wilds")
 
     needs = Needs(domains=2, images_per_domain=2, sampling="by_domain")
+
+    def __init__(self, setup: Setup) -> None:
+        super().__init__(setup)
+        self._domains_apart = setup.config.follows_domainbed(self.hparams.follows)
 
     def loss(self, features: Tensor, head: nn.Linear, batch: Samples) -> Loss:
         grouped, width = batch.by_domain(features - features.mean(dim=0)), features.shape[1]

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from fastdg.config.fields import Needs, one_of
 from fastdg.methods.algorithm import Algorithm, OwnOptimizer
-from fastdg.methods.baselines.dann import perceptron, reverse_gradient
+from fastdg.methods.baselines.dann import perceptron
 from fastdg.methods.gradient import Gradient
 from fastdg.methods.objective import Loss, Setup
 from fastdg.methods.step import Step
@@ -50,7 +50,7 @@ class MDSDI(Algorithm):
         u, v = features.chunk(2, dim=1)
         terms = {
             "risk": step.batch.cross_entropy(step.head(features)) + sfa,
-            "discriminator": F.cross_entropy(self.discriminator(reverse_gradient(u)), step.batch.domains),
+            "discriminator": F.cross_entropy(self.discriminator(_reverse_gradient(u)), step.batch.domains),
             "specific": F.cross_entropy(self.domain_head(v), step.batch.domains),
             "disentangle": self.disentangle_loss(u - u.mean(dim=0), v - v.mean(dim=0)),
         }
@@ -70,3 +70,7 @@ class MDSDI(Algorithm):
             return (u.square().mean(dim=1) * v.square().mean(dim=1)).mean()
         norm: Tensor = torch.linalg.matrix_norm(u.T @ v / len(u))
         return norm
+
+
+def _reverse_gradient(features: Tensor) -> Tensor:
+    return features.detach() - (features - features.detach())

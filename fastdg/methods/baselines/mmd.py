@@ -19,6 +19,7 @@ class MMD(Objective):
         gamma: float = at_least(0, default=1.0)
 
     needs = Needs(domains=2, sampling="by_domain")
+    _domains_apart = True
 
     def loss(self, features: Tensor, head: nn.Linear, batch: Samples) -> Loss:
         penalty = mean_discrepancy(features, batch, BANDWIDTHS)

@@ -5,6 +5,8 @@ g = ∂ logit_y / ∂z;        z̃ = z, with the elements of the largest g set t
 Only the samples whose probability this lowers most are muted (section 3.3). As in DomainBed, z is the pooled feature.
 """
 
+import math
+
 import torch
 from torch import Tensor, nn
 
@@ -21,15 +23,14 @@ class RSC(Objective):
 
     def loss(self, features: Tensor, head: nn.Linear, batch: Samples) -> Loss:
         with torch.no_grad():
-            muted = _largest(
-                head.weight[batch.labels], self.hparams.feature_drop
-            )  # the head is linear, so g is a row of it
+            slopes = head.weight[batch.labels]  # the head is linear, so g is a row of it
+            muted = _largest(slopes, self.hparams.feature_drop)
             before, after = (batch.at_label(head(z).softmax(dim=1)) for z in (features, features * ~muted))
             muted &= _largest((before - after).T, self.hparams.batch_drop).T
         return self.risk(features * ~muted, head, batch)
 
 
 def _largest(values: Tensor, share: float) -> Tensor:
-    """Marks that share of each row."""
-    places = values.topk(round(share * values.shape[1]), dim=1).indices
-    return torch.zeros_like(values, dtype=torch.bool).scatter_(1, places, True)
+    """Marks the values of each row that reach its percentile 100 · (1 − share), as NumPy interpolates that."""
+    count = 1 + math.floor(share * (values.shape[1] - 1) + 1e-9)
+    return values >= values.topk(count, dim=1).values[:, -1:]

@@ -18,7 +18,7 @@ from fastdg.config.sizing import (
     with_keys,
     with_steps,
 )
-from fastdg.config.spelling import spelled
+from fastdg.config.spelling import as_argument, spelled
 from fastdg.data.copies.memory import Memory
 from fastdg.data.depth import PixelRange
 from fastdg.data.index import Index
@@ -40,6 +40,10 @@ PLANNED_SHARE = 0.88  # of train.minutes. The rest is for starting Python, and f
 
 def before_the_data(config: Config, begun: Begun | None) -> Config:
     """Takes over what a begun run chose, and fits the architecture and the size to the weights."""
+    if begun and config.former and config.former.items() <= begun.keys.items():
+        kept = " ".join(as_argument(key, value) for key, value in config.former.items())
+        log.info("this run began with other defaults than today's, and keeps them: %s", kept)
+        config = with_keys(config, config.former)
     asked, earlier, is_left = config.unsized, begun.choices if begun else {}, is_left_to_the_run(config)
     chosen = tuple(key for key in asked if is_left or key in FROM_SOURCES)
     config = with_keys(config, {key: earlier[key] for key in chosen if key in earlier})
