@@ -22,7 +22,7 @@ from fastdg.config.schema import Config
 from fastdg.config.sizing import AUTO
 from fastdg.config.spelling import named
 
-log = logging.getLogger(__name__)
+log = logging.getLogger("fastdg.config.loading")  # which `load_quietly` turns off
 
 OPTIONS = "objective.options"
 # Our keys, each with the names that it may have there. DANN calls the classifier's rate `lr_g`.
