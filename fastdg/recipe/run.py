@@ -146,8 +146,8 @@ def _naming_a_cure_for_memory(config: Config) -> Iterator[None]:
             raise
         now = config.train.micro_batch
         cure = f"Lower train.micro_batch from {now}" if now else "Set train.micro_batch, to 16 for example"
+        cure += ": a step then takes its images that many at a time, with the same result. Or lower"
         raise TrainingError(
-            f"out of memory. {cure}: a step then takes its images that many at a time, with the same result. "
-            "Or lower data.batch_per_domain or data.cache_gb, set data.resident=false, and check that no other job is "
-            "using the device."
+            f"out of memory. {'Lower' if config.objective.is_domainbeds else cure} data.batch_per_domain or "
+            "data.cache_gb, set data.resident=false, and check that no other job is using the device."
         ) from None

@@ -135,7 +135,7 @@ def test_the_registry_wins_over_a_shipped_config_and_the_user_over_both():
         return config.optim.lr, config.data.batch_per_domain, config.model.dropout, config.optim.beta1
 
     assert settled(config_of("ERM")) == (1e-4, 3, 0, 0.9) and settled(config_of("Twin")) == (5e-4, 2, 0, 0.5)
-    assert settled(config_of("ERM", source="demo"))[0] == 2e-3
+    assert {config_of("ERM", source=each).optim.lr for each in ("demo", "rotated_mnist", "colored_mnist")} == {2e-3}
     assert config_of("ERM", source="pacs_sfa").optim.name == "adam"
     config = config_of("Restless", "objective.options.pull=0.1")
     assert config.objective.options == {"nonlinear_classifier": "false", "pull": "0.1", "restart_at": "2"}
@@ -205,6 +205,7 @@ def test_a_missing_package_is_explained(tmp_path, monkeypatch):
     ("name", "message"),
     [
         ("ERM coral.gamma=3", "coral.gamma is for fastdg's own coral"),
+        ("Stubborn model.name=test_resnet model.freeze_bn=false", "Set model.freeze_bn=true"),
         ("Noisy", "draws random numbers"),
         ("Doubled", "not one backbone followed by linear layers"),
         ("Wider", "reads 4 channels"),

@@ -172,6 +172,19 @@ def test_a_run_resumes_captured(measure, tmp_path):
     assert list(report["steps"]) == [str(step) for step in range(5, 12)] and report["phases"] == 2
 
 
+def test_a_domainbed_class_goes_on_from_the_cpu(digits, tmp_path):
+    script = """
+import sys
+from fastdg.cli import main
+sys.path.append("tests/adapter/checkout")
+for steps, device in ((2, "cpu"), (3, "cuda"), (4, "cuda")):
+    assert main([*sys.argv[1:], f"train.steps={steps}", f"train.device={device}"]) == 0
+"""
+    keys = f"data.root={digits} out={tmp_path} data.backend=torch data.image_size=16 method=domainbed:Restless"
+    assert on_null_gpu("-c", script, "train", "demo", *keys.split()).stderr.count("resuming") == 2
+    assert json.loads((tmp_path / "result.json").read_text())["device"] == "cuda"
+
+
 def test_the_torch_loader_adds_few_launches_and_no_wait_of_the_trainers(measure, tmp_path):
     for number in range(96):  # every EXIF orientation, and files that Pillow has to read among them
         exif = Image.Exif()

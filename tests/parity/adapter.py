@@ -106,6 +106,7 @@ def directly(kind, networks, hparams, config):
             np.random.seed(seed), random.seed(seed), torch.manual_seed(torch_seed(config.seed, step))
             is_swads = "y" in kind.update.__code__.co_varnames[: kind.update.__code__.co_argcount]
             theirs.update(list(x), list(y)) if is_swads else theirs.update(list(zip(x, y, strict=True)))
+            logits()
         return theirs, before, logits()
 
 

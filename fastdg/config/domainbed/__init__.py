@@ -20,7 +20,7 @@ from fastdg.config.plugins import typed_options
 from fastdg.config.presets import Settings
 from fastdg.config.schema import Config
 from fastdg.config.sizing import AUTO
-from fastdg.config.spelling import named
+from fastdg.config.spelling import COMPOSED, named
 
 log = logging.getLogger("fastdg.config.loading")  # which `load_quietly` turns off
 
@@ -52,7 +52,7 @@ AS_IT_RUNS: Settings = {"train.precision": "fp32", "train.compile": False, "trai
 SETTLED = {"method", "objective.name", OPTIONS, "data.sampling", "data.domains_per_step", "data.multilabel"}
 SETTLED |= {key for keys in DECIDED.values() for key in keys}
 
-SMALL_BACKBONES = ("digits_cnn", "mnist_cnn")
+SMALL_BACKBONES = ("digits_cnn", "mnist_cnn", "mnist_cnn_red_green")
 DATASETS = {name.lower(): name for name in ("PACS", "VLCS", "OfficeHome", "TerraIncognita", "DomainNet")}
 
 
@@ -88,8 +88,8 @@ def check_no_baseline_keys(config: Config) -> None:
 
 def dataset_of(config: Config, roots: Iterable[object] = ()) -> str:
     """The registry's name for the data. Its rates for the MNIST sets suit any small network."""
-    if config.model.name in SMALL_BACKBONES:
-        return "ColoredMNIST" if "colored" in config.data.layout else "RotatedMNIST"
+    if config.data.layout in COMPOSED or config.model.name in SMALL_BACKBONES:
+        return COMPOSED.get(config.data.layout, "RotatedMNIST")
     names = [Path(str(root)).name for root in (config.data.root, *roots)]
     return next((DATASETS[key] for name in names if (key := name.lower().replace("_", "")) in DATASETS), names[0])
 

@@ -63,6 +63,8 @@ class DomainBed(Algorithm):
         with self._running(int(batch.rng.integers(2**32))):
             takes_lists = [*inspect.signature(self.theirs.update).parameters][:2] == ["x", "y"]  # as in SWAD's fork
             said = self.theirs.update(x, y) if takes_lists else self.theirs.update([*zip(x, y, strict=True)])
+            if (batch.step - 1) % train.eval_every == 0:  # as DomainBed does after each of its evaluations
+                self.theirs.train()
             prediction = watch_predict(self.theirs, self.trial)
             copy_into(step.classifier, prediction)
             if batch.step in (1, train.steps) or batch.step % train.eval_every == 0:

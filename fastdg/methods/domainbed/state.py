@@ -184,7 +184,7 @@ class _Reader:
         if live is not None:
             return live
         if node.get("marked"):
-            return self.new()
+            return self.new().to(self.device)
         kind = self._class(node, None, path)
         made = deque(maxlen=node["most"]) if kind is deque else kind.__new__(kind)
         if isinstance(made, nn.Module):
@@ -205,7 +205,8 @@ class _Reader:
 
     def _fill(self, made: Any, node: Node, path: str) -> None:
         if "grad" in node:
-            made.grad = self.value(node["grad"], None, f"{path}.grad")
+            grad = self.value(node["grad"], None, f"{path}.grad")
+            made.grad = None if grad is None else grad.to(made.device)
         if "pairs" in node:
             before = dict(made)
             made.clear()

@@ -112,5 +112,11 @@ class Switching(ERM):
         return super().update(minibatches)
 
 
+class Stubborn(ERM):
+    def new_network(self):
+        self.hparams["freeze_bn"] = True
+        return super().new_network()
+
+
 class Homemade(nn.Linear):
     update = predict = nn.Linear.forward
