@@ -12,3 +12,4 @@ teacher: {decay: auto}
 sfa: {warmup: auto}
 rows:
   - {when: {data.multilabel: true}, set: {sfa.adaptive: false, train.select_by: mean_average_precision}}
+  - {when: {method: erm++}, set: {model.freeze_bn: false}}

@@ -5,3 +5,5 @@ augment: {crop: false}
 model: {name: resnet50.tv_in1k, pretrained: true, freeze_bn: true}
 train: {steps: 5001, eval_every: 100}
 optim: {name: adam, lr: 5e-5}
+rows:
+  - {when: {method: erm++}, set: {model.name: resnet50.ram_in1k, model.freeze_bn: false}}

@@ -94,6 +94,5 @@ def set_rates(groups: list[dict[str, Any]], rates: Tensor) -> None:
 
 
 def restart(optimizer: Optimizer) -> None:
-    for moments in optimizer.state.values():
-        for value in moments.values():
-            value.zero_()
+    if values := [value for moments in optimizer.state.values() for value in moments.values()]:
+        torch._foreach_zero_(values)

@@ -135,6 +135,10 @@ def test_the_add_ons_have_their_authors_settings(name):
     assert plus.train.retrain and plus.train.steps == 4 * miro.train.steps
 
 
+def test_no_config_freezes_the_batch_norm_of_erm_plus_plus():
+    assert not [name for name in shipped_names() if load_config(name, ["method=erm++"]).model.freeze_bn]
+
+
 @pytest.mark.parametrize("name", ["digits_sfa", "pacs_sfa", "vlcs_sfa"])
 def test_no_other_papers_method_gets_sfas_normalised_feature(name):
     for method in (*BASELINES, "swad", "sam", "sagm", "miro", "erm++"):

@@ -22,7 +22,7 @@ from tests.support.warm import warm_python
 RUN = Path(__file__).with_name("run")
 SMALL = "data.backend=torch data.batch_per_domain=4 data.holdout=0.05 train.steps=8 train.eval_every=8"
 SMALL += f" sfa.warmup=3 sfa.update_every=2 teacher.decay=0.5 irm.anneal=1 {SMALL_METHODS}"
-SMALL += " data.resident=false"
+SMALL += " data.resident=false train.retrain=false"
 SMALL += " l2a_ot.warmup=1"  # cuDNN waits while it tunes a new convolution, which must be over by step 3
 RESNET = "model.name=test_resnet dcaug.domain_model=test_resnet model.dropout=0.1"
 UNCAPTURED = ("mixstyle", "epi_fcr")
@@ -120,6 +120,8 @@ def test_combinations_are_captured(measure):
         "fp32": "train.precision=fp32",
         "in-parts": "train.micro_batch=5 dcaug.per_sample=false sfa.covariance_of=noisy",
         "live-bn": f"{RESNET} model.freeze_bn=false dcaug.reward=mixed_ema",
+        "two-steps": "method=sagnet train.precision=fp16",
+        "mean": f"method=erm++ {RESNET} train.head_warmup=2 erm_plus_plus.average_from=4",
         "vit": "model.name=test_vit objective.name=coral",
         "adapters": "model.name=test_vit model.tune=lora:2 optim.layer_decay=0.8 miro.enabled=true",
         "frozen-stages": f"{RESNET} model.tune=last:2 sam.kind=sagm train.precision=fp16",
