@@ -48,9 +48,10 @@ def kill_with_children(process: "subprocess.Popen[bytes]") -> None:
             os.killpg(process.pid, signal.SIGKILL)
     elif process.poll() is None:
         with suppress(psutil.NoSuchProcess):
-            for child in psutil.Process(process.pid).children(recursive=True):
-                child.kill()
-        process.kill()
+            parent = psutil.Process(process.pid)
+            for each in [parent, *parent.children(recursive=True)]:  # first, or it could start others
+                with suppress(psutil.NoSuchProcess):
+                    each.kill()
     process.wait()
 
 

@@ -12,7 +12,7 @@ from safetensors.torch import load_file
 
 from fastdg.cli import main
 from fastdg.run.derived import derived_folder
-from tests.support.jobs import PATIENCE, context
+from tests.support.jobs import PATIENCE, started
 from tests.support.runs import train
 from tests.support.using import printed, refused
 
@@ -54,10 +54,7 @@ def test_the_command_works_again_after_a_kill_at_any_moment(name, had_finished, 
         out = tmp_path / f"out-{number}"
         if had_finished:
             shutil.copytree(whole, out)
-        job = context.Process(
-            target=killed_before_change, args=(number, [*commands[name], str(out)], str(cache.parent))
-        )
-        job.start()
+        job = started(killed_before_change, number, [*commands[name], str(out)], str(cache.parent))
         job.join(PATIENCE)
         shutil.rmtree(cache, ignore_errors=True)
         printed(capsys, *commands[name], out)

@@ -6,6 +6,8 @@ import signal
 import socket
 import sys
 import time
+from contextlib import chdir
+from multiprocessing import forkserver
 from pathlib import Path
 from tempfile import mkdtemp
 
@@ -14,12 +16,20 @@ from safetensors.torch import load_file
 
 from fastdg.cli import main
 from fastdg.engine.trainer import Trainer
-from tests.support.runs import metrics
+from tests.support.runs import CHECKOUT, metrics
 
 PATIENCE = 180  # seconds; only a hang takes this long
 
 context = multiprocessing.get_context("forkserver")
 context.set_forkserver_preload([__name__, "tests.support.preloaded"])
+
+
+def started(target, *arguments):
+    with chdir(CHECKOUT):  # anywhere else the server would not find its modules, and would silently preload nothing
+        forkserver.ensure_running()
+    process = context.Process(target=target, args=arguments, daemon=True)
+    process.start()
+    return process
 
 
 def free_port():
@@ -53,10 +63,7 @@ class Job:
         for rank in range(count):
             environment = {name: str(value) for name, value in (shared | {"RANK": rank, "LOCAL_RANK": rank}).items()}
             environment["TMPDIR"] = str(self.logs)  # a killed job cannot tidy up
-            self.ranks.append(
-                context.Process(target=_rank, args=(environment, self.logs, arguments, prepare), daemon=True)
-            )
-            self.ranks[-1].start()
+            self.ranks.append(started(_rank, environment, self.logs, arguments, prepare))
 
     def wait(self):
         """The exit statuses."""
