@@ -100,7 +100,7 @@ def outputs(
                 found, is_empty = columns(require_finite(network.features(pixels)), paths, errors), False
             yield found
     if is_empty:
-        yield columns(model.head.weight[:0], [], [])
+        yield columns(model.head.weight.new_empty(0, model.head.pooled), [], [])
 
 
 def joined(batches: Iterator[Columns], name: str, progress: bool) -> Columns:

@@ -1,6 +1,7 @@
 """Brings a finished run back to life, with some of its images, for the figures that need a model."""
 
 from contextlib import closing
+from copy import deepcopy
 from dataclasses import replace
 from functools import cached_property
 
@@ -76,6 +77,8 @@ class Probe:
             torch.manual_seed(torch_seed(config.seed, step=0))
             pretrained = settings.tune != "all" and with_initial_backbone(settings).pretrained
             model = Classifier(replace(settings, pretrained=pretrained), classes, config.data.image_size)
+            if scorer.subject == "label" and self.model.head.layout:  # as a DomainBed class may give it
+                model.head = deepcopy(self.model.head)
             tune(model, config.lora)
             if model.frozen_tensors and pretrained_digest(model) != checkpoint.values["pretrained"]:
                 raise UserError(f"model.pretrained={pretrained} no longer gives the weights that the run began with.")

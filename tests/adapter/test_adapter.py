@@ -9,6 +9,7 @@ import shutil
 import sys
 from dataclasses import replace
 from pathlib import Path
+from types import ModuleType
 
 import numpy as np
 import pytest
@@ -22,6 +23,8 @@ from fastdg.config import load_config
 from fastdg.config.plugins import imported_afresh
 from fastdg.engine.rehearsal import rehearse
 from fastdg.methods.domainbed.state import CannotKeep, dump, restore
+from fastdg.report.probe import Probe
+from fastdg.report.runs import find_runs
 from fastdg.run.model_file import origin, serialize_model
 from fastdg.runtime.randomness import Purpose, generator, torch_seed
 from fastdg.sweep.plan import plan_runs
@@ -108,6 +111,16 @@ def test_a_resumed_run_is_the_uninterrupted_one_even_once_the_package_is_gone(di
     assert fastdg.load(out, "cpu").evaluate().accuracy == whole["target_accuracy"]
     assert fastdg.open_run(out).card.hidden == ["tanh", 7, "relu"]
     assert main(["train", "demo", f"data.root={digits}", f"model.init={out}", f"out={tmp_path / 'on'}"]) == 2
+
+
+@pytest.mark.slow
+def test_a_head_with_hidden_layers_serves_the_reports_figures_and_an_empty_input(digits, tmp_path):
+    keys = f"method=domainbed:ERM {SMALL} objective.options.nonlinear_classifier=true train.steps=2"
+    train(digits, out := tmp_path / "run", f"{keys} augment.policy=trivial dcaug.reward=label")
+    student = next(model for scorer, model in Probe(*find_runs(out)).dcaug.models.items() if not scorer.averaged)
+    assert torch.equal(student.head.hidden[1].weight, last_state(out)["label/model/head.hidden.1.weight"])
+    model = fastdg.load(out, "cpu")
+    assert model.embed([]).shape == (0, student.head.pooled) and not len(model.predict([]))
 
 
 @pytest.mark.slow
@@ -218,17 +231,32 @@ def test_what_could_not_be_saved_or_resumed_is_refused_before_the_first_step(nam
         rehearse(make_trainer(CPU, f"method=domainbed:{name} {SMALL}")[1])
 
 
-def test_restored_tensors_share_what_they_shared_and_a_file_can_name_no_other_class():
+def test_restored_tensors_share_what_they_shared():
     first, second = torch.nn.Linear(3, 2), torch.nn.Linear(3, 2)
     first.row, first.same, first.coarse = first.weight.data[1], [first.bias], torch.ones(2).bfloat16()
     first.weight.grad = torch.rand(2, 3)
-    restore(second, state := dump(first, CPU, "mark"), CPU, [], None)
+    restore(second, dump(first, CPU, "mark"), CPU, [], None)
     assert second.same[0] is second.bias and torch.equal(second.weight.grad, first.weight.grad)
     second.row.zero_()
     assert torch.equal(second.weight[0], first.weight[0]) and not second.weight[1].any() and first.weight[1].any()
 
-    tensors = load(state.numpy().tobytes())
-    text = tensors["attributes"].numpy().tobytes().replace(b"builtins:list", b"pathlib:Path")
-    altered = save(tensors | {"attributes": torch.frombuffer(bytearray(text), dtype=torch.uint8)})
-    with pytest.raises(CannotKeep, match=r"self\.same is a Path"):
-        restore(second, torch.frombuffer(bytearray(altered), dtype=torch.uint8), CPU, [], None)
+
+@pytest.mark.parametrize(
+    "kind", ["pathlib:Path", "torch.fx.graph_module:GraphModule", "lazy:itself.Late", "builtins:module"]
+)
+def test_a_file_can_name_no_other_class_and_reach_into_no_module(kind, monkeypatch):
+    lazy, asked, holder = ModuleType("lazy"), [], torch.nn.Identity()
+    lazy.itself, lazy.__getattr__ = lazy, lambda name: asked.append(name) if name == "Late" else getattr(object, name)
+    monkeypatch.setitem(sys.modules, "lazy", lazy)
+    holder.kept = lazy
+    tensors = load(dump(holder, CPU, "mark").numpy().tobytes())
+    stored = json.loads(tensors["attributes"].numpy().tobytes())
+    stored["root"]["vars"]["kept"] = {"is": "object", "id": -1, "class": kind, "vars": {}}
+    altered = save(tensors | {"attributes": as_tensor(json.dumps(stored).encode())})
+    with pytest.raises(CannotKeep, match=r"self\.kept is a .* that was made after __init__"):
+        restore(holder, as_tensor(altered), CPU, [], None)
+    assert not asked and lazy.itself is lazy
+
+
+def as_tensor(data):
+    return torch.frombuffer(bytearray(data), dtype=torch.uint8)

@@ -10,9 +10,9 @@ import logging
 import random
 import sys
 from collections import Counter, OrderedDict, defaultdict, deque
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from enum import Enum
-from functools import partial, reduce
+from functools import partial
 from inspect import isroutine
 from pathlib import PurePath
 from types import ModuleType, SimpleNamespace
@@ -30,8 +30,10 @@ Node = Any  # a plain value, or a dict with its `is`
 CPU = torch.device("cpu")
 FIXED = (type, partial, ModuleType, logging.Logger, RemovableHandle, PurePath, range, slice, torch.memory_format)
 HOOKS = {name for name in vars(nn.Module()) if "hook" in name}  # numbered by the process, so they stay as they are
-# Beside the class's own, these and their subclasses may be made anew. No constructor of theirs is called.
+# Beside the class's own, those of these kinds and packages may be made anew. No constructor of theirs is called.
 OF_TORCH = (nn.Module, torch.optim.Optimizer, LRScheduler, torch.distributions.Distribution)
+# The rest of torch is left out, since its traced modules hold source code.
+PACKAGES = ("torch.nn.", "torch.optim.", "torch.distributions.", "torchvision.", "timm.", "fastdg.models.")
 CONTAINERS = (dict, list, set, tuple, frozenset, OrderedDict, defaultdict, Counter, deque, SimpleNamespace, torch.Size)
 FACTORIES = {each.__name__: each for each in (dict, list, set, int, float)}
 GENERATORS: dict[type, tuple[Callable[[Any], Any], Callable[[Any, Any], Any]]] = {
@@ -74,7 +76,7 @@ class _Writer:
     def node(self, value: Any, path: str) -> Node:
         if value is None or type(value) in (bool, int, float, str):
             return value
-        if isroutine(value) or isinstance(value, FIXED):
+        if _is_fixed(value):
             return {"is": "fixed", "name": _fixed_name(value)}
         if isinstance(value, torch.dtype | torch.device):
             return {"is": type(value).__name__, "name": str(value).removeprefix("torch.")}
@@ -160,7 +162,7 @@ class _Reader:
             case "tuple":
                 kind, items = self._class(node, live, path), self._items(node, live, path)
                 return kind(items) if kind in CONTAINERS else tuple.__new__(kind, items)
-        is_free = _name(type(live)) == node["class"] and id(live) not in self._taken
+        is_free = _name(type(live)) == node["class"] and id(live) not in self._taken and not _is_fixed(live)
         made = self._made[node["id"]] = self._start(node, live if is_free else None, path)
         self._taken.add(id(made))
         self._fill(made, node, path)
@@ -229,16 +231,18 @@ class _Reader:
         return [self.value(each, before.get(n), f"{path}[{n}]") for n, each in enumerate(node["items"])]
 
     def _class(self, node: Node, live: object, path: str) -> Any:
-        """Nothing is imported for it."""
+        """Nothing is imported for it, as `getattr` on a module might do."""
         if known := next((kind for kind in (type(live), *CONTAINERS) if _name(kind) == node["class"]), None):
             return known
         module, _, name = node["class"].partition(":")
-        scope = self.scopes.get(module) or getattr(sys.modules.get(module), "__dict__", {})
-        first, *inner = name.split(".")
-        kind = reduce(lambda outer, part: getattr(outer, part, None), inner, scope.get(first))
+        scope: Mapping[str, Any] = self.scopes.get(module) or getattr(sys.modules.get(module), "__dict__", {})
+        kind = None
+        for part in name.split("."):
+            kind = scope.get(part)
+            scope = vars(kind) if isinstance(kind, type) else {}
         if isinstance(kind, type) and _name(kind) == node["class"]:
             is_plain = node["is"] in ("tuple", "enum") and issubclass(kind, tuple | Enum)
-            if is_plain or module in self.scopes or issubclass(kind, OF_TORCH):
+            if is_plain or module in self.scopes or (issubclass(kind, OF_TORCH) and module.startswith(PACKAGES)):
                 return kind
         raise CannotKeep(f"{path} is a {name} that was made after __init__")
 
@@ -250,6 +254,10 @@ def _vars(value: object) -> dict[str, Any]:
 
 def _name(kind: type) -> str:
     return f"{kind.__module__}:{kind.__qualname__}"
+
+
+def _is_fixed(value: object) -> bool:
+    return isroutine(value) or isinstance(value, FIXED)
 
 
 def _fixed_name(value: object) -> str:
