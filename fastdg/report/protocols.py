@@ -81,7 +81,9 @@ class Protocol:
         if self.study.theirs:
             yield from of_theirs.explanations(self.study.theirs)
         if self.study.theirs and self.study.groups:
-            yield "DomainBed validates on augmented images, unlike fastdg. Its records do not show which files it had."
+            if any(row.is_augmented for row in self.study.theirs):
+                yield "DomainBed validates on augmented images, unlike fastdg."
+            yield "DomainBed's records do not show which files it had."
             if not self.against:
                 yield "A row is compared with the ERM that the same program trained. --against names one for all."
         if any(row.oracle for row in rows):

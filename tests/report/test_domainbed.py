@@ -121,6 +121,15 @@ def test_only_the_same_data_shares_a_table(tmp_path, report, settings, result, t
     assert re.findall(r"### (.*): out of domain", report()) == tables
 
 
+def test_the_coloured_digits_share_a_table_and_were_not_augmented(tmp_path, report):
+    for number, (target, figure) in enumerate({"+90%": 70, "+80%": 72, "-90%": 10}.items()):
+        their_run(tmp_path, test_envs=[number], dataset="ColoredMNIST", domains=3, accuracy=(figure + 1) / 100)
+        ours(tmp_path, f"data.target={target}", figure, "colored_mnist")
+    table = lines(text := report("--against", "erm"))
+    assert table["method"][:3] == ["+80%", "+90%", "-90%"] and table[ERM] == ["73.0", "71.0", "11.0", "51.7", "+1.0"]
+    assert "augmented" not in text and "model.name" not in text
+
+
 def test_a_forks_own_data_set(tmp_path, report):
     their_run(tmp_path, test_envs=[1], dataset="Cells", domains=3, accuracy=0.5)
     assert lines(report())["method"] == ["env1"]
@@ -229,9 +238,10 @@ def test_their_runs_on_one_source(tmp_path, report):
     assert lines(report())[f"{ERM}, sources=photo"] == ["50.0", "50.0", "-", "50.0", "50.0"]
 
 
-def test_later_versions_have_another_backbone_by_default(tmp_path, report):
-    their_run(tmp_path, given={"resnet50_augmix": True, "freeze_bn": False})
-    ours(tmp_path, "method=erm", 50)
+@pytest.mark.parametrize(("config", "data", "domains"), [("pacs", "PACS", 4), ("spawrious", "SpawriousO2O_easy", 3)])
+def test_later_versions_have_another_backbone_by_default(tmp_path, report, config, data, domains):
+    their_run(tmp_path, given={"resnet50_augmix": True, "freeze_bn": False}, dataset=data, domains=domains)
+    ours(tmp_path, "method=erm train.steps=5000", 50, config)
     text = report()
     assert f"model.name is resnet50.tv_in1k for erm; resnet50.ram_in1k for {ERM}." in text
     assert "model.freeze_bn is true for erm; false" in text and "train.steps is 5000 for erm; 601" in text

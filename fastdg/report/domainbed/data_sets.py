@@ -1,6 +1,8 @@
 """DomainBed's data sets. Its records give a domain's number, and never its name."""
 
+from fastdg.config.spelling import COMPOSED
 from fastdg.data.benchmarks import BENCHMARKS
+from fastdg.data.layouts.spawrious import SOURCES, TEST
 from fastdg.data.spelling import fold
 
 # It numbers a benchmark's folders in sorted order.
@@ -12,11 +14,10 @@ DOMAINS = {title: sorted(each.images) for title, each in BENCHMARK_OF.items()} |
     "WILDSCamelyon": [f"hospital_{number}" for number in range(5)],
     "WILDSFMoW": [f"region_{number}" for number in range(6)],
 }
-DOMAINS |= {
-    f"Spawrious{kind}_{level}": ["Test", "SC_group_1", "SC_group_2"]
-    for kind in ("O2O", "M2M")
-    for level in ("easy", "medium", "hard")
-}
+DOMAINS |= {name: [TEST, *SOURCES] for name in COMPOSED.values() if name.startswith("Spawrious")}
+
+ON_RESNET = {name for name in DOMAINS if not name.endswith("MNIST")}
+NEVER_AUGMENTED = {name for name in DOMAINS if name.endswith("MNIST") or name.startswith("WILDS")}
 
 
 def domains_of(data: str, count: int) -> list[str]:

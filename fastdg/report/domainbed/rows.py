@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from fastdg.config.spelling import named, spelled
-from fastdg.report.domainbed.data_sets import BENCHMARK_OF
+from fastdg.report.domainbed.data_sets import NEVER_AUGMENTED, ON_RESNET
 from fastdg.report.domainbed.records import Record, TheirRun
 from fastdg.report.rules import LEAVE_ONE_OUT, ORACLE
 
@@ -68,6 +68,12 @@ class TheirRow:
     @property
     def trained_on(self) -> set[str]:
         return set(self.split_by.get("sources") or ())
+
+    @property
+    def is_augmented(self) -> bool:
+        return any(
+            run.args["dataset"] not in NEVER_AUGMENTED and settings_of(run)["data_augmentation"] for run in self.runs
+        )
 
     def values_of(self, key: str) -> list[str]:
         return sorted({spelled(key, run.hparams[key]) for run in self.runs if key in run.hparams})
@@ -139,7 +145,7 @@ def as_our_keys(run: TheirRun) -> dict[str, Any]:
     """Those of its settings that one of our keys stands for."""
     own = settings_of(run)
     keys = {key: own[name] for key, name in THEIR_KEYS.items() if name in own} | {"data.split": "domainbed"}
-    if run.args["dataset"] not in BENCHMARK_OF:  # the others may have another network, which ignores the rest
+    if run.args["dataset"] not in ON_RESNET:  # the others may have another network, which ignores the rest
         return {key: value for key, value in keys.items() if key != "model.dropout"}
     backbone = next((name for flag, name in BACKBONES.items() if own[flag]), "resnet50.tv_in1k")
     keys |= {"model.name": backbone, "model.freeze_bn": own["freeze_bn"], "data.image_size": 224}
