@@ -38,6 +38,8 @@ def advise(config: Config) -> None:
         log.warning(
             "train.head_warmup=%d covers all %d steps, so only the head trains", config.train.head_warmup, steps
         )
+    if config.has("erm_plus_plus") and (first := config.keys_of("erm_plus_plus").average_from) > steps:
+        log.warning("erm_plus_plus.average_from=%d is beyond the %d steps, so nothing is averaged", first, steps)
     name, warmup = config.objective.name, config.method_warmup
     if warmup >= steps:
         log.warning("%s.warmup=%d covers all %d steps, so the method never starts. Lower it", name, warmup, steps)

@@ -7,9 +7,11 @@ import torch
 from safetensors.torch import load_file
 
 from fastdg.cli import main
+from fastdg.config import load_config
 from fastdg.engine import capture
 from fastdg.engine.selection import Selection
 from fastdg.engine.trainer import Trainer
+from fastdg.recipe.advice import advise
 from fastdg.run import Run
 from tests.support.graphs import Taping
 from tests.support.runs import make_batch, make_trainer, short_run, train
@@ -60,3 +62,9 @@ def test_a_replay_averages_as_the_step_does(monkeypatch):
         for number in range(1, 6):
             trainer.train_step(make_batch(number, 32, CPU))
     torch.testing.assert_close(captured.state_dict(), plain.state_dict(), atol=0, rtol=0)
+
+
+@pytest.mark.parametrize("steps", [599, 600])
+def test_a_run_that_ends_before_the_average_begins_is_told(steps, caplog):
+    advise(load_config("rotated_mnist", ["method=erm++", f"train.steps={steps}"]))
+    assert ("nothing is averaged" in caplog.text) == (steps < 600)
