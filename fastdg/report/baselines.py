@@ -7,6 +7,7 @@ from fastdg.common.errors import UserError, suggest
 from fastdg.config.presets import DOMAINBED, full_name
 from fastdg.report.domainbed.rows import MARK, TheirRow
 from fastdg.report.study import Row, RunGroup, Study, saw_other_images
+from fastdg.run.upgrade.corrections import OUTDATED
 
 ERM = "ERM"
 
@@ -25,7 +26,7 @@ class Baseline:
             fair = [other for other in fair if other.split_by == row.split_by]
         if self.against and len(named) == 1:
             fair = named
-        found = max(fair, key=lambda other: len(other.runs), default=None)
+        found = max(fair, key=lambda other: (not other.name.endswith(OUTDATED), len(other.runs)), default=None)
         if found is None or found is row:
             return None
         return None if saw_other_images(*(each for each in (row, found) if isinstance(each, RunGroup))) else found

@@ -45,7 +45,9 @@ class Run:
     @cached_property
     def is_outdated(self) -> bool:
         """Whether an earlier fastdg trained it with a baseline that has been corrected since."""
-        return self.exists and has_corrected_method(self._config.keys, self)
+        with suppress(UserError, OSError):  # whatever needs a damaged run's contents says so itself
+            return self.exists and has_corrected_method(self._config.keys, self)
+        return False
 
     @cached_property
     def keys(self) -> dict[str, Any]:

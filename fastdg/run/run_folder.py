@@ -187,14 +187,13 @@ class RunFolder:
             raise self._taken(change)
 
     def _refuse_if_outdated(self, path: Path) -> None:
-        with suppress(Damaged):
-            if (run := Run(path)).is_outdated:
-                name = run.keys["objective.name"]
-                raise UserError(
-                    f"{self.path} holds a run of {name} from before it was corrected to be DomainBed's algorithm, so "
-                    f"this fastdg cannot train it on. fastdg at commit {corrections.COMMIT} can finish it. "
-                    f"For today's {name}, choose another `out`."
-                )
+        if (run := Run(path)).is_outdated:
+            name = run.keys["objective.name"]
+            raise UserError(
+                f"{self.path} holds a run of {name} from before it was corrected to be DomainBed's algorithm, so "
+                f"this fastdg cannot train it on. fastdg at commit {corrections.COMMIT} can finish it. "
+                f"For today's {name}, choose another `out`."
+            )
 
     def _set_aside(self) -> None:
         """Copies the run to `previous`, to keep a result or a model that no checkpoint could bring back."""

@@ -6,7 +6,7 @@ import logging
 import math
 import re
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -21,6 +21,7 @@ from fastdg.config.sizing import AUTO
 from fastdg.config.spelling import as_argument, data_name, named
 from fastdg.run import Run, upgrade
 from fastdg.run.differences import changed_keys
+from fastdg.run.formats import BEFORE_RETRAINING
 from fastdg.run.upgrade.corrections import COMMIT, SINCE_THEN
 from fastdg.sweep.jobs import Draw, PlannedRun, step_reached
 
@@ -124,9 +125,7 @@ def place(runs: list[PlannedRun], entries: Entries, folder: Path) -> None:
 
 
 def _is_outdated(folder: Path) -> bool:
-    with suppress(UserError):  # a damaged run is left to `fastdg train`, which says so
-        return Run(folder).is_outdated
-    return False
+    return any(Run(each).is_outdated for each in (folder, folder / BEFORE_RETRAINING))
 
 
 def _place_of(keys: dict[str, Any]) -> str:

@@ -39,6 +39,17 @@ def test_a_method_is_taken_under_each_rows_conditions_and_a_whole_name_for_all(t
     assert gains(report("--against", "coral, data.image_size=16"), 2)["irm, data.image_size=64"] == "+20.0"
 
 
+def test_a_corrected_method_is_the_baseline_before_its_earlier_form(tmp_path, report):
+    for size in (16, 32):
+        for seed in (0, 1):
+            file = put(tmp_path, f"method=dann data.image_size={size} seed={seed}", 90, 40) / "config.yaml"
+            file.write_text(file.read_text().replace("  follows: auto\n", ""))
+        put(tmp_path, f"method=dann data.image_size={size}", 90, 50)
+        put(tmp_path, f"method=erm data.image_size={size}", 90, 53)
+    table = lines(report("--against", "dann"))
+    assert table["erm, data.image_size=16"][1] == "+3.0" and "dann, data.image_size=16, as of 5aa434d" in table
+
+
 def test_domainbeds_class_for_erm_is_the_baseline_where_there_is_no_other(tmp_path, report):
     for name, figure in (("ERM", 50), ("Fish", 53)):
         file = put(tmp_path, "method=erm", 90, figure) / "config.yaml"
@@ -53,6 +64,15 @@ def test_an_adapted_model_is_compared_with_the_one_that_it_was(tmp_path, report)
     record = {"format": 1, "method": "bn", "on_target": about | {"before": 0.5, "after": 0.6}}
     (tmp_path / "adaptation.json").write_text(json.dumps(record))
     assert lines(report("--against", "erm, as trained"))["erm, with bn"] == ["60.0", "+10.0"]
+
+
+def test_an_adapted_model_is_reported_though_the_run_that_it_came_from_is_damaged(tmp_path, tmp_path_factory, report):
+    file = put(tmp_path_factory.mktemp("elsewhere"), "method=dann", 90, 50) / "config.yaml"
+    file.write_text(file.read_text() + "{")
+    about = {"data": "d", "method": "dann", "seed": 0, "keys": {}, "target": "x", "figure": "accuracy"}
+    record = {"format": 1, "method": "bn", "from": str(file.parent), "on_target": about | {"before": 0.5, "after": 0.6}}
+    (tmp_path / "adaptation.json").write_text(json.dumps(record))
+    assert lines(report())["dann, with bn"] == ["60.0"]
 
 
 def on_one_source(root, settings, source, named=False, **by_target):
