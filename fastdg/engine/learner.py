@@ -26,6 +26,7 @@ from fastdg.methods.step import CLASSIFIER
 from fastdg.models.classifier import Classifier, domain_model_config
 from fastdg.models.transforms.cutting import Layer, default_layers, find_layer
 from fastdg.models.transforms.folding import fold_frozen_bn
+from fastdg.models.transforms.narrow_groups import reorder_narrow_groups
 from fastdg.models.transforms.synced_norm import synchronize_bn
 from fastdg.models.transforms.tuning import tune
 from fastdg.models.transforms.unstriding import unstride_narrow_convolutions
@@ -203,6 +204,7 @@ def _prepare(model: Classifier, runtime: Runtime, keep: Collection[nn.Module] = 
     model.to(runtime.device, memory_format=torch.channels_last)  # type: ignore[call-overload]
     if runtime.device.type == "cpu":
         unstride_narrow_convolutions(model)
+        reorder_narrow_groups(model)
 
 
 def _own_rows_by_domain(setup: Setup, ranks: Ranks) -> list[int]:

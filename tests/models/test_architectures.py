@@ -9,6 +9,7 @@ from torchvision.transforms import Normalize
 
 import fastdg
 from fastdg.models.transforms.folding import FoldedConv
+from fastdg.models.transforms.narrow_groups import reorder_narrow_groups
 from fastdg.run.model_file import serialize_model
 from tests.support.runs import gradients_seen, make_batch, make_trainer
 from tests.support.weights import relative_error, roughen
@@ -54,3 +55,14 @@ def test_a_backbone(name, size, layers, folds, tmp_path):
     theirs.load_state_dict(load_file(tmp_path / "model"))
     for logits in (theirs(inputs), fastdg.load(tmp_path / "model")(batch.images)):
         assert relative_error([logits], [trainer.final_model(batch.images)]) < 1e-4
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_norm_with_narrow_groups_gives_the_same_in_the_other_order(dtype):
+    torch.manual_seed(0)
+    norm, values = torch.nn.GroupNorm(8, 64), torch.randn(3, 64, 5, 5).to(dtype, memory_format=torch.channels_last)
+    torch.nn.init.normal_(norm.weight)
+    expected = torch.nn.functional.group_norm(values.double(), 8, norm.weight.double(), norm.bias.double())
+    reorder_narrow_groups(norm)
+    assert (found := norm(values)).is_contiguous(memory_format=torch.channels_last)
+    torch.testing.assert_close(found, expected.to(dtype))
