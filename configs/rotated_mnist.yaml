@@ -5,3 +5,5 @@ augment: {crop: false, flip: 0, jitter: 0, gray: 0}
 model: {name: mnist_cnn, pretrained: false}
 train: {steps: 5001, eval_every: 100}
 optim: {name: adam, lr: 1e-3}
+rows:
+  - {when: {method: erm++}, set: {erm_plus_plus.head_lr: 5e-5}}

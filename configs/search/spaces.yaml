@@ -103,12 +103,8 @@ spaces:
       cdann.lr: loguniform(1e-4, 3e-2)
 
 # DomainBed seeds each draw with its own name for the key. With that name here, a trial gets DomainBed's very value.
+# The keys that every method has are in config/domainbed.
 names_in_domainbed:
-  optim.lr: lr
-  optim.weight_decay: weight_decay
-  optim.beta1: beta1
-  model.dropout: resnet_dropout
-  data.batch_per_domain: batch_size
   coral.gamma: mmd_gamma
   mmd.gamma: mmd_gamma
   irm.lam: irm_lambda

@@ -60,6 +60,7 @@ class Override:
     when: Settings
     is_shipped: bool = False
     is_new: bool = False  # a row that the runs of earlier releases did not get
+    is_stored: bool = False  # a run's config.yaml, which also has the keys that nobody set
 
 
 def shipped_names() -> list[str]:
@@ -139,15 +140,20 @@ def _resolve(overrides: list[Override]) -> tuple[Settings, Settings]:
 
 def _merge(overrides: list[Override]) -> Settings:
     merged: Settings = {}
+    unset: Settings = {}
     for override in overrides:
-        if "method" in merged and override.settings.get("method", merged["method"]) != merged["method"]:
+        if "method" in merged and (new := override.settings.get("method", merged["method"])) != merged["method"]:
             # Otherwise `train RUN/config.yaml method=erm` would train the old method under the new name.
-            old = preset_of(merged["method"]).items()
+            old = [*preset_of(merged["method"]).items(), *((key, unset[key]) for key in preset_of(new) if key in unset)]
             if is_domainbeds(merged["method"]):
                 merged.pop(domainbed.OPTIONS, None)
             merged = {key: value for key, value in merged.items() if key not in METHOD_KEYS and (key, value) not in old}
         for key, value in override.settings.items():
             _set(merged, key, value)
+            if override.is_stored and value == KEYS[key].default:
+                unset[key] = value
+            else:
+                unset.pop(key, None)
     return preset_of(merged.get("method", Config.method)) | merged
 
 
@@ -221,7 +227,7 @@ def _parse_file(text: str) -> tuple[object, list[Override]]:
         raise UserError("`rows` must be a list of {when: {key: value}, set: {key: value}}.")
     if sum(math.prod(map(len, _choices(row).values())) for row in rows) > MOST_COMBINATIONS:
         raise UserError(f"the lists in its rows combine in more than the limit of {MOST_COMBINATIONS:,} ways.")
-    own = Override(_settings(as_config(tree, text)), when={})
+    own = Override(_settings(as_config(tree, text)), when={}, is_stored=text.startswith(HEADER))
     return base, [own, *(override for row in rows for override in _row_overrides(row))]
 
 

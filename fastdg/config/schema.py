@@ -16,6 +16,7 @@ Size = int | list[int]  # a square's side, or [height, width]
 
 LAYOUTS = ("domainbed", "dassl", "lists", "table", "parquet", "webdataset", "single", "nested")  # for any data
 WILDS_LAYOUTS = ("camelyon17", "iwildcam", "fmow", "rxrx1")
+SMALL_BACKBONES = ("digits_cnn", "mnist_cnn", "mnist_cnn_red_green")  # those of models/small.py, with no batch norm
 CRITERIA = ("accuracy", "balanced_accuracy", "macro_f1", "worst_domain", "loss", "mean_average_precision")
 
 

@@ -6,6 +6,8 @@ from functools import partial
 import torch
 from torch import Tensor, nn
 
+from fastdg.config.schema import SMALL_BACKBONES
+
 
 class DigitsCNN(nn.Module):
     """The SFA paper's."""
@@ -45,8 +47,5 @@ class MNISTCNN(nn.Module):
         return torch.mean(self.blocks(read), dim=(2, 3))
 
 
-SMALL_NETWORKS: dict[str, Callable[[], DigitsCNN | MNISTCNN]] = {
-    "digits_cnn": DigitsCNN,
-    "mnist_cnn": partial(MNISTCNN, 1),
-    "mnist_cnn_red_green": partial(MNISTCNN, 2),
-}
+_MAKERS: list[Callable[[], DigitsCNN | MNISTCNN]] = [DigitsCNN, partial(MNISTCNN, 1), partial(MNISTCNN, 2)]
+SMALL_NETWORKS = dict(zip(SMALL_BACKBONES, _MAKERS, strict=True))

@@ -26,7 +26,7 @@ class Baseline:
             fair = [other for other in fair if other.split_by == row.split_by]
         if self.against and len(named) == 1:
             fair = named
-        found = max(fair, key=lambda other: (not other.name.endswith(OUTDATED), len(other.runs)), default=None)
+        found = max(fair, key=_precedence, default=None)
         if found is None or found is row:
             return None
         return None if saw_other_images(*(each for each in (row, found) if isinstance(each, RunGroup))) else found
@@ -36,8 +36,7 @@ def baseline(against: str | None, studies: list[Study], further_rows: list[str])
     """`against` is a row's whole name, or else a method, an arm or an algorithm."""
     rows = [row for study in studies for row in study.rows]
     if against is None:
-        ours = "erm" if any(_is_only(row, "erm") for row in rows) else f"{DOMAINBED}:{ERM}"
-        return Baseline(None, lambda row: row.row == ERM if isinstance(row, TheirRow) else _is_only(row, ours))
+        return Baseline(None, _is_erm)
     tests: list[Callable[[Row], bool]] = [
         lambda row: row.name == against,
         lambda row: against in _methods(row),
@@ -48,6 +47,14 @@ def baseline(against: str | None, studies: list[Study], further_rows: list[str])
             return Baseline(against, test)
     names = [*(row.row for row in rows), *(row.name for row in rows), *further_rows]
     raise UserError(f"--against {against}: no row here has that name. {suggest(against, names)}")
+
+
+def _is_erm(row: Row) -> bool:
+    return row.row == ERM if isinstance(row, TheirRow) else _is_only(row, "erm") or _is_only(row, f"{DOMAINBED}:{ERM}")
+
+
+def _precedence(row: Row) -> tuple[bool, bool, int]:
+    return not row.name.endswith(OUTDATED), _is_only(row, "erm"), len(row.runs)
 
 
 def _methods(row: Row) -> list[str]:

@@ -6,6 +6,7 @@ from typing import Any
 
 from fastdg.common.errors import listed
 from fastdg.config.presets import METHOD_PARTS
+from fastdg.config.schema import SMALL_BACKBONES
 from fastdg.config.spelling import spelled
 from fastdg.report.domainbed.rows import THEIR_KEYS, TheirRow, as_our_keys
 from fastdg.report.study import Row, Study
@@ -39,7 +40,9 @@ def _undrawn(row: Row) -> Iterator[tuple[str, dict[str, Any]]]:
         return
     for run in row.runs:
         if not row.draws_of(run):
-            yield from ((target, {key: run.keys[key] for key in run.setting_keys}) for target in run.columns)
+            idle = {"model.freeze_bn"} if run.keys["model.name"] in SMALL_BACKBONES else set()
+            keys = {key: run.keys[key] for key in run.setting_keys if key not in idle}
+            yield from ((target, keys) for target in run.columns)
 
 
 def _clause(key: str, by_row: dict[Row, ByTarget], rows: int) -> list[str]:

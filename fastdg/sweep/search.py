@@ -91,7 +91,8 @@ def _registered(config: Config, own_root: str | None) -> Space:
 
 def draw(space: Space, seed: int, trial: int) -> dict[str, str]:
     """Each key has a generator of its own, seeded as in DomainBed, so no draw depends on which other keys there are."""
-    names, of_trial = _shipped()["names_in_domainbed"], _hashed(trial, seed)
+    names = {key: own[0] for key, own in domainbed.SHARED.items()} | _shipped()["names_in_domainbed"]
+    of_trial = _hashed(trial, seed)
     return {
         key: each.draw(key, of_trial)
         if isinstance(each, Registered)

@@ -7,6 +7,7 @@ import yaml
 from fastdg.common.errors import UserError
 from fastdg.config import load_config, to_yaml
 from fastdg.config.checks import KEYS
+from fastdg.config.run_file import HEADER
 from tests.support.runs import CHECKOUT
 
 
@@ -37,6 +38,19 @@ def test_a_resolved_config_reads_back_the_same_and_can_change_method(tmp_path):
     assert from_text(tmp_path, to_yaml(config)) == config
     erm = from_text(tmp_path, to_yaml(config), "method=erm")
     assert (erm.sfa.enabled, erm.dcaug.reward, erm.augment.policy, erm.teacher.final) == (False, "none", "none", False)
+
+
+def test_another_method_on_a_stored_run_gets_its_whole_preset(tmp_path):
+    stored = f"{HEADER}\n{to_yaml(load_config('pacs', ['method=erm', 'optim.beta2=0.95']))}"
+    plus = from_text(tmp_path, stored, "method=erm++")
+    assert (plus.train.head_warmup, plus.data.replacement, plus.model.freeze_bn) == (501, False, False)
+    dann = from_text(tmp_path, stored, "method=dann")
+    assert (dann.optim.beta1, dann.optim.beta2) == (0.5, 0.95)  # what the run was given stays
+    assert from_text(tmp_path, "method: erm\nmodel.freeze_bn: true\n", "method=erm++").model.freeze_bn
+
+
+def test_erm_plus_plus_warms_its_head_at_domainbeds_rate_on_the_mnist_sets():
+    assert load_config("colored_mnist", ["method=erm++"]).erm_plus_plus.head_lr == 5e-5
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])

@@ -64,5 +64,6 @@ def test_a_norm_with_narrow_groups_gives_the_same_in_the_other_order(dtype):
     torch.nn.init.normal_(norm.weight)
     expected = torch.nn.functional.group_norm(values.double(), 8, norm.weight.double(), norm.bias.double())
     reorder_narrow_groups(norm)
-    assert (found := norm(values)).is_contiguous(memory_format=torch.channels_last)
+    found = norm(values)
+    assert found.is_contiguous(memory_format=torch.channels_last)
     torch.testing.assert_close(found, expected.to(dtype))

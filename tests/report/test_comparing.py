@@ -55,8 +55,10 @@ def test_domainbeds_class_for_erm_is_the_baseline_where_there_is_no_other(tmp_pa
         file = put(tmp_path, "method=erm", 90, figure) / "config.yaml"
         file.write_text(file.read_text().replace(": erm", f": domainbed:{name}"))
     assert lines(report())["domainbed:Fish"] == ["53.0", "+3.0"]
+    put(tmp_path, "method=erm data.root=elsewhere", 90, 10)
+    assert lines(report(), table=2)["domainbed:Fish"] == ["53.0", "+3.0"]  # each data set has its own
     put(tmp_path, "method=erm", 90, 49)
-    assert lines(report())["domainbed:Fish"] == ["53.0", "+4.0"]
+    assert lines(report(), table=2)["domainbed:Fish"] == ["53.0", "+4.0"]
 
 
 def test_an_adapted_model_is_compared_with_the_one_that_it_was(tmp_path, report):
@@ -97,6 +99,12 @@ def test_one_source_gives_a_column_for_each_target(tmp_path, report, named):
     assert table["erm, data.sources=y"] == ["10.0", "-", "20.0", "15.0", ""]
     assert table["sfa_s, data.sources=x"] == ["-", "45.0", "61.0", "53.0", "+3.0"]
     assert table["sfa_s, data.sources=y"] == ["missing", "-", "missing", "missing", ""]
+
+
+def test_batch_norm_is_no_difference_in_a_network_without_any(tmp_path, report):
+    for frozen, method in (("true", "erm"), ("false", "coral")):
+        put(tmp_path, f"method={method} model.freeze_bn={frozen}", 90, 50, "rotated_mnist")
+    assert "different defaults" not in report()
 
 
 @pytest.mark.parametrize("given", ["", "optim.lr=1e-4 optim.weight_decay=0 model.dropout=0"])

@@ -18,7 +18,7 @@ from fastdg.config.fields import Needs
 from fastdg.config.needs import check_needs
 from fastdg.config.plugins import typed_options
 from fastdg.config.presets import Settings
-from fastdg.config.schema import Config
+from fastdg.config.schema import SMALL_BACKBONES, Config
 from fastdg.config.sizing import AUTO
 from fastdg.config.spelling import COMPOSED, named
 
@@ -52,7 +52,6 @@ AS_IT_RUNS: Settings = {"train.precision": "fp32", "train.compile": False, "trai
 SETTLED = {"method", "objective.name", OPTIONS, "data.sampling", "data.domains_per_step", "data.multilabel"}
 SETTLED |= {key for keys in DECIDED.values() for key in keys}
 
-SMALL_BACKBONES = ("digits_cnn", "mnist_cnn", "mnist_cnn_red_green")
 DATASETS = {name.lower(): name for name in ("PACS", "VLCS", "OfficeHome", "TerraIncognita", "DomainNet")}
 
 

@@ -1,4 +1,4 @@
-"""With channels last, torch's CPU group norm is several times slower if a group does not fill a vector of 16-bit values.
+"""With channels last, torch's CPU group norm is several times slower if a group of 16-bit values fills no vector.
 
 Such a norm is quicker with channels first, even counting the two copies.
 """

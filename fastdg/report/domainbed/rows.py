@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from fastdg.config.domainbed import SHARED
 from fastdg.config.spelling import named, spelled
 from fastdg.report.domainbed.data_sets import NEVER_AUGMENTED, ON_RESNET
 from fastdg.report.domainbed.records import Record, TheirRun
@@ -20,8 +21,8 @@ ADAPTING = "domain_adaptation"
 CONDITIONS = {"task": "domain_generalization", "holdout_fraction": 0.2, "uda_holdout_fraction": 0}
 CONDITIONS |= dict.fromkeys(["resnet18", "resnet50_augmix", "vit", "dinov2", "class_balanced"], False)
 CONDITIONS |= {"freeze_bn": True, "data_augmentation": True}
-THEIR_KEYS = {"optim.lr": "lr", "optim.weight_decay": "weight_decay", "model.dropout": "resnet_dropout"}
-THEIR_KEYS |= {"data.batch_per_domain": "batch_size", "data.holdout": "holdout_fraction", "train.steps": "steps"}
+THEIR_KEYS = {key: names[0] for key, names in SHARED.items() if key != "optim.beta1"}  # which only DANN reads
+THEIR_KEYS |= {"data.holdout": "holdout_fraction", "train.steps": "steps"}
 BACKBONES = {"vit": "DINOv2", "resnet50_augmix": "resnet50.ram_in1k", "resnet18": "resnet18.tv_in1k"}  # the first wins
 
 
