@@ -82,9 +82,11 @@ def fit_many(
     per_gpu: int = 1,
     trials: int | None = None,
     space: str | None = None,
+    halving: bool = False,
+    keep_checkpoints: bool = False,
     progress: bool = True,
 ) -> list[Run]:
-    """Trains every combination of the lists, as `fastdg sweep` does, each in a process of its own.
+    """Trains every combination of the lists, as `fastdg sweep` does, in other processes.
 
     Each domain is the target in turn, unless `data.target` is given. The same call does only what is missing.
 
@@ -96,11 +98,14 @@ def fit_many(
         out: The folder for all the runs, which `fastdg report` reads. It must be given.
         per_gpu: How many runs train at once on each GPU, or on the CPU.
         trials: Makes it a random search with that many trials. A value may then be `"loguniform(1e-5,1e-3)"`.
-        space: What a search draws besides your own distributions: `shipped` or `none`.
+        space: What a search draws besides your own distributions: `shipped` or `none`. With `swad`, it is SWAD's grid.
+        halving: Whether to stop the poorer trials early.
+        keep_checkpoints: Whether a finished run keeps them, so that it can be trained on.
         progress: As for `fit`.
 
     Returns:
-        Every run, including those that were already finished.
+        Every finished run, including those that were already finished. A trial that lost by diverging, or that was
+        stopped early, is not among them.
 
     Raises:
         UserError: For a mistake in what was asked for, before any run starts.
@@ -128,9 +133,10 @@ def fit_many(
     fixed = [f"{key}={values[0]}" for key, values in grid.items() if key.startswith("data.") and len(values) == 1]
     asked = load_quietly(recipe.configs[0], fixed if data is not None else [])
     with _called_from_a_program(progress), _stored(data, asked, folders[0]) as of_data:
-        sweep = prepare(plan_runs(recipe, grid | as_grid(of_data), None), user_path(folders[0]))
+        runs = plan_runs(recipe, grid | as_grid(of_data), None)
+        sweep = prepare(runs, user_path(folders[0]), halving=halving, keep_checkpoints=keep_checkpoints)
         sweep.train(per_gpu)
-    return [Run(job.folder) for job in sweep.jobs]
+    return [Run(job.folder) for job in sweep.jobs if job.name in sweep.schedule.done]
 
 
 def open_run(path: str | Path) -> Run:

@@ -10,7 +10,7 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 from datetime import timedelta
 from typing import Any
 
-from fastdg.common.tracking import Advance, Work
+from fastdg.common.tracking import PERCENT, WHOLE, Advance, Work
 from fastdg.run.formats import POOLED_FIGURES
 
 SECONDS_BETWEEN_LINES = 10
@@ -122,17 +122,17 @@ def show_work(work: Work) -> AbstractContextManager[Advance | None]:
 
 @contextmanager
 def _shown(work: Work) -> Iterator[Advance]:
-    scale, unit = (1e6, "MB") if work.unit == "bytes" else (1, work.unit)
-    total = f" of {work.total / scale:,.0f}" if work.total else ""
+    scale, unit = {"bytes": (1e6, " MB"), PERCENT: (WHOLE / 100, PERCENT)}.get(str(work.unit), (1, f" {work.unit}"))
+    total = f" of {work.total / scale:,.0f}" if work.total and work.unit != PERCENT else ""
     began, clock = time.monotonic(), _Clock(work.total)
     done, due = 0, began + 2
 
     def advance(more: int) -> None:
         nonlocal done, due
         done += more
-        text = f"{work.name}: {done / scale:,.0f}{total} {unit}"
+        text = f"{work.name}: {done / scale:,.0f}{total}{unit}  {clock.left(done)}".rstrip()
         if bar:
-            bar(done, f"{text}  {clock.left(done)}")
+            bar(done, text)
         elif (now := time.monotonic()) > due:
             due = now + max(SECONDS_BETWEEN_LINES, (now - began) / 10)  # ever less often: a sweep takes days
             print(text, file=sys.stderr)

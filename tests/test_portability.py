@@ -21,11 +21,10 @@ from tests.support.without_posix import remove_posix
 remove_posix()
 import fastdg.doctor
 from fastdg.cli import main
-from fastdg.common.processes import STARTED_BY, signals_among
+from fastdg.common.processes import signals_among
 
 assert not signals_among("SIGUSR1")
 fastdg.doctor.PARTS = {"device": 1.0}
-os.environ[STARTED_BY] = str(os.getppid())  # so that this process also does what a sweep's job does
 os.chdir(sys.argv[1])
 for command in sys.argv[2:]:
     assert main(command.split()) == 0, command

@@ -102,6 +102,13 @@ spaces:
       dann.lr: loguniform(1e-4, 3e-2)
       cdann.lr: loguniform(1e-4, 3e-2)
 
+# `--space swad` tries all of these on the first seed, as SWAD's authors do.
+swad:
+  data.batch_per_domain: [32]
+  optim.lr: [1e-5, 3e-5, 5e-5]
+  model.dropout: [0, 0.1, 0.5]
+  optim.weight_decay: [1e-4, 1e-6]
+
 # DomainBed seeds each draw with its own name for the key. With that name here, a trial gets DomainBed's very value.
 # The keys that every method has are in config/domainbed.
 names_in_domainbed:

@@ -5,13 +5,12 @@ import io
 import logging
 import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from fastdg import __version__
 from fastdg.cli import data, derive, doctor, evaluate, explain, forecast, predict, preview, report, sweep, train
 from fastdg.cli.torchrun import is_first_rank, report_mistake
 from fastdg.common.errors import Stopped, TrainingError, UserError, exit_status
-from fastdg.common.processes import follow_the_sweep
 from fastdg.common.tracking import tracked_by
 from fastdg.progress import print_message, show_work
 
@@ -34,7 +33,11 @@ def main(argv: Sequence[str] | None = None) -> int:
     if rest:  # argparse leaves over the key=value words that follow an option
         arguments.settings = [*arguments.settings, *rest]
 
-    follow_the_sweep()
+    return status_of(lambda: arguments.run(arguments))
+
+
+def status_of(work: Callable[[], None]) -> int:
+    """Does the work, showing its messages and any mistake."""
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # a name need not fit the terminal's encoding
     logger = logging.getLogger("fastdg")
@@ -43,7 +46,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     logger.addHandler(handler)
     try:
         with tracked_by(show_work):
-            arguments.run(arguments)
+            work()
     except (UserError, TrainingError) as error:
         report_mistake(str(error))
         return exit_status(error)

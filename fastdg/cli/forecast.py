@@ -8,7 +8,7 @@ from textwrap import fill
 from typing import Any
 
 from fastdg.cli.arguments import AddParser, add_force
-from fastdg.cli.sweep import add_sweep_arguments, grid_and_folder, print_states
+from fastdg.cli.sweep import add_sweep_arguments, grid_and_folder, print_plan
 from fastdg.cli.train import summary
 from fastdg.common.errors import UserError
 from fastdg.common.outputs import OutputFile
@@ -41,6 +41,7 @@ def register(add_parser: AddParser) -> None:
 def run(arguments: argparse.Namespace) -> None:
     from fastdg.sweep import forecast
     from fastdg.sweep.prepared import Sweep, prepare
+    from fastdg.sweep.schedule import Schedule
 
     grid, out = grid_and_folder(arguments, "a forecast")
     recipe = load_recipe(arguments.config)
@@ -48,10 +49,11 @@ def run(arguments: argparse.Namespace) -> None:
     runs = [run for own in candidates.values() for run in own]
     if arguments.by == ("balanced_accuracy" if runs[0].keys["data.multilabel"] else "mean_average_precision"):
         raise UserError(f"--by {arguments.by} does not exist with data.multilabel={runs[0].keys['data.multilabel']}.")
-    folds = prepare(runs, out / forecast.FOLDS, arguments.dry_run)
+    starts_none = arguments.dry_run or arguments.list
+    folds = prepare(runs, out / forecast.FOLDS, starts_none, keep_checkpoints=arguments.keep_checkpoints)
     log.info("then one more run trains on every domain")
-    if arguments.dry_run:
-        print_states(folds)
+    if starts_none:
+        print_plan(folds, arguments)
         return
     if folds.left:  # refuses before the slow work
         OutputFile(out / forecast.NAME, "json", arguments.force)
@@ -62,7 +64,7 @@ def run(arguments: argparse.Namespace) -> None:
     OutputFile(out / forecast.NAME, "json", force).write(json.dumps(found, indent=2).encode())
     print(*_lines(found), sep="\n", flush=True)
 
-    Sweep([final], set(), folds.on_cpu).train()
+    Sweep(Schedule([final]), folds.on_cpu).train()
     print(f"\n{summary(dict(Run(final.folder).result), str(out / final.name), is_forecast=True)}")
 
 

@@ -2,6 +2,7 @@
 
 import argparse
 import shlex
+import sys
 from dataclasses import replace
 from pathlib import Path
 from textwrap import fill
@@ -30,8 +31,10 @@ def register(add_parser: AddParser) -> None:
     add_sweep_arguments(parser)
     about = "a random search: trial 0 is the defaults, and the others draw their settings"
     parser.add_argument("--trials", metavar="N", type=int, help=about)
-    about = "what a search draws besides your distributions. Default: shipped, which is DomainBed's where it has one"
+    about = "what a search draws besides your distributions. Default: shipped, which is DomainBed's where it has one. "
+    about += "swad needs no --trials: it tries SWAD's 18 settings on the first seed, and the best on the others"
     parser.add_argument("--space", choices=SPACES, help=about)
+    parser.add_argument("--halving", action="store_true", help="stop the poorer trials early, by source validation")
     about = "the rule that the report will use. Only leave_one_out needs further runs"
     parser.add_argument("--select", choices=SELECTION_RULES, default="source", help=about)
     parser.add_argument("--forget", action="store_true", help="drop earlier commands' runs that have no folder")
@@ -45,8 +48,10 @@ def register(add_parser: AddParser) -> None:
 def add_sweep_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("config", metavar="CONFIG", help="a run's config or a sweep file, or the name of a shipped one")
     parser.add_argument("settings", metavar="key=a,b", nargs="*", default=[], help="keys and their values, and out=DIR")
-    parser.add_argument("--dry-run", action="store_true", help="list the runs and their state, and start none")
+    parser.add_argument("--dry-run", action="store_true", help="list the runs, say how long they take, and start none")
+    parser.add_argument("--list", action="store_true", help="only list them, which is quicker")
     parser.add_argument("--per-gpu", metavar="N", type=int, default=1, help="runs at once on each GPU, or on the CPU")
+    parser.add_argument("--keep-checkpoints", action="store_true", help="so that a finished run can be trained on")
 
 
 def run(arguments: argparse.Namespace) -> None:
@@ -62,11 +67,12 @@ def run(arguments: argparse.Namespace) -> None:
     recipe = _chosen_recipe(arguments.config, arguments.only, "data.root" in grid)
     recipe = replace(recipe, trials=arguments.trials or recipe.trials, space=arguments.space or recipe.space)
     runs = plan_runs(recipe, grid, arguments.data, leave_one_out=arguments.select == "leave_one_out")
-    sweep = prepare(runs, out, arguments.dry_run, arguments.forget)
-    if arguments.dry_run:
-        print_states(sweep)
+    starts_none = arguments.dry_run or arguments.list
+    sweep = prepare(runs, out, starts_none, arguments.forget, arguments.halving, arguments.keep_checkpoints)
+    if starts_none:
+        print_plan(sweep, arguments, is_here=arguments.slurm is None)
     elif arguments.slurm is not None:
-        fresh = slurm.submit_missing(sweep.left, out, options)
+        fresh = slurm.submit_missing(sweep, out, options)
         queued = len(sweep.left) - fresh
         print(
             f"submitted {counted(fresh, 'run')}, and {queued} {'was' if queued == 1 else 'were'} already in the queue"
@@ -80,7 +86,7 @@ def run(arguments: argparse.Namespace) -> None:
             raise
         _print_caveats(out)
         rule = "" if arguments.select == "source" else f" --select {arguments.select}"
-        done = "the run is done" if len(runs) == 1 else f"all {len(runs)} runs are done"
+        done = "the run is done" if len(runs) == 1 else f"all {len(sweep.jobs)} runs are done"
         print(f"{done}. For the table: fastdg report {shlex.quote(str(out))}{rule}")
 
 
@@ -92,9 +98,15 @@ def grid_and_folder(arguments: argparse.Namespace, what: str) -> tuple[Grid, Pat
     return grid, user_path(",".join(out))
 
 
-def print_states(sweep: "Sweep") -> None:
+def print_plan(sweep: "Sweep", arguments: argparse.Namespace, is_here: bool = True) -> None:
+    """The list comes first, since the estimate takes a while."""
     for job in sweep.jobs:
         print(f"{sweep.state_of(job):<7}{job.name}")
+    sys.stdout.flush()
+    if sweep.left and not arguments.list:
+        from fastdg.sweep.estimate import say_estimate
+
+        say_estimate(sweep, sweep.slots(arguments.per_gpu) if is_here else None)
 
 
 def _print_caveats(out: Path) -> None:

@@ -27,6 +27,17 @@ class TrainingError(RuntimeError):
     """A run that began and cannot go on."""
 
 
+class Diverged(TrainingError):
+    """A loss is not finite. The same settings would only fail again."""
+
+    step = 0
+    in_training = True  # or else only the weights that were validated are at fault
+
+
+class Paused(Exception):
+    """The run has reached the step at which a sweep wants to judge it, and can be resumed."""
+
+
 class Stopped(Exception):
     """A signal has asked the run to stop where it can be resumed."""
 

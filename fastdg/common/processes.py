@@ -4,15 +4,12 @@ import os
 import signal
 import subprocess
 import threading
-import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 
 import psutil
 
-STARTED_BY = "FASTDG_STARTED_BY"  # a sweep gives each of its jobs its own process id
-JOBS_PER_GPU = "FASTDG_JOBS_PER_GPU"  # and to those that share a GPU, their number
-POLL = 0.25  # seconds
+JOBS_PER_GPU = "FASTDG_JOBS_PER_GPU"  # a sweep tells those of its workers that share a GPU their number
 
 
 def cores() -> int:
@@ -53,20 +50,3 @@ def kill_with_children(process: "subprocess.Popen[bytes]") -> None:
                 with suppress(psutil.NoSuchProcess):
                     each.kill()
     process.wait()
-
-
-def follow_the_sweep() -> None:
-    """If a sweep started this process and is killed, this one gets SIGTERM, and so saves and lets go of its folder."""
-    if not (sweep := os.environ.pop(STARTED_BY, None)):
-        return
-    for number in signals_among("SIGUSR2"):  # Slurm's warning to submitit reaches every process
-        signal.signal(number, signal.SIG_IGN)
-
-    def watch() -> None:
-        with suppress(psutil.NoSuchProcess):
-            process = psutil.Process(int(sweep))
-            while process.is_running() and process.status() != psutil.STATUS_ZOMBIE:
-                time.sleep(POLL)
-        signal.raise_signal(signal.SIGTERM)
-
-    threading.Thread(target=watch, name="fastdg-follow", daemon=True).start()

@@ -8,6 +8,7 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any, NamedTuple
 
 Advance = Callable[[int], None]
+PERCENT, WHOLE = "%", 10**6  # the unit and the total of work that is only known as a share
 
 
 class Work(NamedTuple):

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from fastdg.augment.stages import Stage
-from fastdg.common.errors import TrainingError
+from fastdg.common.errors import Diverged
 from fastdg.engine.choices import Choices
 from fastdg.evaluation import Evaluation
 from fastdg.runtime.device import Runtime
@@ -49,7 +49,6 @@ class Metrics:
     """Each step's values stay on the device until a line or a checkpoint needs them."""
 
     def __init__(self, choices: Choices, runtime: Runtime) -> None:
-        self.lines: list[Line] = []
         self.choices = choices
         self.throughput = Throughput(runtime.synchronize)
         self._hardware = f"{runtime.ranks.count} x {runtime.device_name()}"
@@ -62,7 +61,7 @@ class Metrics:
         if len(totals.chose_wider):
             self.choices.add(totals.chose_wider, policy)
 
-    def add_log_line(self, step: int) -> Line | None:
+    def log_line(self, step: int) -> Line | None:
         """The means since the last such line, if a step has been taken since."""
         rows, self._unlogged = self._read(), []
         if not rows:
@@ -74,16 +73,7 @@ class Metrics:
         if by_domain := self.choices.take_by_domain():
             line["wider_by_domain"] = by_domain
         line["images_per_second"] = self.throughput.rate()
-        self.lines.append(line)
         return line
-
-    def add_evaluation(self, step: int, scores: Evaluation, recorded: Line) -> Line:
-        if not math.isfinite(scores.loss):
-            raise _diverged("validation loss", scores.loss, step)
-        line = {"step": step, "val_accuracy": scores.accuracy, "val_loss": scores.loss}
-        line |= {f"val_{name}": value for name, value in scores.figures.items()} | {"val_score": scores.score}
-        self.lines.append(line | {"val_by_domain": scores.by_domain} | recorded)
-        return self.lines[-1]
 
     def state_dict(self) -> dict[str, Any]:
         """Raises if a loss was not finite, so that the last good checkpoint stays."""
@@ -110,11 +100,21 @@ class Metrics:
         return self._unlogged
 
 
-def _diverged(name: str, value: float, step: int) -> TrainingError:
-    return TrainingError(
+def evaluation_line(step: int, scores: Evaluation) -> Line:
+    if not math.isfinite(scores.loss):
+        raise _diverged("validation loss", scores.loss, step, in_training=False)
+    line = {"step": step, "val_accuracy": scores.accuracy, "val_loss": scores.loss}
+    line |= {f"val_{name}": value for name, value in scores.figures.items()}
+    return line | {"val_score": scores.score, "val_by_domain": scores.by_domain}
+
+
+def _diverged(name: str, value: float, step: int, in_training: bool = True) -> Diverged:
+    error = Diverged(
         f"the {name} is {value} at step {step}, which is not finite. "
         "Lower optim.lr; with fp16, try train.precision=bf16 or fp32."
     )
+    error.step, error.in_training = step, in_training
+    return error
 
 
 class Throughput:

@@ -1,6 +1,5 @@
 """Where a run's progress, lines, model and checkpoints go. Only the first rank has a folder to write them to."""
 
-import json
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass, field
@@ -10,10 +9,10 @@ from fastdg.common.atomic import write_atomically
 from fastdg.config import Config
 from fastdg.config.checks import flatten
 from fastdg.engine.metrics import Line
-from fastdg.run.checkpoints import Checkpoint
+from fastdg.engine.record import Record, encode_lines
+from fastdg.evaluation import Evaluation
+from fastdg.run.checkpoints import SECONDS_BETWEEN_CHECKPOINTS, Checkpoint
 from fastdg.run.run_folder import RunFolder
-
-SECONDS_BETWEEN_CHECKPOINTS = 120  # unless train.checkpoint_every is set
 
 
 class Progress(Protocol):
@@ -26,20 +25,27 @@ class Progress(Protocol):
 class Output:
     config: Config
     data: dict[str, Any]  # the checkpoint's fields for the run's images, their split and its plug-ins
+    record: Record
     folder: RunFolder | None
-    progress: Progress
+    progress: Progress | None
+    validate: Callable[[], Evaluation] | None  # of the weights that this run saves
     on_line: Sequence[Callable[[Line], None]]
     for_the_record: Callable[[], Line] = dict  # further fields of an evaluation's line, which training never reads
     _saved_at: float = field(default_factory=time.monotonic)
 
     def add_line(self, line: Line) -> None:
+        self.record.lines.append(line)
         if self.folder:
             self.folder.add_metrics(encode_lines([line]))
-        self.progress.show(line)
+        if self.progress:
+            self.progress.show(line)
         for call in self.on_line:
             call(line)
 
-    def save_model(self, file: bytes) -> None:
+    def keep_if_best(self, step: int, scores: Evaluation) -> None:
+        if not self.record.selection.is_beaten_by(scores):
+            return
+        file = self.record.selection.take(step, scores)
         if self.folder:
             write_atomically(self.folder.model, file)
 
@@ -48,12 +54,8 @@ class Output:
             return step % every == 0
         return time.monotonic() - self._saved_at > SECONDS_BETWEEN_CHECKPOINTS
 
-    def save_checkpoint(self, checkpoint: Checkpoint) -> None:
+    def save_checkpoint(self, training: Checkpoint) -> None:
         assert self.folder is not None
         run = {"config": flatten(asdict(self.config)), **self.data}
-        self.folder.checkpoints.save(Checkpoint(checkpoint.values | run, checkpoint.tensors))
+        self.folder.checkpoints.save(self.record.added_to(Checkpoint(training.values | run, training.tensors)))
         self._saved_at = time.monotonic()
-
-
-def encode_lines(lines: Sequence[Line]) -> bytes:
-    return "".join(f"{json.dumps(line)}\n" for line in lines).encode()

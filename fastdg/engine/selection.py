@@ -15,7 +15,7 @@ from fastdg.run.model_file import serialize_model
 class Selection:
     def __init__(self, model: Classifier, pixels: str, origin: dict[str, Any]) -> None:
         """`model` follows the weights as they train. The other two go into its file."""
-        self._model, self._pixels, self._origin = model, pixels, origin
+        self.model, self._pixels, self._origin = model, pixels, origin
         self.step = 0
         self.validation: Evaluation | None = None
         self.file = b""  # model.safetensors
@@ -31,14 +31,14 @@ class Selection:
     def take(self, step: int, validation: Evaluation) -> bytes:
         """Selects the model as it is now, and returns its file."""
         self.step, self.validation = step, validation
-        if self._model.frozen_tensors:
-            self.weights = {name: value.to("cpu", copy=True) for name, value in self._model.moving_state().items()}
-        self.file = serialize_model(self._model, step, self._pixels, self._origin)
+        if self.model.frozen_tensors:
+            self.weights = {name: value.to("cpu", copy=True) for name, value in self.model.moving_state().items()}
+        self.file = serialize_model(self.model, step, self._pixels, self._origin)
         return self.file
 
-    def with_calibration(self, calibration: Calibration) -> bytes:
+    def with_calibration(self, calibration: Calibration | None) -> bytes:
         """The file once more. The model must have the selected weights."""
-        return serialize_model(self._model, self.step, self._pixels, self._origin, calibration)
+        return serialize_model(self.model, self.step, self._pixels, self._origin, calibration)
 
     def state_dict(self) -> dict[str, Any] | None:
         return {"step": self.step, **asdict(self.validation)} if self.validation else None
@@ -48,4 +48,4 @@ class Selection:
             return
         self.step, self.weights = state["step"], dict(weights)
         self.validation = Evaluation(**{each.name: state[each.name] for each in fields(Evaluation)})
-        self.file = file or serialize_model(self._model.with_state(weights), self.step, self._pixels, self._origin)
+        self.file = file or serialize_model(self.model.with_state(weights), self.step, self._pixels, self._origin)

@@ -1,6 +1,5 @@
 """The trainer owns all that training changes, and takes it through the steps. It never sees the target domain."""
 
-import json
 import math
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
@@ -9,7 +8,7 @@ import torch
 from torch import Tensor
 
 from fastdg.augment.views import Views
-from fastdg.common.errors import Stopped, UserError
+from fastdg.common.errors import Paused, Stopped, UserError
 from fastdg.common.tracking import tracked
 from fastdg.config import Config
 from fastdg.data.loading.batches import Batch
@@ -18,14 +17,14 @@ from fastdg.engine.batch_size import check_batch_size, check_memory, images_at_o
 from fastdg.engine.choices import Choices
 from fastdg.engine.frozen import FrozenPart
 from fastdg.engine.learner import build_learners
-from fastdg.engine.metrics import Metrics, Totals
+from fastdg.engine.metrics import Metrics, Totals, evaluation_line
 from fastdg.engine.optimizers import restart, set_rates
-from fastdg.engine.output import Output, encode_lines
+from fastdg.engine.output import Output
 from fastdg.engine.plan import Phase, Plan, Planner
+from fastdg.engine.record import Record
 from fastdg.engine.scoring import build_dcaug, build_scorers
 from fastdg.engine.selection import Selection
 from fastdg.engine.step import step
-from fastdg.evaluation import Evaluation
 from fastdg.methods import dcaug, sfa
 from fastdg.methods.hooks import load_hooks
 from fastdg.run.checkpoints import Checkpoint, tensors_under
@@ -36,7 +35,6 @@ from fastdg.runtime.transfer import upload_together
 
 BEFORE_START = -1  # as the last step evaluated
 
-Validate = Callable[[], Evaluation]
 Replay = Callable[[Tensor, Plan], Totals]
 
 
@@ -57,7 +55,8 @@ class Trainer:
         self.learners = build_learners(config, split, runtime, hooks.loss)
         check_batch_size(config, self.learners, self.shard)
         classifier = self.learners["label"]
-        self.final_model = classifier.for_inference(averaged=config.teacher.final)
+        self.record = self.record_for(config, seen or {})
+        self.selection, self.final_model = self.record.selection, self.record.selection.model
         self.frozen: FrozenPart | None = None
         if classifier.cuts:
             student = classifier.for_inference(averaged=False)
@@ -77,8 +76,6 @@ class Trainer:
         self.evaluated = BEFORE_START if config.starts_trained else 0  # the last step evaluated
         self.last_step = config.train.steps
         self.metrics = Metrics(Choices(config, list(split.train), list(hooks.operations)), runtime)
-        began_as = origin(classifier.model, config, seen or {}, runtime.precision)
-        self.selection = Selection(self.final_model, config.data.pixels, began_as)
         self.start: dict[str, Tensor] = {}  # the model before its backbone trained, if the run needs that at its end
         if config.starts_trained:
             self._keep_start()
@@ -86,6 +83,16 @@ class Trainer:
         self._needs_pretrained = bool(classifier.model.frozen_tensors) or any(addon.taps for addon in self.addons)
         self.pretrained = pretrained_digest(classifier.model) if self._needs_pretrained or config.starts_trained else ""
         self._saved = self.step, self.evaluated  # as they are in the newest checkpoint
+
+    def record_for(self, config: Config, seen: Mapping[str, Any]) -> Record:
+        """For a run that this training serves. Call it before the weights have moved."""
+        classifier = self.learners["label"]
+        began_as = origin(classifier.model, config, seen, self.runtime.precision)
+        return Record(Selection(classifier.for_inference(averaged=config.teacher.final), config.data.pixels, began_as))
+
+    @property
+    def is_untouched(self) -> bool:
+        return self.is_new if self.config.starts_trained else not self.step
 
     @property
     def is_new(self) -> bool:
@@ -116,29 +123,33 @@ class Trainer:
     def _ended_early(self) -> bool:
         return any(addon.ended for addon in self.addons)
 
-    def fit(self, batches: Iterable[Batch], validate: Validate | None, output: Output) -> None:
-        """Trains on `batches`, which are those of `steps_left`. If a signal stops it, it saves a checkpoint first."""
-        throughput, first = self.metrics.throughput, self.step + 1
+    def fit(self, batches: Iterable[Batch], outputs: list[Output]) -> None:
+        """Trains on `batches`, which are those of `steps_left`. If it is stopped, it saves a checkpoint first.
+
+        The first output is this run's. Any others are its twins', which are left with a checkpoint of the last step.
+        """
+        throughput, first, own = self.metrics.throughput, self.step + 1, outputs[0]
         throughput.restart()
         try:
-            self._review(validate, output)  # the run may have stopped in the middle of an evaluation
+            self._review(outputs)  # the run may have stopped in the middle of an evaluation
             for batch in batches:
                 if not self.steps_left:
                     break
                 self.train_step(batch)
-                output.progress.advance(self.step)
-                self._review(validate, output)
+                if own.progress:
+                    own.progress.advance(self.step)
+                self._review(outputs)
                 if self.step == first and (self.steps_left or throughput.earlier_images):
                     throughput.restart()
-                if self.steps_left and output.checkpoint_is_due(self.step):
-                    self.save(output)
-        except Stopped:
-            self.save(output)
+                if self.steps_left and own.checkpoint_is_due(self.step):
+                    self.save(outputs)
+        except (Stopped, Paused):
+            self.save(outputs)
             raise
         # Saved before an evaluation that only the last step gets: a run that is given more steps must not have had it.
         with throughput.paused():
-            self.save(output)
-        self._review(validate, output, closing=True)
+            self.save(outputs)
+        self._review([own], closing=True)
 
     def train_step(self, batch: Batch) -> Totals:
         """The host's part of a step: plans it, launches it, and does what only some steps do."""
@@ -172,39 +183,42 @@ class Trainer:
         set_rates(self.learners["label"].groups, plan.rates)
         return step(images, plan, self.views, self.frozen, self.dcaug, self.learners.values(), self.scaler)
 
-    def _review(self, validate: Validate | None, output: Output, closing: bool = False) -> None:
+    def _review(self, outputs: list[Output], closing: bool = False) -> None:
         """Logs, evaluates and selects, if this step is due for it."""
         train = self.config.train
         evaluates = self.evaluated < self.step and (closing or self.step % train.eval_every == 0)
         logs = evaluates or self.step % train.log_every == 0
-        if logs and (line := self.metrics.add_log_line(self.step)):
-            output.add_line(line)
-        if not (evaluates and validate):
-            return
-        with self.metrics.throughput.paused(), tracked("evaluation"):
-            scores = validate()
-            line = self.metrics.add_evaluation(self.step, scores, output.for_the_record())
-            self.evaluated = self.step
-            output.add_line(line)
-            for addon in self.addons if self.step else ():
-                addon.after_evaluation(scores.loss)
-            if self.selection.is_beaten_by(scores) and not self._ended_early:
-                output.save_model(self.selection.take(self.step, scores))
+        if logs and (line := self.metrics.log_line(self.step)):
+            for output in outputs:
+                output.add_line(line)
+        if evaluates and outputs[0].validate:
+            with self.metrics.throughput.paused(), tracked("evaluation"):
+                self._evaluate(outputs)
 
-    def save(self, output: Output) -> None:
+    def _evaluate(self, outputs: list[Output]) -> None:
+        """A twin whose own weights are not finite leaves `outputs`, and finds that out in a job of its own."""
+        found = {validate: validate() for validate in dict.fromkeys(each.validate for each in outputs) if validate}
+        scored = [(each, found[each.validate]) for each in outputs if each.validate]
+        scored[1:] = [(each, scores) for each, scores in scored[1:] if math.isfinite(scores.loss)]
+        lines = [evaluation_line(self.step, scores) | each.for_the_record() for each, scores in scored]
+        outputs[:], self.evaluated = [each for each, _ in scored], self.step
+        for output, line in zip(outputs, lines, strict=True):
+            output.add_line(line)
+        for addon in self.addons if self.step else ():
+            addon.after_evaluation(lines[0]["val_loss"])
+        for output, scores in () if self._ended_early else scored:
+            output.keep_if_best(self.step, scores)
+
+    def save(self, outputs: list[Output]) -> None:
         if not self.runtime.ranks.first or self._saved == (self.step, self.evaluated):
             return
         values = self.metrics.state_dict() | {"step": self.step, "evaluated": self.evaluated}
-        values |= {"selected": self.selection.state_dict(), "precision": self.runtime.precision}
-        values["ways"] = dict(self.runtime.ways.taken)
+        values |= {"precision": self.runtime.precision, "ways": dict(self.runtime.ways.taken)}
         if self._needs_pretrained:
             values["pretrained"] = self.pretrained
-        model = b"" if self.selection.weights else self.selection.file
-        files = {"files/metrics": encode_lines(self.metrics.lines), "files/model": model}
-        tensors = {name: torch.frombuffer(bytearray(file), dtype=torch.uint8) for name, file in files.items() if file}
-        tensors |= {f"selected/{name}": value for name, value in self.selection.weights.items()}
-        tensors |= {f"start/{name}": value for name, value in self.start.items()}
-        output.save_checkpoint(Checkpoint(values, self.state_dict() | tensors))
+        tensors = self.state_dict() | {f"start/{name}": value for name, value in self.start.items()}
+        for output in outputs:
+            output.save_checkpoint(Checkpoint(values, tensors))
         self._saved = self.step, self.evaluated
 
     def resume(self, checkpoint: Checkpoint) -> None:
@@ -216,14 +230,11 @@ class Trainer:
                 f"the weights of {source} are not those that this run began "
                 "with, and its checkpoint holds only what trains. Put those weights back, or choose another `out`."
             )
-        files = {name: file.numpy().tobytes() for name, file in tensors_under("files/", checkpoint.tensors).items()}
         self.step, self.evaluated = self._saved = values["step"], values["evaluated"]
         self.load_state_dict(checkpoint.tensors)
-        selected = tensors_under("selected/", checkpoint.tensors)
-        self.selection.load_state_dict(values["selected"], files.get("model", b""), selected)
+        self.record.resume(checkpoint)
         self.start = tensors_under("start/", checkpoint.tensors)
         self.metrics.load_state_dict(values, finished=not self.steps_left)
-        self.metrics.lines = [json.loads(line) for line in files.get("metrics", b"").splitlines()]
 
     def state_dict(self) -> dict[str, Tensor]:
         """Everything that a step changes. No name depends on the number of processes or on the device."""

@@ -39,6 +39,10 @@ class Inputs:
     inherited: Memory | None  # what the model that it starts from has seen
     finished: Result | None  # if its folder already holds this very run
 
+    @property
+    def for_checkpoints(self) -> dict[str, Any]:
+        return self.images.digests | {"split": self.split.record}
+
     def seen(self) -> dict[str, Any]:
         """What the model will have been trained on, for its file."""
         split, near = self.split, self.config.data.copies == "near"

@@ -10,7 +10,7 @@ from fastdg.common.errors import Stopped
 from fastdg.config.checks import flatten
 from fastdg.config.plugin_files import files_of, versions_of
 from fastdg.data.loading.loader import choose_backend
-from fastdg.engine.output import encode_lines
+from fastdg.engine.record import encode_lines
 from fastdg.engine.rehearsal import rehearse
 from fastdg.engine.start_up import start_up
 from fastdg.engine.trainer import Trainer
@@ -19,6 +19,7 @@ from fastdg.recipe.callbacks import Callbacks
 from fastdg.recipe.inputs import Inputs, Result
 from fastdg.recipe.judge import Judge
 from fastdg.recipe.loaders import Loaders
+from fastdg.recipe.twins import Twin, joined
 from fastdg.run import Run
 from fastdg.run.dashboards import RunInfo
 from fastdg.run.formats import BEFORE_RETRAINING
@@ -38,6 +39,7 @@ class Job:
     callbacks: Callbacks
     plugins: dict[str, str]  # their versions
     earlier: Result | None  # of the run that selected the step, if this one trains on the validation images too
+    twins: list[Twin]
 
     def save_model(self, file: bytes) -> None:
         if self.trainer.runtime.ranks.first:
@@ -47,32 +49,41 @@ class Job:
         """Step 0's score if it was evaluated, and its accuracy if that is a probe's."""
         if self.earlier:
             return self.earlier["start_score"], self.earlier["probe_val_accuracy"]
-        line = next((line for line in self.trainer.metrics.lines if line["step"] == 0), {})
+        line = next((line for line in self.trainer.record.lines if line["step"] == 0), {})
         return line.get("val_score"), line.get("val_accuracy") if self.inputs.config.probe.enabled else None
 
 
 @contextmanager
-def opened(inputs: Inputs, ranks: Ranks, signals: Listener, earlier: Result | None) -> Iterator[Job]:
-    """Locks the run's folder, and puts it and the trainer as they were at the newest checkpoint."""
+def opened(
+    inputs: Inputs, others: list[Inputs], ranks: Ranks, signals: Listener, earlier: Result | None
+) -> Iterator[Job]:
+    """Locks the run's folder, and puts it and the trainer as they were at the newest checkpoint.
+
+    `others` may become its twins.
+    """
     config, folder = inputs.config, inputs.folder
     backend = choose_backend(config.data.backend)
     plugin_files, versions = files_of(config), versions_of(config)  # as they are about to be loaded
     callbacks = Callbacks(config)
     trainer = _build_trainer(inputs, ranks, earlier)
+    has_teacher = trainer.learners["label"].teacher is not None
+    others = [each for each in others if has_teacher or not each.config.teacher.final]
+    twins = [Twin(each, trainer.record_for(each.config, each.seen())) for each in others]
     with ExitStack() as stack:
         ranks.from_first(lambda: stack.enter_context(folder.locked()))
         if checkpoint := ranks.from_first(lambda: folder.resume_point(config, inputs.images)):
             trainer.resume(checkpoint)
         if ranks.first:
-            folder.begin(config, plugin_files, encode_lines(trainer.metrics.lines), trainer.selection.file or None)
+            folder.begin(config, plugin_files, encode_lines(trainer.record.lines), trainer.selection.file or None)
             stack.callback(callbacks.close)
-            callbacks.start(RunInfo(folder.path, flatten(asdict(config)), trainer.metrics.lines))
+            callbacks.start(RunInfo(folder.path, flatten(asdict(config)), trainer.record.lines))
+        twins = list(joined(twins, trainer, stack))
         check_signals, loaders = stack.enter_context(signals.listening()), None
         try:
             for_step = start_up(trainer, trainer.steps_left)
             stack.callback(trainer.graphs.clear)  # NCCL waits, when it shuts down, for every graph to be gone
             loaders = Loaders(inputs, trainer, backend, for_step, check_signals, stack)
-            yield Job(inputs, trainer, loaders, Judge(inputs, trainer, loaders), callbacks, versions, earlier)
+            yield Job(inputs, trainer, loaders, Judge(inputs, trainer, loaders), callbacks, versions, earlier, twins)
         except Stopped as stop:
             if loaders:
                 loaders.skipped.collect()

@@ -1,6 +1,7 @@
 """Runs the model that a run will save, as it is at that moment, on whole images."""
 
 from collections.abc import Mapping, Sequence
+from copy import copy
 from dataclasses import replace
 from typing import Any
 
@@ -14,7 +15,8 @@ from fastdg.evaluation import Evaluation, Evaluator
 from fastdg.evaluation.calibration import SOURCE_VALIDATION, Calibration, calibrate
 from fastdg.evaluation.criterion import Criterion
 from fastdg.evaluation.features import Network, StoredFeatures
-from fastdg.models.inference import for_inference
+from fastdg.models.classifier import Classifier
+from fastdg.models.inference import Plain, for_inference
 from fastdg.models.transforms.cutting import POOLED
 from fastdg.recipe.inputs import Inputs
 from fastdg.recipe.loaders import Loaders
@@ -37,7 +39,18 @@ class Judge:
             loader=CachedLoader(self._once.loader, cache_bytes, loaders.for_step),
             criterion=Criterion(config.train.select_by, config.train.full_weight_at),
         )
-        self._model = for_inference(frozen.above(trainer.final_model) if frozen else trainer.final_model, runtime, size)
+        self._model = self._for_inference(trainer.final_model)
+
+    def of(self, model: Classifier) -> "Judge":
+        """The same images, for other weights of this training."""
+        judge = copy(self)
+        judge._model = self._for_inference(model)
+        return judge
+
+    def _for_inference(self, model: Classifier) -> Plain:
+        trainer = self._trainer
+        above = trainer.frozen.above(model) if trainer.frozen else model
+        return for_inference(above, trainer.runtime, trainer.inference_batch)
 
     def validate(self, thresholds: Sequence[float] | None = None) -> Evaluation:
         return replace(self._cached, thresholds=thresholds)(self._model, self._inputs.split.validation)

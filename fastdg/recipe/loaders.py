@@ -12,7 +12,7 @@ from fastdg.data.loading.batches import Batch, TrainingLoader, training_batches
 from fastdg.data.loading.loader import Loader
 from fastdg.data.loading.resident import RESIDENT, SOURCES, ResidentLoader, choose_resident
 from fastdg.data.split import all_rows
-from fastdg.engine.output import encode_lines
+from fastdg.engine.record import encode_lines
 from fastdg.engine.trainer import Trainer
 from fastdg.recipe.inputs import Inputs
 from fastdg.run import Run

@@ -3,17 +3,18 @@
 import gc
 import logging
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, closing, contextmanager
 from dataclasses import replace
 
 from safetensors.torch import load as deserialize
 
-from fastdg.common.errors import TrainingError, UserError, is_out_of_memory
+from fastdg.common.errors import Diverged, Paused, TrainingError, UserError, is_out_of_memory
 from fastdg.config import Config
 from fastdg.config.checks import as_given
 from fastdg.config.plugins import imported_afresh
 from fastdg.config.sizing import with_keys
+from fastdg.data.loading.batches import Batch
 from fastdg.engine.output import Output, Progress
 from fastdg.evaluation import Evaluation
 from fastdg.evaluation.calibration import SOURCE_VALIDATION, Calibration
@@ -22,9 +23,11 @@ from fastdg.recipe.job import Job, opened
 from fastdg.recipe.outcome import announce, measure
 from fastdg.recipe.probing import probe
 from fastdg.recipe.trace import traced
+from fastdg.recipe.twins import outputs_of, twins_among
 from fastdg.run import Run
 from fastdg.run.formats import BEFORE_RETRAINING, POOLED_FIGURES
 from fastdg.run.model_file import named_weights, restore_weights, set_weights
+from fastdg.run.stop import DIVERGED, Stop, set_stop
 from fastdg.runtime.driver import has_gpu
 from fastdg.runtime.ranks import ALONE, Ranks
 from fastdg.runtime.signals import Listener
@@ -34,16 +37,23 @@ log = logging.getLogger(__name__)
 ShowProgress = Callable[[int], AbstractContextManager[Progress]]
 
 
-def train(config: Config, progress: ShowProgress, ranks: Ranks = ALONE) -> Result:
+def train(
+    config: Config,
+    progress: ShowProgress,
+    ranks: Ranks = ALONE,
+    twins: Sequence[Config] = (),
+    pause_at: float = math.inf,
+) -> Result:
+    """The last two are a sweep's: runs that may share this training, and the step after which it raises `Paused`."""
     signals = Listener(ranks)
 
-    def run(inputs: Inputs, earlier: Result | None = None) -> Result:
+    def run(inputs: Inputs, others: list[Inputs], earlier: Result | None = None) -> Result:
         if inputs.finished:
             return inputs.finished
-        with opened(inputs, ranks, signals, earlier) as job:
+        with opened(inputs, others, ranks, signals, earlier) as job:
             announce(job)
             probe(job)
-            speed = fit(job, progress)
+            speed = fit(job, progress, math.inf if earlier else pause_at)
             averaged_steps = select(job)
             calibration = calibrate(job)
             result = measure(job, speed, averaged_steps, calibration)  # the target, now that every choice is made
@@ -51,31 +61,53 @@ def train(config: Config, progress: ShowProgress, ranks: Ranks = ALONE) -> Resul
             job.callbacks.finish(stored)
             return stored
 
+    def choose(inputs: Inputs, others: list[Inputs]) -> Result:
+        """The run that selects the step, for one that then trains again."""
+        choosing = find_inputs(_before_retraining(inputs), ranks)
+        result = run(choosing, list(twins_among(map(_before_retraining, others), choosing)))
+        gc.collect()  # its models are in cycles, and the device needs the room
+        return result
+
     with _naming_a_cure_for_memory(config), imported_afresh(config):
         _check_launch(config, ranks)
         inputs = find_inputs(config, ranks)
+        others = [] if inputs.finished else list(twins_among(twins, inputs))
         if inputs.finished or not config.train.retrain:
-            return run(inputs)
+            return run(inputs, others)
 
-        choosing = with_keys(inputs.config, {"train.retrain": False})
-        choosing.out = str(inputs.folder.path / BEFORE_RETRAINING)
-        earlier = run(find_inputs(choosing, ranks))
-        gc.collect()  # its models are in cycles, and the device needs the room
+        earlier = choose(inputs, others)
+        others = [each for each in others if _choice_of(choose(each, [])) == _choice_of(earlier)]
         log.info("training again from the start, for %d steps, on the validation images too", earlier["selected_step"])
-        return run(replace(inputs, split=inputs.split.for_retraining()), earlier)
+        inputs, *others = (replace(each, split=each.split.for_retraining()) for each in (inputs, *others))
+        return run(inputs, others, earlier)
 
 
-def fit(job: Job, show_progress: ShowProgress) -> float:
+def fit(job: Job, show_progress: ShowProgress, pause_at: float) -> float:
     """Takes the steps that are left, and keeps the best on source validation. Gives the images a second."""
     inputs, trainer, loaders = job.inputs, job.trainer, job.loaders
     folder = inputs.folder if trainer.runtime.ranks.first else None
-    data = inputs.images.digests | {"split": inputs.split.record, "plugins": job.plugins}
+    data = inputs.for_checkpoints | {"plugins": job.plugins}
+    validate = None if job.earlier else job.judge.validate
     on_line = [job.callbacks.add_line, lambda line: loaders.skipped.collect()]
     batches = traced(loaders.batches(trainer.steps_left), trainer, inputs.folder)
     with closing(batches), show_progress(trainer.last_step) as progress:
-        output = Output(inputs.config, data, folder, progress, on_line, job.judge.record_target)
-        trainer.fit(batches, None if job.earlier else job.judge.validate, output)
+        own = Output(inputs.config, data, trainer.record, folder, progress, validate, on_line, job.judge.record_target)
+        outputs = [own, *outputs_of(job.twins, inputs, own, job.judge, loaders.skipped.bad)]
+        try:
+            trainer.fit(_until(pause_at, batches), outputs)
+        except Diverged as error:
+            for each in outputs if error.in_training else [own]:
+                if each.folder:
+                    set_stop(each.folder.path, Stop(DIVERGED, error.step))
+            raise
     return trainer.metrics.throughput.rate()
+
+
+def _until(step: float, batches: Iterator[Batch]) -> Iterator[Batch]:
+    for batch in batches:
+        if batch.step > step:
+            raise Paused
+        yield batch
 
 
 def select(job: Job) -> list[int] | None:
@@ -120,6 +152,16 @@ def calibrate(job: Job) -> Calibration | None:
     if calibration.thresholds and selection.validation and not job.earlier:
         selection.validation = replace(job.judge.validate(calibration.thresholds), score=selection.validation.score)
     return calibration
+
+
+def _before_retraining(inputs: Inputs) -> Config:
+    choosing = with_keys(inputs.config, {"train.retrain": False})
+    choosing.out = str(inputs.folder.path / BEFORE_RETRAINING)
+    return choosing
+
+
+def _choice_of(result: Result) -> list[object]:
+    return [result[name] for name in ("selected_step", "val_by_class", "temperature")]
 
 
 def _validation_of(result: Result) -> Evaluation:

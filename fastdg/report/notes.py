@@ -2,6 +2,7 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Iterator
+from dataclasses import replace
 
 from fastdg.common.errors import listed
 from fastdg.config.checks import value_of
@@ -9,6 +10,7 @@ from fastdg.config.spelling import spelled
 from fastdg.report.rules import CHOSEN_BY, LEAVE_ONE_OUT
 from fastdg.report.selection import choose, needed_runs
 from fastdg.report.study import RunGroup, Study
+from fastdg.run.stop import DIVERGED, HALVED
 from fastdg.sweep.search import GIVEN, OURS
 
 SHOWN_CHOICES = ("model.name", "model.tune", "train.steps", "probe.images")  # of those that `auto` makes
@@ -38,12 +40,29 @@ def of_search(study: Study) -> Iterator[str]:
         yield f"{whose.get(source, f'Ranges from {source}')}: {', '.join(sorted(set(keys)))}."
 
 
+def of_stops(study: Study, rule: str) -> Iterator[str]:
+    for group in study.groups:
+        runs = needed_runs(replace(study, groups=[group]), rule)
+        stops = Counter(run.stop.why for run in runs if run.stop)
+        if count := stops[HALVED]:
+            yield (
+                f"{group.name}: halving stopped {count} of {len(runs)} runs early, by source validation. "
+                "This is not DomainBed's full protocol, which trains every trial to its end."
+            )
+        if count := stops[DIVERGED]:
+            yield f"{group.name}: {count} of {len(runs)} runs diverged. Such a run loses to any other setting."
+
+
 def of_choices(group: RunGroup, targets: list[str], rule: str) -> Iterator[str]:
     choices = [choice for target in targets for choice in choose(group, target, rule).values()]
+    first, is_followed = group.seeds[0], any(run.follows for run in group.runs if run.keys["seed"] != group.seeds[0])
+    if is_followed:
+        yield f"{group.name}: as in SWAD's protocol, the other seeds keep the settings that were best on seed {first}."
+    scope = "each target" if is_followed else "each target and seed"
     for key in group.tuned_keys():
         picks = Counter(spelled(key, value_of(choice.run.keys, key)) for choice in choices)
         times = ", ".join(f"{value} ({picks[value]})" for value in group.values_of(key))
-        yield f"{group.name}: {key} is chosen by {CHOSEN_BY[rule]}, for each target and seed. Times chosen: {times}."
+        yield f"{group.name}: {key} is chosen by {CHOSEN_BY[rule]}, for {scope}. Times chosen: {times}."
     if chosen := _chosen_by_auto(group):
         yield f"{group.name}: auto chose {chosen}."
     if untuned := sum(choice.step == 0 for choice in choices):
@@ -76,7 +95,7 @@ def of_unpaired(names: list[str], against: str) -> str:
 
 def of_missing(study: Study, targets: list[str], rule: str) -> Iterator[str]:
     runs = needed_runs(study, rule)
-    if missing := [str(run.folder) for run in runs if not run.result]:
+    if missing := [str(run.folder) for run in runs if not (run.result or run.stop)]:
         yield f"{len(missing)} of {len(runs)} runs have not finished, such as {missing[0]}. No mean leaves one out."
     if rule == LEAVE_ONE_OUT:
         lacking = [

@@ -66,7 +66,7 @@ class Probe:
         config, models = self.config, {}
         if config.dcaug.reward == "none":
             return None
-        if not (checkpoint := self.folder.checkpoints.newest()):
+        if not (checkpoint := self.folder.checkpoints.newest() or self.folder.scorers.newest()):
             raise UserError(f"{self.run.folder} has no checkpoint, which holds the student and the teacher.")
         for scorer in SCORERS[config.dcaug.reward]:
             if scorer.subject == "label":

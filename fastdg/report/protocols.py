@@ -75,6 +75,7 @@ class Protocol:
 
     def explanations(self, rows: list[TableRow]) -> Iterator[str]:
         yield from notes.of_search(self.study)
+        yield from notes.of_stops(self.study, self.rule)
         for group in self.study.groups:
             yield from notes.of_choices(group, self.targets, self.rule)
         yield from notes.of_sole_source(self.study)

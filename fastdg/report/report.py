@@ -52,7 +52,9 @@ class Report:
         self.tables = [*all_tables(self.studies, oracle, rule, compared), *adapted]
 
     def warn(self) -> None:
-        if missing := sum(not run.result for study in self.studies for run in needed_runs(study, self.rule)):
+        if missing := sum(
+            not (run.result or run.stop) for study in self.studies for run in needed_runs(study, self.rule)
+        ):
             log.warning("%d of the runs have not finished, and their cells are marked", missing)
         warnings = (warning for study in self.studies for warning in warnings_of(study, self.rule))
         for warning in dict.fromkeys([*self.unread, *warnings]):

@@ -14,8 +14,9 @@ from fastdg.config import Config
 from fastdg.config.checks import KEYS, build
 from fastdg.config.sizing import AUTO
 from fastdg.run import Run, upgrade
-from fastdg.run.differences import NO_SETTING, as_asked
+from fastdg.run.differences import NO_SETTING, as_asked, setting_of
 from fastdg.run.formats import BEFORE_RETRAINING
+from fastdg.run.stop import Stop, read_stop
 from fastdg.sweep.jobs import Draw
 from fastdg.sweep.manifest import Entries, draws_of, read_manifest
 
@@ -40,6 +41,8 @@ class Entry:
     draws: list[Draw]
     folds: dict[str, "Entry"] = field(default_factory=dict)  # by the source that each holds out
     is_outdated: bool = False  # as `Run.is_outdated`
+    stop: Stop | None = None  # if it has no result because it has lost
+    follows: Path | None = None  # it counts only if that run, of the first seed, is chosen
 
     @cached_property
     def config(self) -> Config:
@@ -51,8 +54,7 @@ class Entry:
 
     @cached_property
     def setting(self) -> str:
-        """It is the same in runs that differ only in their seed, their target or where they ran."""
-        return repr(sorted((key, repr(self.keys[key])) for key in self.setting_keys))
+        return setting_of({key: self.keys[key] for key in self.setting_keys})
 
     @property
     def target(self) -> str:
@@ -99,7 +101,8 @@ def find_runs(root: Path) -> list[Entry]:
 
     @cache
     def entry_of(folder: Path) -> Entry:
-        return _entry(begun.get(folder) or Run(folder), planned.get(folder, UNPLANNED))
+        entry = _entry(begun.get(folder) or Run(folder), plan := planned.get(folder, UNPLANNED))
+        return replace(entry, stop=None if entry.result else read_stop(folder), follows=plan.get("follows"))
 
     def with_folds(folder: Path) -> Entry:
         folds = planned.get(folder, UNPLANNED)["folds"]
@@ -113,13 +116,15 @@ def find_runs(root: Path) -> list[Entry]:
 
 def _by_folder(entries: Entries, locate: Callable[[str], Path]) -> Planned:
     return {
-        locate(name): entry | {"folds": {source: locate(fold) for source, fold in entry.get("folds", {}).items()}}
+        locate(name): entry
+        | {"folds": {source: locate(fold) for source, fold in entry.get("folds", {}).items()}}
+        | {"follows": locate(entry["follows"]) if "follows" in entry else None}
         for name, entry in entries.items()
     }
 
 
 def _planned_above(root: Path) -> Planned:
-    """If `root` is a part of a sweep with trials or folds, which only sweep.json marks: all its runs."""
+    """If `root` is a part of a sweep with a search or folds, which only sweep.json marks: all its runs."""
     whole = root.resolve()
 
     def locate(sweep: Path, name: str) -> Path:
@@ -129,7 +134,7 @@ def _planned_above(root: Path) -> Planned:
     for above in whole.parents[:SWEEP_DEPTH]:
         with suppress(UserError, OSError):  # it may be another program's file
             entries = read_manifest(above)
-            if any("draws" in entry or "folds" in entry for entry in entries.values()):
+            if any(entry.keys() & {"draws", "folds", "follows"} for entry in entries.values()):
                 return _by_folder(entries, partial(locate, above))
     return {}
 

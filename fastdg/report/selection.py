@@ -23,7 +23,11 @@ def choose(group: RunGroup, target: str, rule: str, field: str = "target_accurac
     if target == NO_TARGET:
         rule, field = SOURCE, field.replace("target_", "val_")
     if rule == LEAVE_ONE_OUT:
-        candidates = group.candidates(target, is_ready=lambda run: bool(_held_out_scores(run)))
+        candidates = group.candidates(
+            target,
+            is_ready=lambda run: bool(_held_out_scores(run)),
+            has_lost=lambda run: any(each.stop for each in (run, *run.folds.values())),
+        )
         return {seed: _by_held_out_sources(runs) for seed, runs in candidates.items()}
     chosen = group.chosen(target, field if rule == ORACLE else "val_score")
     return {seed: Choice(run, run.result.get("selected_step"), run.result[field]) for seed, run in chosen.items()}

@@ -73,7 +73,9 @@ class RunGroup:
         drawn = self.drawn_keys
         return [key for key in keys if key not in drawn and any(_varies(key, runs) for runs in by_target)]
 
-    def candidates(self, target: str, is_ready: Callable[[Entry], bool]) -> dict[int, list[Entry]]:
+    def candidates(
+        self, target: str, is_ready: Callable[[Entry], bool], has_lost: Callable[[Entry], object] = lambda run: run.stop
+    ) -> dict[int, list[Entry]]:
         """Each seed's runs, in the order in which they win a tie. That is the last trial first, as in DomainBed.
 
         A seed is left out if it lacks a setting or a trial that another has, or a run is not ready: it might have won.
@@ -86,7 +88,9 @@ class RunGroup:
         found = {}
         for seed, own in by_seed.items():
             ready = {run.setting: run for run in own if is_ready(run)}  # of two copies, the first folder counts
-            if ready and ready.keys() == in_every_seed | {run.setting for run in own} and trials[seed] >= wanted:
+            decided = ready.keys() | {run.setting for run in own if has_lost(run)}
+            expected = {run.setting for run in own} | (set() if any(run.follows for run in own) else in_every_seed)
+            if ready and decided == expected and trials[seed] >= wanted:
                 found[seed] = sorted(ready.values(), key=lambda run: (-self.trial_of(run), run.setting))
         return found
 
@@ -96,6 +100,19 @@ class RunGroup:
             seed: max(runs, key=lambda run: run.result.get(by, run.result["val_score"]))
             for seed, runs in self.candidates(target, is_ready=lambda run: bool(run.result)).items()
         }
+
+    def without_idle_followers(self) -> "RunGroup":
+        """In SWAD's protocol, a later seed has only the setting that the first chose. Until then, it is missing."""
+        followed = {run.follows for run in self.runs} & {run.folder for run in self.runs}
+        first = replace(self, runs=[run for run in self.runs if not run.follows])
+        runs = [run for run in self.runs if run.follows not in followed]
+        for target, own in grouped(
+            (run for run in first.runs if run.folder in followed), lambda run: run.target
+        ).items():
+            chosen = {run.folder for run in first.chosen(target).values()} & followed
+            later = [run for run in self.runs if run.follows in (chosen or {own[0].folder})]
+            runs += later if chosen else [replace(run, result={}) for run in later]
+        return replace(self, runs=runs) if followed else self
 
     def _trials(self, runs: list[Entry]) -> Counter[str]:
         """A trial has other values in each seed, so it is known by its number and its ranges."""
@@ -178,7 +195,7 @@ def _study(name: str, runs: list[Entry], split_by: list[str]) -> Study:
             parts = [*own.split(", "), *(text for key, value in values.items() for text in named(key, value))]
             title = ", ".join(dict.fromkeys([*parts, *versions[run.folder], *[OUTDATED] * run.is_outdated]))
             groups.setdefault(title, RunGroup(title, own, values, [])).runs.append(run)
-    return Study(name, list(groups.values()))
+    return Study(name, [group.without_idle_followers() for group in groups.values()])
 
 
 def _versions(runs: list[Entry]) -> dict[Path, list[str]]:

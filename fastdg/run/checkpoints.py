@@ -21,6 +21,7 @@ from fastdg.common.errors import UserError, check_format, first_line
 log = logging.getLogger(__name__)
 
 FORMAT = 1
+SECONDS_BETWEEN_CHECKPOINTS = 120  # unless train.checkpoint_every is set
 NAME = re.compile(r"step-(\d+)\.safetensors")
 LONGEST_HEADER = 10**8  # safetensors' own limit, in bytes
 

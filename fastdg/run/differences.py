@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+from fastdg.config.checks import KEYS, build
 from fastdg.config.plugin_files import versions_of
 from fastdg.config.schema import Config
 from fastdg.config.sizing import AUTO, RANGE_KEY
@@ -22,6 +23,7 @@ ROW_KEYS += ["data.pixels", "data.pixel_range", "data.rename", "data.columns", "
 ROW_KEYS += ["data.group_pattern", "data.min_domain_size", "data.small_domains", "data.uncertain"]
 ROW_KEYS += ["data.fit", "data.multilabel", "data.separator", "model.init", "train.select_by", "train.full_weight_at"]
 NO_SETTING = (MAY_CHANGE - {"train.steps"}) | {"seed", "data.target", "train.log_every", "train.record_target"}
+SAVING_KEYS = ("teacher.final", "wise.alpha")  # they only say which weights a run saves
 
 
 def edited_plugins(stored: Mapping[str, Any], config: Config) -> list[str]:
@@ -36,6 +38,29 @@ def as_asked(chosen: Iterable[str]) -> dict[str, Any]:
 
 
 def changed_keys(old: Mapping[str, Any], new: Mapping[str, Any]) -> str:
-    """In words. `old` has every key."""
+    """In words. `old` has every key. One that neither run uses is no difference."""
     changed = [key for key in new if key not in MAY_CHANGE and old[key] != new[key]]
+    configs = [_built(old), _built(new)] if changed else []
+    changed = [key for key in changed if not all(config.ignores(key) for config in configs)]
     return "; ".join(f"{key}={old[key]} there, {new[key]} here" for key in changed)
+
+
+def in_effect(keys: Mapping[str, Any]) -> dict[str, Any]:
+    config = _built(keys)
+    return {key: value for key, value in keys.items() if not config.ignores(key)}
+
+
+def setting_of(used: Mapping[str, Any]) -> str:
+    """From the keys in effect. It is the same in runs that differ only in their seed, target or machine."""
+    return repr(sorted((key, repr(value)) for key, value in used.items() if key not in NO_SETTING))
+
+
+def training_of(keys: Mapping[str, Any]) -> dict[str, Any]:
+    """Runs that agree in these train the same weights, if their sources then have the same images."""
+    has_own_sources = keys["data.sources"] and not keys["train.record_target"]
+    apart = {*SAVING_KEYS, "out", "method", *["data.target"] * bool(has_own_sources)}
+    return {key: value for key, value in in_effect({**keys, "teacher.final": True}).items() if key not in apart}
+
+
+def _built(keys: Mapping[str, Any]) -> Config:
+    return build({key: value for key, value in keys.items() if key in KEYS})

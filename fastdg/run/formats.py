@@ -2,7 +2,9 @@
 
 CONFIG_FILE, METRICS_FILE, SKIPPED_FILE = "config.yaml", "metrics.jsonl", "skipped.jsonl"
 MODEL_FILE, RESULT_FILE = "model.safetensors", "result.json"
+STOP_FILE, CHECKPOINTS, LOCK = "stopped.json", "checkpoints", ".lock"
 RESULT_FORMAT = 1
+STOP_FORMAT = 1
 MODEL_FORMAT = 4
 HIDDEN_LAYERS_FORMAT = 5  # only for a head that has them, which an earlier fastdg would leave out
 ADAPTATION_FORMAT = 1

@@ -21,10 +21,12 @@ from fastdg.config.plugin_files import COPIES, Files
 from fastdg.config.presets import Settings
 from fastdg.config.run_file import RunFile, is_run_file, read_run_file, run_file_text
 from fastdg.config.sizing import FROM_STEPS
+from fastdg.methods.dcaug import SCORERS
 from fastdg.run import Run, formats, upgrade
 from fastdg.run.checkpoints import Checkpoint, Checkpoints
 from fastdg.run.differences import changed_keys, edited_plugins
 from fastdg.run.images import Images
+from fastdg.run.stop import delete_checkpoints, set_stop
 from fastdg.run.upgrade import corrections, first_release
 
 log = logging.getLogger(__name__)
@@ -42,7 +44,8 @@ class RunFolder:
         self.config, self.metrics = path / formats.CONFIG_FILE, path / formats.METRICS_FILE
         self.model, self.result = path / formats.MODEL_FILE, path / formats.RESULT_FILE
         self.skipped, self.trace, self.previous = path / formats.SKIPPED_FILE, path / "trace.json", path / "previous"
-        self.checkpoints = Checkpoints(path / "checkpoints")
+        self.checkpoints = Checkpoints(path / formats.CHECKPOINTS)
+        self.scorers = Checkpoints(path / "scorers")
 
     def finished_result(self, config: Config, images: Images | None = None) -> dict[str, Any] | None:
         """The result, if this very run has finished here. Refuses a folder that holds anything but this run."""
@@ -105,7 +108,7 @@ class RunFolder:
         """Keeps other jobs out. The system lets go of the lock when a process dies."""
         try:
             self.path.mkdir(parents=True, exist_ok=True)
-            held = FileLock(self.path / ".lock").acquire(timeout=0)
+            held = FileLock(self.path / formats.LOCK).acquire(timeout=0)
         except Timeout:
             raise UserError(f"another job is training in {self.path}. Choose another `out`.") from None
         except OSError as error:
@@ -121,8 +124,6 @@ class RunFolder:
             log.info("resuming %s after step %d", self.path, checkpoint.values["step"])
             first_release.warn_if_unsure(images.index, checkpoint.values)
             return replace(checkpoint, values=upgrade.checkpoint(checkpoint.values, Run(self.path)))
-        if self.result.exists():
-            raise self._taken("it has no checkpoint left to train on from")
         if self.config.exists():
             log.warning("%s holds no checkpoint to resume from. Starting again from step 1", self.path)
         return None
@@ -135,6 +136,8 @@ class RunFolder:
             if self.result.exists() or (model is None and self.model.exists() and not self.previous.exists()):
                 self._set_aside()
             self.result.unlink(missing_ok=True)
+            shutil.rmtree(self.scorers.folder, ignore_errors=True)
+            set_stop(self.path, None)
             if model is None:
                 self.model.unlink(missing_ok=True)
         # A resume from config.yaml itself has no `auto` left, and is still the run that chose.
@@ -156,6 +159,15 @@ class RunFolder:
         if not (self.previous / self.result.name).exists():
             shutil.rmtree(self.previous, ignore_errors=True)  # this run has gone past what was set aside
         return result
+
+    def drop_checkpoints(self, config: Config) -> None:
+        """Of a finished run. A report's figures need the models with which DCAug scored its views."""
+        if (scorers := SCORERS.get(config.dcaug.reward)) and (last := self.checkpoints.newest()):
+            names = tuple(f"{scorer.subject}/{scorer.part}/" for scorer in scorers)
+            tensors = {name: value for name, value in last.tensors.items() if name.startswith(names)}
+            values: dict[str, Any] = {name: last.values[name] for name in ("step", "pretrained") if name in last.values}
+            self.scorers.save(Checkpoint(values, tensors))
+        delete_checkpoints(self.path)
 
     def _saved(self) -> dict[str, Any] | None:
         """The newest checkpoint's values."""

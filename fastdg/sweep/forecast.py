@@ -8,7 +8,7 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any
 
-from fastdg.common.errors import UserError, listed, suggest
+from fastdg.common.errors import TrainingError, UserError, listed, suggest
 from fastdg.config.checks import as_given, whole_key
 from fastdg.config.loading import load_quietly
 from fastdg.config.sizing import AUTO, FROM_SOURCES, OF_THE_WEIGHTS, RANGE_KEY, is_left_to_the_run
@@ -20,10 +20,11 @@ from fastdg.data.wilds_split import wants_wilds_split
 from fastdg.run import Result, Run
 from fastdg.run.differences import changed_keys
 from fastdg.run.formats import POOLED_FIGURES
+from fastdg.run.stop import read_stop
 from fastdg.sweep.jobs import Job, PlannedRun
 from fastdg.sweep.outlook import LEVEL, prediction_interval, without_hindsight
 from fastdg.sweep.plan import as_list, plan_runs
-from fastdg.sweep.recipes import Grid, Recipe
+from fastdg.sweep.recipes import SWAD, Grid, Recipe
 from fastdg.sweep.search import separate
 
 log = logging.getLogger(__name__)
@@ -42,7 +43,7 @@ def plan_folds(recipe: Recipe, given: Grid) -> Candidates:
     grids = [recipe.grid | arm.grid | given for arm in recipe.arms]
     if len(recipe.configs) > 1:
         raise UserError("a forecast is for one data set, and this sweep file has several configs.")
-    if recipe.trials or any(separate([grid])[1] for grid in grids):
+    if recipe.trials or recipe.space == SWAD or any(separate([grid])[1] for grid in grids):
         raise UserError(
             "a forecast has no random search. List the values to compare, or use `fastdg sweep --trials N`."
         )
@@ -88,6 +89,7 @@ def _is_part_of_the_recipe(argument: str, run: PlannedRun) -> bool:
 
 def conclude(candidates: Candidates, grid: Grid, out: Path, by: str | None) -> tuple[dict[str, Any], Job]:
     """Once every fold has finished: what forecast.json holds, and the job that trains the best recipe."""
+    candidates = _without_the_diverged(candidates, out / FOLDS)
     results = {name: [Run(out / FOLDS / run.folder).result for run in runs] for name, runs in candidates.items()}
     by = by or _figure_to_compare([result for own in results.values() for result in own])
     recipes = {name: _figures(name, own, by) for name, own in results.items()}
@@ -107,6 +109,15 @@ def conclude(candidates: Candidates, grid: Grid, out: Path, by: str | None) -> t
         "caveats": [{"left_out": fold.target, **caveat} for fold in folds for caveat in fold.caveats],
     }
     return found, final
+
+
+def _without_the_diverged(candidates: Candidates, folder: Path) -> Candidates:
+    lost = [name for name, runs in candidates.items() if any(read_stop(folder / run.folder) for run in runs)]
+    if len(lost) == len(candidates):
+        raise TrainingError("every recipe has diverged without one of the domains. Add a lower optim.lr.")
+    if lost:
+        log.warning("these recipes have diverged, and are left out: %s", listed(lost, "; "))
+    return {name: runs for name, runs in candidates.items() if name not in lost}
 
 
 def _figure_to_compare(results: list[Result]) -> str:

@@ -1,19 +1,15 @@
-"""One run of a sweep: as it is planned, and as a process with a command, a log and a step that it has reached."""
+"""One run of a sweep: as it is planned, and as a job with a folder, a log and a step that it has reached."""
 
-import os
-import subprocess
-import sys
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
 
-from fastdg.common.atomic import writing
 from fastdg.common.errors import UserError
-from fastdg.common.processes import STARTED_BY
 from fastdg.common.text import parse_json
 from fastdg.config.presets import Settings
 from fastdg.run import Result, Run
+from fastdg.run.formats import BEFORE_RETRAINING
 
 LOG = "log.txt"
 
@@ -42,6 +38,7 @@ class PlannedRun:
     folds: dict[str, "PlannedRun"] = field(default_factory=dict)  # by the source that each holds out
     is_fold: bool = False
     former: Settings = field(default_factory=dict)  # as `Config.former`
+    follows: "PlannedRun | None" = None  # it is trained only if that run, of the first seed, wins
 
     @property
     def steps(self) -> int | None:
@@ -56,21 +53,23 @@ class Job:
     folder: Path
     arguments: list[str]  # of `fastdg train`
     steps: int | None
+    batch: int = 1  # what a step costs, roughly
+    training: str = ""  # the same in jobs that one training can serve
+    saves_teacher: bool = False  # only then is it sure to have one, for a twin that does too
+    contests: tuple[str, ...] = ()  # the same in jobs that compete for one seed of one cell
+    precedence: tuple[int, str] = (0, "")  # the lowest wins a tie, as in a report
+    rungs: tuple[int, ...] = ()  # with halving, the step at which each round judges it. 0 if that is too early
+    follows: str | None = None  # as in `PlannedRun`
+    folds: tuple[str, ...] = ()
+    keeps_checkpoints: bool = True
 
-    def start(self, environment: dict[str, str]) -> "subprocess.Popen[bytes]":
-        """If this process is killed, the run gets SIGTERM, and so saves and lets go of its folder."""
-        command = [sys.executable, "-m", "fastdg", "train", *self.arguments, f"out={self.folder}"]
-        with writing(self.folder):
-            self.folder.mkdir(parents=True, exist_ok=True)
-            with (self.folder / LOG).open("ab") as log:
-                return subprocess.Popen(
-                    command,
-                    env=os.environ | environment | {STARTED_BY: str(os.getpid())},
-                    stdin=subprocess.DEVNULL,
-                    stdout=log,
-                    stderr=log,
-                    process_group=0,  # Ctrl-C reaches it once, through the sweep
-                )
+    @property
+    def command(self) -> list[str]:
+        return [*self.arguments, f"out={self.folder}"]
+
+    def reached(self) -> int:
+        """With retraining, the steps of both its runs."""
+        return step_reached(self.folder / BEFORE_RETRAINING) + step_reached(self.folder)
 
     def result(self) -> Result | None:
         """None unless it has finished all its steps."""

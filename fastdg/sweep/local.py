@@ -1,84 +1,191 @@
-"""Runs a sweep's jobs on this machine: a few on each GPU, or on the CPU."""
+"""Runs a sweep on this machine: it hands the schedule's tasks to a few workers on each GPU, or on the CPU."""
 
 import logging
-import os
 import signal
-import subprocess
-import time
-from collections import deque
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
+from queue import Empty
+from typing import NamedTuple
 
-from fastdg.common.errors import Stopped
-from fastdg.common.processes import JOBS_PER_GPU, cores, handling, signals_among
-from fastdg.common.tracking import tracked
-from fastdg.sweep.jobs import LOG, Job, step_reached
+from filelock import FileLock, Timeout
+
+from fastdg.common.atomic import writing
+from fastdg.common.errors import Stopped, counted
+from fastdg.common.processes import handling, signals_among
+from fastdg.common.tracking import PERCENT, WHOLE, tracked
+from fastdg.run.formats import BEFORE_RETRAINING, LOCK
+from fastdg.run.stop import HALVED, Stop, delete_checkpoints, read_stop, set_stop
+from fastdg.sweep.jobs import LOG, Job
+from fastdg.sweep.schedule import Schedule, Task
+from fastdg.sweep.workers import Answers, Slot, Worker
 
 log = logging.getLogger(__name__)
 
 SIGNALS = signals_among("SIGINT", "SIGTERM", "SIGUSR1", "SIGHUP")
 POLL = 0.25  # seconds
-
-Slot = dict[str, str]  # the environment that puts a job in it
-
-
-def slots(gpus: int, per_device: int) -> list[Slot]:
-    """Every GPU gets a job before any gets a second. The cores and each GPU's memory are divided among the jobs."""
-    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
-    names = (visible.split(",") if visible else list(map(str, range(gpus))))[:gpus]
-    devices = ([{"CUDA_VISIBLE_DEVICES": name.strip()} for name in names] or [{}]) * per_device
-    threads = os.environ.get("OMP_NUM_THREADS", str(max(1, cores() // len(devices))))
-    limits = {"OMP_NUM_THREADS": threads, "LOCAL_WORLD_SIZE": str(len(devices))} if len(devices) > 1 else {}
-    if names and per_device > 1:
-        limits[JOBS_PER_GPU] = str(per_device)
-    return [device | limits for device in devices]
+CLAIM = ".claim"  # in a run's folder. A sweep holds it while it has a worker there
 
 
-def run_here(jobs: list[Job], free: list[Slot]) -> dict[str, str]:
-    """Returns why each job that failed did so, by its name. A signal stops them all, saved, and raises `Stopped`."""
-    waiting = deque(jobs)
-    received: list[int] = []
-    failed: dict[str, str] = {}
-    running: dict[subprocess.Popen[bytes], tuple[Job, Slot]] = {}
-    reached = {job.name: 0 for job in jobs}
-    counts_steps = all(job.steps is not None for job in jobs)  # a run may choose its own
-    wanted = [number for number in SIGNALS if signal.getsignal(number) != signal.SIG_IGN]  # nohup ignores SIGHUP
-
-    def stop_all() -> None:
-        for process in running:
-            process.terminate()
-        for process in running:
-            process.wait()
-
-    with handling(wanted, lambda number, _: received.append(number)), ExitStack() as stack:
-        stack.callback(stop_all)
-        lengths = {job.name: (job.steps or 0) if counts_steps else 1 for job in jobs}
-        with tracked("training", sum(lengths.values()), "steps" if counts_steps else "runs") as advance:
-            while (waiting or running) and not received:
-                while waiting and free:
-                    job, slot = waiting.popleft(), free.pop(0)
-                    running[job.start(slot)] = job, slot
-                time.sleep(POLL)
-                for process, (job, slot) in list(running.items()):
-                    status = process.poll()
-                    so_far = step_reached(job.folder) if counts_steps else 0
-                    step = max(reached[job.name], so_far if status is None else lengths[job.name])
-                    advance(step - reached[job.name])
-                    reached[job.name] = step
-                    if status is not None and not received:
-                        del running[process]
-                        free.append(slot)
-                        ended = len(jobs) - len(waiting) - len(running)
-                        failed |= _report(job, status, f"[{ended}/{len(jobs)}]")
-    if received:
-        log.info("stopped, with every run saved. Run the same command again to go on")
-        raise Stopped(signal.Signals(received[0]))
-    return failed
+class Running(NamedTuple):
+    task: Task
+    claims: ExitStack
 
 
-def _report(job: Job, status: int, count: str) -> dict[str, str]:
-    if status == 0 and (result := job.result()):
-        log.info("%s %s: source validation %.1f%%", count, job.name, 100 * result["val_accuracy"])
-        return {}
-    why = f"killed by {signal.Signals(-status).name}" if status < 0 else job.last_message()
-    log.warning("%s %s failed: %s (%s)", count, job.name, why, job.folder / LOG)
-    return {job.name: why}
+class Pool:
+    def __init__(self, schedule: Schedule, slots: list[Slot]) -> None:
+        self.schedule, self._slots = schedule, slots
+        self._workers: dict[int, Worker] = {}  # by slot
+        self._running: dict[Worker, Running] = {}
+        self._answers = Answers()
+        self._has_waited = False
+        self._done = 0.0  # the work of the tasks that have ended
+        self._left = self._work_left()
+        self._count, self._ended = len(schedule.last_steps(larger_batches)), 0
+        self._halved = {job.name for job in schedule.jobs.values() if schedule.halved(job)}
+
+    def run(self) -> None:
+        """A job that fails does not stop the others. A signal stops them all, saved, and raises `Stopped`."""
+        received: list[int] = []
+        wanted = [number for number in SIGNALS if signal.getsignal(number) != signal.SIG_IGN]  # nohup ignores SIGHUP
+        self._count -= len(self._halved)
+        for job in filter(self.schedule.is_open, self.schedule.jobs.values()):
+            self._mark(job)
+        with handling(wanted, lambda number, _: received.append(number)), ExitStack() as stack:
+            stack.callback(self.stop)
+            advance, shown = stack.enter_context(tracked("training", WHOLE, PERCENT)), 0
+            while not received and self._start_tasks():
+                with suppress(Empty):
+                    worker, status = self._answers.get(timeout=POLL)
+                    if not received:
+                        self._hear(worker, status)
+                advance(more := max(0, int(WHOLE * self._share_done()) - shown))
+                shown += more
+        if received:
+            log.info("stopped, with every run saved. Run the same command again to go on")
+            raise Stopped(signal.Signals(received[0]))
+
+    def stop(self) -> None:
+        for worker in self._workers.values():
+            worker.dismiss()
+        for worker in self._workers.values():
+            worker.wait()
+        for running in self._running.values():
+            running.claims.close()
+
+    def _start_tasks(self) -> bool:
+        """Whether there is anything left to wait for."""
+        while free := [number for number in range(len(self._slots)) if self._workers.get(number) not in self._running]:
+            busy = {job.name for running in self._running.values() for job in self._twins_of(running.task.job)}
+            for task in (task for task in self.schedule.tasks() if task.job.name not in busy):
+                if claims := _claim([task.job, *task.twins]):
+                    self._start(task, claims, min(free, key=lambda number: number not in self._workers))
+                    break
+                if not (self._running or self._has_waited):
+                    log.info("another job is training %s, so this sweep leaves it to that one", task.job.name)
+                    self._has_waited = True
+            else:
+                return bool(self._running) or any(self.schedule.tasks())
+        return True
+
+    def _start(self, task: Task, claims: ExitStack, slot: int) -> None:
+        """Unless another sweep has changed what there is to do."""
+        for job in (task.job, *task.twins):
+            self.schedule.look_at(job)
+        if task not in self.schedule.tasks():
+            claims.close()
+            self._left = self._work_left()
+            self._report([task.job, *task.twins])
+            return
+        if slot not in self._workers:
+            self._workers[slot] = Worker(self._slots[slot], task, self._answers)
+        self._running[self._workers[slot]] = Running(task, claims)
+        self._workers[slot].give(task)
+
+    def _hear(self, worker: Worker, status: int | None) -> None:
+        if status is not None:
+            worker.dismiss()
+            self._workers = {slot: each for slot, each in self._workers.items() if each is not worker}
+        if worker not in self._running:
+            return
+        task, claims = self._running.pop(worker)
+        claims.close()
+        job, failure = task.job, None
+        if status is not None:
+            failure = f"killed by {signal.Signals(-status).name}" if status < 0 else job.last_message()
+            if worker.tasks > 1 and status < 2:  # a crash or a full GPU, which the earlier runs may have caused
+                log.warning("%s is tried again in a new process, after this: %s", job.name, failure)
+                return
+        self._done += self._work_of(task)
+        self.schedule.end(task, failure)
+        self._left = self._work_left()
+        self._report([job, *task.twins])
+
+    def _report(self, jobs: list[Job]) -> None:
+        """Of those that have ended, and of the rivals that they have beaten."""
+        schedule = self.schedule
+        for job in (job for job in jobs if not schedule.is_open(job)):
+            self._ended += 1
+            name = f"[{self._ended}/{max(self._ended, self._count)}] {job.name}"
+            if job.name in schedule.done and (result := job.result()):
+                log.info("%s: source validation %.1f%%", name, 100 * result["val_accuracy"])
+            elif stop := job.name in schedule.diverged and read_stop(job.folder):
+                log.warning("%s diverged at step %d", name, stop.step)
+            else:
+                log.warning("%s failed: %s (%s)", name, schedule.failed.get(job.name), job.folder / LOG)
+        rivals = {rival.name: rival for job in jobs for each in job.contests for rival in schedule.contests[each]}
+        if fresh := [job for name, job in rivals.items() if name not in self._halved and schedule.halved(job)]:
+            for job in fresh:
+                self._mark(job)
+            self._halved |= {job.name for job in fresh}
+            self._ended += len(fresh)
+            what = counted(len(fresh), "poorer trial")
+            log.info("[%d/%d] %s stopped early, such as %s", self._ended, self._count, what, fresh[0].name)
+
+    def _mark(self, job: Job) -> None:
+        """Tells a report whether to wait for this open job."""
+        step = self.schedule.halved(job)
+        if (stop := Stop(HALVED, step) if step else None) != read_stop(job.folder) and (claims := _claim([job])):
+            with claims:
+                set_stop(job.folder, stop)
+                if stop and not job.keeps_checkpoints:
+                    delete_checkpoints(job.folder)
+
+    def _twins_of(self, job: Job) -> list[Job]:
+        return self.schedule.trainings[job.training or job.name]
+
+    def _work_left(self) -> float:
+        """In steps, weighted by their batches. A run that chooses its own length counts as one step."""
+        schedule, left = self.schedule, dict[str, float]()
+        for name, last in schedule.last_steps(larger_batches).items():
+            job = schedule.jobs[name]
+            own = job.batch * max(0, min(last, job.steps) - schedule.reached[name]) if job.steps else 1
+            left[job.training or name] = max(left.get(job.training or name, 0), own)
+        return sum(left.values())
+
+    def _work_of(self, task: Task, is_over: bool = True) -> float:
+        job = task.job
+        if not job.steps:
+            return is_over / len(self._twins_of(job))
+        return job.batch * max(0, min(job.reached(), job.steps) - self.schedule.reached[job.name])
+
+    def _share_done(self) -> float:
+        under_way = sum(self._work_of(running.task, is_over=False) for running in self._running.values())
+        return min(1, (self._done + under_way) / (self._done + self._left or 1))
+
+
+def larger_batches(job: Job, step: int) -> int:
+    """As a guess at which trials will go on, it errs on the long side."""
+    return job.batch
+
+
+def _claim(jobs: list[Job]) -> ExitStack | None:
+    """None if another sweep has one of them, or if any other job is training there."""
+    with ExitStack() as claims, suppress(Timeout):
+        for job in jobs:
+            with writing(job.folder):
+                job.folder.mkdir(parents=True, exist_ok=True)
+            claims.enter_context(FileLock(job.folder / CLAIM).acquire(timeout=0))
+            for lock in (job.folder / LOCK, job.folder / BEFORE_RETRAINING / LOCK):
+                if lock.exists():
+                    FileLock(lock).acquire(timeout=0).lock.release()
+        return claims.pop_all()
+    return None

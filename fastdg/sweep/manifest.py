@@ -50,7 +50,7 @@ def read_manifest(folder: Path) -> Entries:
 
 def _checked(entry: dict[str, Any]) -> dict[str, Any]:
     draws_of(entry)  # raises if they are damaged
-    if not all(isinstance(folder, str) for folder in entry.get("folds", {}).values()):
+    if not all(isinstance(folder, str) for folder in (*entry.get("folds", {}).values(), entry.get("follows", ""))):
         raise TypeError
     return entry | {"keys": dict(entry["keys"]), "rows": list(map(upgrade.row_name, entry["rows"]))}
 
@@ -94,6 +94,7 @@ def place(runs: list[PlannedRun], entries: Entries, folder: Path) -> None:
         # More steps continue a run. Fewer than it has already trained are another one.
         most = math.inf if run.steps is None else run.steps
         same = [name for name in alike if name not in taken and step_reached(folder / name) <= most]
+        same.sort(key=lambda name: -step_reached(folder / name))
         return sorted(same, key=lambda name: entries[name]["keys"]["train.steps"] != run.steps)
 
     # A row that began with other defaults keeps them in all its runs, or its seeds would not compare.
@@ -120,6 +121,9 @@ def place(runs: list[PlannedRun], entries: Entries, folder: Path) -> None:
         if run.is_fold:
             entry["is_fold"] = True
     for run in runs:
+        entries[run.folder].pop("follows", None)
+        if run.follows:
+            entries[run.folder]["follows"] = run.follows.folder
         if run.folds:
             entries[run.folder]["folds"] = {source: fold.folder for source, fold in run.folds.items()}
 

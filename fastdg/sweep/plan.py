@@ -18,11 +18,12 @@ from fastdg.data.split import training_sizes
 from fastdg.data.synthetic import data_root
 from fastdg.data.wilds import TEST
 from fastdg.data.wilds_split import check_wilds_keys, wants_wilds_split
+from fastdg.run.differences import in_effect
 from fastdg.sweep.folds import folds_of
 from fastdg.sweep.jobs import Draw, PlannedRun
 from fastdg.sweep.manifest import RECORDS
-from fastdg.sweep.recipes import Arm, Grid, Recipe
-from fastdg.sweep.search import Space, draw, separate, shipped_space
+from fastdg.sweep.recipes import SWAD, Arm, Grid, Recipe
+from fastdg.sweep.search import Space, draw, separate, shipped_space, swad_grid
 
 log = logging.getLogger(__name__)
 
@@ -31,11 +32,14 @@ MOST_RUNS = 100_000  # for each target
 
 def plan_runs(recipe: Recipe, given: Grid, data_folder: Path | None, leave_one_out: bool = False) -> list[PlannedRun]:
     """`data_folder` replaces the folder above each config's own data.root."""
+    if recipe.space == SWAD:
+        _check_swad(recipe, leave_one_out)
+        recipe = replace(recipe, grid=swad_grid() | recipe.grid)
     combinations = sum(math.prod(map(len, (recipe.grid | arm.grid | given).values())) for arm in recipe.arms)
     if combinations * len(recipe.configs) * (recipe.trials or 1) > MOST_RUNS:
         what = "lists and trials" if recipe.trials else "lists"
         raise UserError(f"this sweep's {what} combine in more than the limit of {MOST_RUNS:,} ways. Shorten them.")
-    if recipe.space and not recipe.trials:
+    if recipe.space not in (None, SWAD) and not recipe.trials:
         raise UserError("the space is that of a random search. Add --trials N.")
     planner = _Planner(recipe, leave_one_out)
     for source in recipe.configs:
@@ -54,14 +58,31 @@ def plan_runs(recipe: Recipe, given: Grid, data_folder: Path | None, leave_one_o
         log.info("these have no effect, and do not multiply the runs: %s", "; ".join(sorted(planner.idle)))
     for search in planner.searches:
         log.info("%s", search)
+    if recipe.space == SWAD:
+        _follow_the_first_seed(list(planner.runs.values()))
     # A whole table for one seed first, and in it for one trial.
     return sorted(planner.runs.values(), key=lambda run: (str(run.keys["seed"]).zfill(10), run.trial))
+
+
+def _check_swad(recipe: Recipe, leave_one_out: bool) -> None:
+    if recipe.trials:
+        raise UserError("--space swad tries every setting of its grid, and draws none. Leave out --trials.")
+    if leave_one_out:
+        raise UserError("--space swad chooses by source validation, so it cannot go with --select leave_one_out.")
+
+
+def _follow_the_first_seed(runs: list[PlannedRun]) -> None:
+    first: dict[str, PlannedRun] = {}
+    for run in sorted(runs, key=lambda run: int(str(run.keys["seed"]))):
+        others = sorted(each for each in run.arguments if not each.startswith("seed="))
+        if (leader := first.setdefault(repr([run.config, others]), run)) is not run:
+            run.follows = leader
 
 
 class _Planner:
     def __init__(self, recipe: Recipe, leave_one_out: bool) -> None:
         self.recipe, self.leave_one_out = recipe, leave_one_out
-        self.runs: dict[str, PlannedRun] = {}  # by their keys
+        self.runs: dict[str, PlannedRun] = {}  # by their keys in effect
         self.idle: set[str] = set()
         self.searches: dict[str, None] = {}  # in words
         self._known: dict[str, list[str]] = {}
@@ -104,13 +125,13 @@ class _Planner:
     def _add(self, wanted: PlannedRun, config: Config) -> PlannedRun:
         """Returns the run that has those keys, which an earlier arm or trial may have brought."""
         keys = as_given(_sized(config, self._sizes)) | {"out": None}
-        run = self.runs.setdefault(repr(keys), replace(wanted, keys=keys, rows=[], draws=[], folds={}))
+        run = self.runs.setdefault(repr(in_effect(keys)), replace(wanted, keys=keys, rows=[], draws=[], folds={}))
         run.former = config.former
         if wanted.name not in run.rows:
             run.rows.append(wanted.name)
         if self.leave_one_out and not run.folds:
             for source, fold in folds_of(run, config, _domains(config.data, self._known)):
-                run.folds[source] = self.runs.setdefault(repr(fold.keys), fold)
+                run.folds[source] = self.runs.setdefault(repr(in_effect(fold.keys)), fold)
         return run
 
 

@@ -12,7 +12,8 @@ from fastdg.config.limits import read_yaml_text
 from fastdg.config.loading import SHIPPED
 
 SWEEPS = SHIPPED / "sweeps"
-SPACES = ("shipped", "none")
+SWAD = "swad"
+SPACES = ("shipped", "none", SWAD)
 CALL = re.compile(r"([A-Za-z_]\w*)\(")  # how a distribution begins
 
 Grid = dict[str, list[str]]  # each key's values, written as on the command line
@@ -73,7 +74,7 @@ def _search(trials: Any, space: Any) -> tuple[int | None, str | None]:
     if trials is not None and not re.fullmatch(r"[1-9][0-9]{0,8}", str(trials)):
         raise ValueError(f"`trials` must be a whole number from 1 up, not '{trials}'")
     if space not in (None, *SPACES):
-        raise ValueError(f"`space` must be {' or '.join(SPACES)}, not '{space}'")
+        raise ValueError(f"`space` must be one of {', '.join(SPACES)}, not '{space}'")
     return trials and int(trials), space
 
 

@@ -83,6 +83,10 @@ def shipped_space(config: Config, own_root: str | None) -> Space:
     return {key: each for key, each in found.items() if each and key not in config.unsized and not config.ignores(key)}
 
 
+def swad_grid() -> Grid:
+    return dict(_shipped()["swad"])
+
+
 def _registered(config: Config, own_root: str | None) -> Space:
     keys_for = cache(partial(domainbed.trial_keys, config, domainbed.dataset_of(config, [own_root])))
     drawn = [key for key, value in keys_for(None).items() if any(keys_for(n)[key] != value for n in range(LOOKS))]

@@ -168,7 +168,7 @@ def test_what_cannot_be_done_is_refused(roots, tmp_path, capsys, settings, messa
 def test_a_sweep_has_one_target_and_its_report_chooses_by_ood_validation(roots, tmp_path, capsys):
     keys = "method=erm,coral seed=0,1 optim.lr=0.01,0.0001 train.steps=6"
     root, out = roots["iwildcam"], tmp_path / "sweep"
-    assert main(["sweep", *arguments("iwildcam", root, out, keys), "--dry-run"]) == 0
+    assert main(["sweep", *arguments("iwildcam", root, out, keys), "--list"]) == 0
     assert [line.split("/")[-2] for line in capsys.readouterr().out.splitlines()] == ["test"] * 8
     assert main(["forecast", *arguments("iwildcam", root, out)]) == 2
     assert "WILDS's split is fixed" in capsys.readouterr().err

@@ -5,6 +5,7 @@ import time
 import numpy as np
 import pytest
 
+from fastdg.common.kept import keeping
 from fastdg.config.schema import DataConfig
 from fastdg.data.index import building, headers, workers
 from fastdg.data.index.building import build_index
@@ -27,6 +28,17 @@ def opened(digits, tmp_path, monkeypatch, cache):
         ]
 
     return index
+
+
+def test_a_worker_keeps_its_index_for_other_targets(opened, cache):
+    with keeping():
+        first, _ = opened(target="pen")
+        shutil.rmtree(cache)
+        second, again = opened(target="neon", pixel_range=[0, 9])
+        assert again == [] and second.files is first.files and second.pixel_range == [0, 9]
+        with pytest.raises(UserError, match="unknown data.target"):
+            opened(target="pencil")
+        assert len(opened(pixels="plain")[1]) == 400
 
 
 def test_only_what_has_changed_is_read_again(opened, tmp_path, cache):

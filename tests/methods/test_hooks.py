@@ -242,7 +242,7 @@ def test_nothing_that_was_given_is_silently_unused(caplog):
 
 def test_a_sweep_gives_a_hook_and_its_options_only_to_the_methods_that_use_them(digits, tmp_path, capsys):
     grid = "method=erm,trivial_wider hooks.operations=mine.py:paint hooks.options.level=1,2 data.target=pen"
-    assert main(["sweep", "demo", f"data.root={digits}", *grid.split(), f"out={tmp_path}/runs", "--dry-run"]) == 0
+    assert main(["sweep", "demo", f"data.root={digits}", *grid.split(), f"out={tmp_path}/runs", "--list"]) == 0
     assert capsys.readouterr().out.count("to do") == 3
     assert not load_config("demo", ["method=erm", "hooks.loss=mine.py:agree"]).ignores("teacher.decay")
 

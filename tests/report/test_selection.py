@@ -167,7 +167,7 @@ def test_a_trained_search_with_folds(digits, tmp_path, report, capsys):
     assert "same images" not in text
 
     # A sweep that does not ask for folds takes up the runs that recorded their target.
-    assert main([*command, "--trials", "3", "--dry-run"]) == 0
+    assert main([*command, "--trials", "3", "--list"]) == 0
     assert [line[:5] for line in capsys.readouterr().out.splitlines()] == ["done ", "done ", "to do"]
 
 

@@ -76,7 +76,7 @@ def test_a_sweep_in_format_1_is_reported_and_taken_up(run, capsys):
     alone = ["sweep", str(run / "config.yaml"), "data.target=fog", f"out={run.parent}"]
     assert main([*alone, "--forget"]) == main(["report", str(run.parent)]) == 0 and "62.5" in capsys.readouterr().out
     (run.parent / "data/day/dark/0.ppm").unlink()
-    assert main([*alone, "--dry-run"]) == 0 and capsys.readouterr().out == "begun  run\n"
+    assert main([*alone, "--list"]) == 0 and capsys.readouterr().out == "begun  run\n"
 
 
 def test_what_is_written_today_has_a_recipe(run):
@@ -227,13 +227,13 @@ def test_a_run_of_a_corrected_method_has_its_own_row_and_is_not_continued(releas
 
 @pytest.mark.slow
 def test_a_sweep_trains_a_corrected_method_anew_and_keeps_the_defaults_that_it_began_with(released, capsys):
-    states = printed(capsys, "sweep", *second_release.CHANGED_SWEEP.split(), "out=changed", "--dry-run")
+    states = printed(capsys, "sweep", *second_release.CHANGED_SWEEP.split(), "out=changed", "--list")
     assert states == "to do  data/dann-2/fog/seed0\ndone   data/miro/fog/seed0\n"
     shutil.copytree("changed", "early")  # as a run with train.retrain=true is, until it has selected its step
     run = Path("early/data/dann/fog/seed0")
     shutil.rmtree(run)
     shutil.copytree("changed/data/dann/fog/seed0", run / "before-retraining")
-    assert printed(capsys, "sweep", *second_release.CHANGED_SWEEP.split(), "out=early", "--dry-run") == states
+    assert printed(capsys, "sweep", *second_release.CHANGED_SWEEP.split(), "out=early", "--list") == states
     grid = parse_grid([*second_release.CHANGED_SWEEP.split()[1:], "seed=1,0"])
     for out, lam in (("changed", 0.1), ("new", 0.01)):
         jobs = prepare(plan_runs(Recipe(["pacs"]), grid, None), Path(out)).jobs

@@ -8,7 +8,7 @@ from filelock import FileLock
 
 from fastdg.cli import main
 from tests.support.images import picture
-from tests.support.runs import metrics, short_run, train
+from tests.support.runs import metrics, outcome_of, short_run, train
 
 
 def contents(folder):
@@ -82,9 +82,17 @@ def test_without_its_checkpoints_a_finished_run_is_still_kept(again, tmp_path):
     shutil.rmtree(tmp_path / "run/checkpoints")
     before = contents(tmp_path / "run")
     assert again()[::2] == (0, True) and "seed=0 there" in again("seed=1")[1]
-    assert "no checkpoint left" in again("train.steps=8")[1]
     (tmp_path / "data/pen/0/000.jpg").unlink()
     assert "have changed" in again()[1] and contents(tmp_path / "run") == before
+
+
+@pytest.mark.slow
+def test_without_its_checkpoints_a_run_gets_more_steps_by_starting_again(again, tmp_path):
+    shutil.rmtree(tmp_path / "run/checkpoints")
+    before = outcome_of(tmp_path / "run")
+    train(tmp_path / "data", tmp_path / "whole", "train.steps=8")
+    assert again("train.steps=8")[0] == 0 and outcome_of(tmp_path / "run") == outcome_of(tmp_path / "whole")
+    assert outcome_of(tmp_path / "run/previous") == before
 
 
 @pytest.mark.slow

@@ -5,11 +5,13 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import torch
+from safetensors import safe_open
 
 from fastdg.cli import main
 from fastdg.config import load_config
 from fastdg.data.loading.batches import Batch
 from fastdg.engine.trainer import Trainer
+from fastdg.run import Run
 from fastdg.runtime.device import Runtime
 from fastdg.runtime.ranks import ALONE
 from tests.support.images import as_batch, picture
@@ -66,6 +68,17 @@ def train(root, out, settings=""):
 
 def metrics(out):
     return [json.loads(line) for line in (out / "metrics.jsonl").read_text().splitlines()]
+
+
+def outcome_of(out):
+    """All that a run has stored, but for its speed, its folder and which libraries its process had imported."""
+    with safe_open(out / "model.safetensors", "pt") as file:
+        model = file.metadata() | {name: file.get_tensor(name).numpy().tobytes() for name in file.keys()}  # noqa: SIM118
+    timeless = [
+        line | {"images_per_second": 0, "versions": 0}
+        for line in (json.loads((out / "result.json").read_text()), *metrics(out))
+    ]
+    return {"result": timeless[0], "metrics": timeless[1:], "model": model, "skipped": Run(out).skipped}
 
 
 def python(*arguments, cwd=CHECKOUT, **options):

@@ -62,7 +62,7 @@ def test_what_cannot_be_forecast(digits, tmp_path, capsys):
     assert "takes one value" in refused(capsys, *command, f"data.root={digits}", "data.target=pen,neon")
     assert "unknown domain" in refused(capsys, *command, f"data.root={digits}", "data.target=pens")
     assert "Add out=DIR" in refused(capsys, "forecast", "demo")
-    assert printed(capsys, *command, f"data.root={digits}", "--dry-run").count("to do") == 4
+    assert printed(capsys, *command, f"data.root={digits}", "--list").count("to do") == 4
     assert not (tmp_path / "out").exists()
 
 

@@ -6,19 +6,17 @@ import pytest
 
 from fastdg.cli import main
 from fastdg.data.benchmarks import BENCHMARKS
-from fastdg.sweep.local import slots
 from fastdg.sweep.manifest import editing_manifest, place
 from fastdg.sweep.plan import plan_runs
 from fastdg.sweep.recipes import load_recipe, parse_grid, sweep_names
+from fastdg.sweep.workers import slots
 from tests.support.images import write_tree
 
 
 @pytest.fixture
 def planned(digits, tmp_path, capsys):
     def dry_run(settings, config="demo"):
-        assert (
-            main(["sweep", config, f"data.root={digits}", f"out={tmp_path}/out", *settings.split(), "--dry-run"]) == 0
-        )
+        assert main(["sweep", config, f"data.root={digits}", f"out={tmp_path}/out", *settings.split(), "--list"]) == 0
         assert not (tmp_path / "out").exists()
         return [line.split(digits.name + "/")[1] for line in capsys.readouterr().out.splitlines()]
 

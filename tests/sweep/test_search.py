@@ -156,7 +156,7 @@ def test_a_search_in_a_sweep_file(digits, tmp_path, capsys):
     )
     runs = plan_runs(load_recipe(str(file)), {"data.root": [str(digits)]}, None)
     assert runs[0].keys["optim.lr"] == 0.5 and [1 < run.keys["optim.lr"] < 2 for run in runs[1:]] == [True] * 2
-    command = [str(file), f"data.root={digits}", f"out={tmp_path}/out", "--dry-run"]
+    command = [str(file), f"data.root={digits}", f"out={tmp_path}/out", "--list"]
     assert main(["sweep", *command, "--trials", "4"]) == 0
     out, err = capsys.readouterr()
     assert out.splitlines()[-1].endswith("mine,trial=3/pen/seed0") and "optim.lr=loguniform(1,2) (given)" in err

@@ -82,7 +82,7 @@ def test_two_versions_are_never_seeds_of_one(project):
     keys = f"{KEYS} objective.name=mine.py:Mine"
     run(project, f"sweep {keys} out=runs seed=0")
     (project / "tools/beside.py").write_bytes(b"WEIGHT = 1\r\n")  # as Windows checks it out
-    run(project, f"sweep {keys} out=runs seed=0 --dry-run")
+    run(project, f"sweep {keys} out=runs seed=0 --list")
     (project / "tools/beside.py").write_text("WEIGHT = 50\n")
     assert "mine.py has changed" in run(project, f"sweep {keys} out=runs seed=0,1", status=2)
     run(project, f"sweep {keys} out=runs seed=1")

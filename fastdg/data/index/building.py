@@ -13,6 +13,7 @@ from pathlib import Path
 import numpy as np
 
 from fastdg.common.errors import MOST_NAMED, UserError
+from fastdg.common.kept import kept
 from fastdg.common.paths import user_path
 from fastdg.config.schema import DataConfig
 from fastdg.data.index import NO_GROUP, Index, Ints
@@ -21,7 +22,7 @@ from fastdg.data.index.files import Files
 from fastdg.data.index.headers import HEADER, NO_STAMP, read_headers, stamp_files
 from fastdg.data.index.storage import WORTH_CACHING, cache_path, load_arrays, look_up, remember, save_arrays
 from fastdg.data.layouts import list_images
-from fastdg.data.layouts.listing import lines_of, log_notes
+from fastdg.data.layouts.listing import Note, lines_of, log_notes
 
 READING_KEYS = ("layout", "columns", "parts", "legend", "encoding", "multilabel", "separator", "uncertain")
 MATCHING_KEYS = ("group_pattern", "rename", "sources", "min_domain_size", "small_domains")
@@ -32,9 +33,28 @@ SETTLED = 2 * 10**9  # nanoseconds. A later change might not move the times of s
 def build_index(root: str | Path, config: DataConfig | None = None) -> Index:
     """Unreadable files are in `skipped`. What should stop a run is left to `fastdg.data.index.vetting`."""
     root, config = user_path(root).absolute(), config or DataConfig()
+    # A sweep's worker lists the data once, as one long run would.
+    known: list[tuple[Index, list[Note], list[str]]] = kept("index", [_keys(root, config), config.pixels], list)
+    for index, notes, targets in known:
+        if _fits(config, targets, notes):
+            domains_in_use(index.domains, config, index.root, index.layout)
+            log_notes(notes)
+            break
+    else:
+        index, notes = _read(root, config)
+        known.append((index, notes, config.targets))
+    return replace(index, pixel_range=config.pixel_range, integer_labels=config.integer_labels)
+
+
+def _fits(config: DataConfig, targets: list[str], notes: list[Note]) -> bool:
+    """Which spelling of a class is kept depends on the targets, and a merge always leaves a warning."""
+    return targets == config.targets or all(level < logging.WARNING for level, _ in notes)
+
+
+def _read(root: Path, config: DataConfig) -> tuple[Index, list[Note]]:
     plain = config.pixels == "plain"
     cache = cache_path("catalogue", root, plain)
-    index, stamps = _cached_catalogue(cache, root, config) or _new_catalogue(cache, root, config)
+    index, stamps, notes = _cached_catalogue(cache, root, config) or _new_catalogue(cache, root, config)
 
     cache = cache_path("headers", index.root, plain)
     headers, unknown = look_up(cache, stamps, HEADER)
@@ -45,17 +65,15 @@ def build_index(root: str | Path, config: DataConfig | None = None) -> Index:
         remember(cache, stamps[good], headers[good], keep_others=config.sources is not None)
     for row in sorted(problems)[:MOST_NAMED]:
         problems[row] += lines_of(index.files[row], index.annotations, config)
-    index = replace(index, reading=config.pixels, pixel_range=config.pixel_range, multilabel=config.multilabel)
-    return replace(index, headers=headers, integer_labels=config.integer_labels).without(problems)
+    return replace(index, headers=headers, reading=config.pixels, multilabel=config.multilabel).without(problems), notes
 
 
-def _cached_catalogue(cache: Path, root: Path, config: DataConfig) -> tuple[Index, Ints] | None:
+def _cached_catalogue(cache: Path, root: Path, config: DataConfig) -> tuple[Index, Ints, list[Note]] | None:
     """With each file's stamp. If a file is missing it may have moved, so the data must be listed again."""
     if not (arrays := load_arrays(cache)):
         return None
     about = json.loads(arrays.pop("about").tobytes())
-    # Which spelling of a class is kept depends on the targets, and a merge always leaves a warning.
-    fits = about["targets"] == config.targets or all(level < logging.WARNING for level, _ in about["notes"])
+    fits = _fits(config, about["targets"], about["notes"])
     if not (fits and about["keys"] == _keys(root, config) and about["times"] == _times(list(about["times"]))):
         return None
     files = Files(arrays.pop("buffer"), arrays.pop("starts"))
@@ -65,10 +83,10 @@ def _cached_catalogue(cache: Path, root: Path, config: DataConfig) -> tuple[Inde
         return None
     domains_in_use(index.domains, config, index.root, index.layout)
     log_notes(about["notes"])
-    return index, stamps
+    return index, stamps, about["notes"]
 
 
-def _new_catalogue(cache: Path, root: Path, config: DataConfig) -> tuple[Index, Ints]:
+def _new_catalogue(cache: Path, root: Path, config: DataConfig) -> tuple[Index, Ints, list[Note]]:
     began, listing = time.time_ns(), list_images(root, config)
     try:
         index = make_catalogue(listing)
@@ -89,7 +107,7 @@ def _new_catalogue(cache: Path, root: Path, config: DataConfig) -> tuple[Index, 
             arrays = {key: vars(index)[key] for key in ("domain", "label", "part", "region")}
             group = index.group if index.group.any() else NO_GROUP
             save_arrays(cache, about=bytearray(text.encode()), group=group, **arrays, **vars(index.files))
-    return index, stamps
+    return index, stamps, listing.notes
 
 
 def _keys(root: Path, config: DataConfig) -> dict[str, object]:

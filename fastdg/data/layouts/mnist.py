@@ -30,7 +30,7 @@ MOST_BYTES = 10**9
 
 
 def read_mnist(root: Path, config: DataConfig) -> Listing:
-    pairs = [(_idx(root, f"{part}-images", 3), _idx(root, f"{part}-labels", 1)) for part in ("train", "t10k")]
+    pairs = [(read_idx(root, f"{part}-images", 3), read_idx(root, f"{part}-labels", 1)) for part in ("train", "t10k")]
     if any(own.shape != (len(labels), 28, 28) or (labels > 9).any() for own, labels in pairs):
         raise UserError(f"the files in {root} do not give a digit's label to each image of 28 × 28. Fetch them again.")
     images, digits = map(np.concatenate, zip(*pairs, strict=True))
@@ -70,7 +70,7 @@ def _coloured(images: Bytes, digits: Bytes, rng: np.random.Generator) -> Samples
         yield domain, label, Image.fromarray(coloured)
 
 
-def _idx(root: Path, name: str, dimensions: int) -> Bytes:
+def read_idx(root: Path, name: str, dimensions: int) -> Bytes:
     """Some mirrors write a dot before idx, and a browser may unpack a file without renaming it."""
     found = (path for folder in FOLDERS for path in sorted((root / folder).glob(f"{name}?idx?-ubyte*")))
     if not (path := next(filter(Path.is_file, found), None)):

@@ -1,15 +1,15 @@
 """Times a trainer that has random weights and is then thrown away."""
 
 import gc
-import logging
 import time
 from collections import deque
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, closing, contextmanager
+from collections.abc import Callable
+from contextlib import ExitStack, closing
 
 import numpy as np
 import torch
 
+from fastdg.common.quiet import silenced
 from fastdg.config import Config
 from fastdg.config.presets import Settings
 from fastdg.config.sizing import with_keys
@@ -38,7 +38,7 @@ THROWAWAY |= {"sfa.warmup": 0, "train.head_warmup": 0, "model.init": None}
 
 def measure_costs(config: Config, index: Index, split: Split, ranks: Ranks) -> Costs:
     """Every rank takes part, and all get the slowest one's figures."""
-    with _silence(), ExitStack() as stack:  # the real trainer gives the same warnings
+    with silenced(), ExitStack() as stack:  # the real trainer gives the same warnings
         own = _costs(with_keys(config, THROWAWAY), index, split, ranks, stack)
     gc.collect()
     torch.cuda.empty_cache()
@@ -117,14 +117,3 @@ def _seconds(work: Callable[[], object], runtime: Runtime) -> float:
         runtime.synchronize()
         calls, seconds = calls + queued, runtime.ranks.from_first(lambda: time.perf_counter() - began)
     return seconds / calls
-
-
-@contextmanager
-def _silence() -> Iterator[None]:
-    logger = logging.getLogger("fastdg")
-    level = logger.level
-    logger.setLevel(logging.ERROR)
-    try:
-        yield
-    finally:
-        logger.setLevel(level)

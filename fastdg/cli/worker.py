@@ -1,0 +1,97 @@
+"""`python -m fastdg.cli.worker`, which a sweep starts. sweep/workers.py is the other side."""
+
+import json
+import logging
+import os
+import signal
+import sys
+import threading
+from collections.abc import Iterator
+from functools import partial
+from pathlib import Path
+from queue import SimpleQueue
+from typing import Any
+
+from fastdg.cli import status_of
+from fastdg.cli.train import summary
+from fastdg.common.atomic import writing
+from fastdg.common.errors import Diverged, Paused
+from fastdg.common.kept import keeping
+from fastdg.common.paths import user_path
+from fastdg.common.processes import signals_among
+from fastdg.config import load_config
+from fastdg.config.loading import load_quietly
+from fastdg.progress import show_progress
+from fastdg.run import Run
+
+log = logging.getLogger("fastdg.cli.worker")
+
+
+def serve() -> int:
+    for number in signals_among("SIGUSR2"):  # Slurm's warning to submitit reaches every process
+        signal.signal(number, signal.SIG_IGN)
+    # The pipes move aside, so that nothing that a run reads or prints meets them.
+    given, answers = os.dup(0), os.dup(1)
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+    with keeping():
+        for task in _tasks(given, is_idle := threading.Event()):
+            status = status_of(partial(_do, task))
+            sys.stdout.flush()
+            if status:
+                return status
+            is_idle.set()
+            os.write(answers, b"done\n")
+    return 0
+
+
+def _tasks(pipe: int, is_idle: threading.Event) -> Iterator[dict[str, Any]]:
+    """The pipe closes when the sweep is over, stopped or killed. A run under way then saves, as it does on SIGTERM."""
+    tasks: SimpleQueue[Any] = SimpleQueue()
+
+    def read() -> None:
+        with os.fdopen(pipe, "rb") as lines:
+            for line in lines:
+                is_idle.clear()
+                tasks.put(json.loads(line))
+        tasks.put(None)
+        if not is_idle.is_set():
+            signal.raise_signal(signal.SIGTERM)
+
+    threading.Thread(target=read, name="fastdg-tasks", daemon=True).start()
+    return iter(tasks.get, None)
+
+
+def _do(task: dict[str, Any]) -> None:
+    with writing(path := Path(task["log"])), path.open("ab") as file:
+        os.dup2(file.fileno(), 1)
+        os.dup2(file.fileno(), 2)
+    source, *arguments = task["run"]
+    config, twins = load_config(source, arguments), [load_quietly(each[0], each[1:]) for each in task["twins"]]
+
+    from fastdg.recipe.run import train
+    from fastdg.run.run_folder import RunFolder
+    from fastdg.runtime.allocator import keep_freed_memory
+    from fastdg.runtime.driver import has_gpu
+    from fastdg.runtime.isolation import own_torch_state
+
+    folder = RunFolder(user_path(str(config.out)))
+    if not (on_gpu := config.train.device != "cpu" and has_gpu()):
+        keep_freed_memory()
+    with_result = Run(folder.path).is_finished and Run(folder.path).result
+    try:
+        with own_torch_state(on_gpu):
+            train(config, show_progress, twins=twins, pause_at=task["pause_at"])
+    except Paused:
+        log.info("paused after step %d, to be compared with the other trials", task["pause_at"])
+        return
+    except Diverged as error:  # which leaves the process sound
+        print(f"error: {error}", file=sys.stderr)
+        return
+    result = Run(folder.path).result
+    if not task["keeps_checkpoints"] and result != with_result:
+        folder.drop_checkpoints(config)
+    print(summary(dict(result), str(config.out)))
+
+
+if __name__ == "__main__":
+    raise SystemExit(serve())
