@@ -87,6 +87,8 @@ def run(arguments: argparse.Namespace) -> None:
         _print_caveats(out)
         rule = "" if arguments.select == "source" else f" --select {arguments.select}"
         done = "the run is done" if len(runs) == 1 else f"all {len(sweep.jobs)} runs are done"
+        if lost := len(sweep.jobs) - len(sweep.schedule.done):
+            done = f"the sweep is done, and {lost} of its {len(sweep.jobs)} runs diverged or stopped early"
         print(f"{done}. For the table: fastdg report {shlex.quote(str(out))}{rule}")
 
 

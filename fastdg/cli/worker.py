@@ -77,7 +77,7 @@ def _do(task: dict[str, Any]) -> None:
     folder = RunFolder(user_path(str(config.out)))
     if not (on_gpu := config.train.device != "cpu" and has_gpu()):
         keep_freed_memory()
-    with_result = Run(folder.path).is_finished and Run(folder.path).result
+    earlier = folder.result.is_file() and folder.result.read_bytes()
     try:
         with own_torch_state(on_gpu):
             train(config, show_progress, twins=twins, pause_at=task["pause_at"])
@@ -87,10 +87,9 @@ def _do(task: dict[str, Any]) -> None:
     except Diverged as error:  # which leaves the process sound
         print(f"error: {error}", file=sys.stderr)
         return
-    result = Run(folder.path).result
-    if not task["keeps_checkpoints"] and result != with_result:
+    if not task["keeps_checkpoints"] and folder.result.read_bytes() != earlier:  # only of a run that it has trained
         folder.drop_checkpoints(config)
-    print(summary(dict(result), str(config.out)))
+    print(summary(dict(Run(folder.path).result), str(config.out)))
 
 
 if __name__ == "__main__":

@@ -95,7 +95,7 @@ class Kind(NamedTuple):
 
 def say_estimate(sweep: Sweep, slots: list[Slot] | None) -> None:
     """Without `slots`, the runs will train on other machines."""
-    starting = time.time() - psutil.Process().create_time()  # a worker imports the same
+    starting = time.time() - psutil.Process().create_time()  # the sweep will plan and import the same
     try:
         runs, kinds = _sampled(sweep, slots)
     except (UserError, TrainingError, RuntimeError, MemoryError) as error:
@@ -109,7 +109,7 @@ def say_estimate(sweep: Sweep, slots: list[Slot] | None) -> None:
     if not slots:
         log.info("%s. For the time that it takes, run this on a compute node without --slurm", disk)
         return
-    least, most = (_in_words(min(starting, 15) + _seconds(sweep, runs, kinds, guess, slots)) for guess in guesses)
+    least, most = (_in_words(starting + _seconds(sweep, runs, kinds, guess, slots)) for guess in guesses)
     how_long = f"about {most}" if least == most else f"from {least} to {most}, depending on which trials go on"
     log.info("what is left will take %s here. %s", how_long, disk)
     if any(run.config.train.retrain or run.config.addons_with("ended") for run in runs.values()):

@@ -129,6 +129,8 @@ class Pool:
                 log.info("%s: source validation %.1f%%", name, 100 * result["val_accuracy"])
             elif stop := job.name in schedule.diverged and read_stop(job.folder):
                 log.warning("%s diverged at step %d", name, stop.step)
+                if not job.keeps_checkpoints:
+                    delete_checkpoints(job.folder)
             else:
                 log.warning("%s failed: %s (%s)", name, schedule.failed.get(job.name), job.folder / LOG)
         rivals = {rival.name: rival for job in jobs for each in job.contests for rival in schedule.contests[each]}

@@ -39,7 +39,6 @@ class Schedule:
         self._doubted = {job.name for job in others if job.result()}
         self.diverged = {job.name for job in others if _has_diverged(job)}
         self.reached = {job.name: job.reached() for job in others}
-        self._carried: set[str] = set()  # to the last step, by a twin's training
         self._apart: set[str] = set()  # those that a twin's training has failed to move
         self._curves: dict[str, list[tuple[int, float, float]]] = {}
         self._standings: dict[str, Standing] = {}
@@ -54,7 +53,7 @@ class Schedule:
             return 0
         if job.follows:
             return END if job.follows in map(self._winner, self.jobs[job.follows].contests) else 0
-        if not (job.rungs and job.contests) or job.name in self._carried:
+        if not (job.rungs and job.contests) or job.name in self._doubted:
             return END
         return max(self._standing(contest).goals.get(job.name, 0) for contest in job.contests)
 
@@ -88,9 +87,9 @@ class Schedule:
             self._doubted.discard(task.job.name)
         for job in (task.job, *task.twins):
             self.look_at(job)
-        if task.job.name in self.done:
-            self._carried |= {job.name for job in task.twins if self.reached[job.name] >= (job.steps or 0) > 0}
-        elif task.twins and not failure:
+        if not self.is_open(task.job):
+            return
+        if task.twins:
             self._apart |= {job.name for job in (task.job, *task.twins) if self.goal(job) == task.pause_at}
         elif self.goal(task.job) == task.pause_at:
             self.failed[task.job.name] = "its metrics.jsonl does not show the steps that it has trained"

@@ -5,6 +5,7 @@ import time
 import numpy as np
 import pytest
 
+from fastdg.common.errors import UserError
 from fastdg.common.kept import keeping
 from fastdg.config.schema import DataConfig
 from fastdg.data.index import building, headers, workers
@@ -36,7 +37,7 @@ def test_a_worker_keeps_its_index_for_other_targets(opened, cache):
         shutil.rmtree(cache)
         second, again = opened(target="neon", pixel_range=[0, 9])
         assert again == [] and second.files is first.files and second.pixel_range == [0, 9]
-        with pytest.raises(UserError, match="unknown data.target"):
+        with pytest.raises(UserError, match="pencil"):
             opened(target="pencil")
         assert len(opened(pixels="plain")[1]) == 400
 

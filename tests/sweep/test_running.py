@@ -170,7 +170,7 @@ def test_a_dry_run_gives_the_disk_that_the_sweep_then_takes(digits, tmp_path, ca
     keys = f"{SMALL} data.root={digits} method=erm,dcaug_label,teach_dcaug data.target=pen train.steps=4"
     command = ["sweep", "demo", *keys.split(), f"out={tmp_path}/out"]
     assert main([*command, "--dry-run"]) == 0 and not (tmp_path / "out").exists()
-    said = re.search(r"will take about \d+ \w+ here. It needs .* leaves ([\d.]+) MB", capsys.readouterr().err)
+    said = re.search(r"will take about [\d.]+ \w+ here. It needs .* leaves ([\d.]+) MB", capsys.readouterr().err)
     assert main(command) == 0
     taken = sum(file.stat().st_size for file in tmp_path.rglob("*") if file.is_file())
     assert 1e6 * float(said[1]) == pytest.approx(taken, rel=0.1)
