@@ -40,6 +40,7 @@ def register(add_parser: AddParser) -> None:
 
 def run(arguments: argparse.Namespace) -> None:
     from fastdg.sweep import forecast
+    from fastdg.sweep.claims import mark
     from fastdg.sweep.prepared import Sweep, prepare
     from fastdg.sweep.schedule import Schedule
 
@@ -64,6 +65,7 @@ def run(arguments: argparse.Namespace) -> None:
     OutputFile(out / forecast.NAME, "json", force).write(json.dumps(found, indent=2).encode())
     print(*_lines(found), sep="\n", flush=True)
 
+    mark(final, None)  # one that has diverged is tried again
     Sweep(Schedule([final]), folds.on_cpu).train()
     print(f"\n{summary(dict(Run(final.folder).result), str(out / final.name), is_forecast=True)}")
 

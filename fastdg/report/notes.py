@@ -46,8 +46,8 @@ def of_stops(study: Study, rule: str) -> Iterator[str]:
         stops = Counter(run.stop.why for run in runs if run.stop)
         if count := stops[HALVED]:
             yield (
-                f"{group.name}: halving stopped {count} of {len(runs)} runs early, by source validation. "
-                "This is not DomainBed's full protocol, which trains every trial to its end."
+                f"{group.name}: halving stopped {count} of {len(runs)} runs early, by source validation, and no rule "
+                "can choose those. This is not DomainBed's full protocol, which trains every trial to its end."
             )
         if count := stops[DIVERGED]:
             yield f"{group.name}: {count} of {len(runs)} runs diverged. Such a run loses to any other setting."

@@ -68,7 +68,7 @@ def render(report: Report, charts: Charts) -> str:
     runs = [run for study in report.studies for run in study.runs]
     devices = sorted({run.result["device_name"] for run in runs if run.result})
     theirs = [run for study in report.studies for row in study.theirs for run in row.needed_runs(report.rule)]
-    finished = [*(bool(run.result) for run in runs), *(not run.fault for run in theirs)]
+    finished = [*(bool(run.result or run.stop) for run in runs), *(not run.fault for run in theirs)]
     page = template("page.html", report.shorten, cells=cells, settings=_settings, choices=_choices)
     return page.render(vars(report), charts=charts, finished=finished, devices=devices)
 

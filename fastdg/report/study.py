@@ -103,16 +103,15 @@ class RunGroup:
 
     def without_idle_followers(self) -> "RunGroup":
         """In SWAD's protocol, a later seed has only the setting that the first chose. Until then, it is missing."""
-        followed = {run.follows for run in self.runs} & {run.folder for run in self.runs}
-        first = replace(self, runs=[run for run in self.runs if not run.follows])
+        if not (followed := {run.follows for run in self.runs} & {run.folder for run in self.runs}):
+            return self
+        first = replace(self, runs=[run for run in self.runs if run.folder in followed])
         runs = [run for run in self.runs if run.follows not in followed]
-        for target, own in grouped(
-            (run for run in first.runs if run.folder in followed), lambda run: run.target
-        ).items():
-            chosen = {run.folder for run in first.chosen(target).values()} & followed
+        for target, own in grouped(first.runs, lambda run: run.target).items():
+            chosen = {run.folder for run in first.chosen(target).values()}
             later = [run for run in self.runs if run.follows in (chosen or {own[0].folder})]
             runs += later if chosen else [replace(run, result={}) for run in later]
-        return replace(self, runs=runs) if followed else self
+        return replace(self, runs=runs)
 
     def _trials(self, runs: list[Entry]) -> Counter[str]:
         """A trial has other values in each seed, so it is known by its number and its ranges."""

@@ -76,6 +76,7 @@ def plan_folds(recipe: Recipe, given: Grid) -> Candidates:
         if domains != every.domains:
             fold["data.sources"] = [as_list([name for name in domains if name != left_out])]
         for run in plan_runs(recipe, given | fold, None):
+            run.contest = repr([left_out, run.keys["seed"]])
             # As they were written, since an `auto` has another value in each fold.
             tuned = [each for each in run.arguments if _is_part_of_the_recipe(each, run)]
             runs[", ".join(dict.fromkeys([*run.rows[0].split(", "), *tuned]))].append(run)

@@ -1,6 +1,7 @@
 """Successive halving (Jamieson and Talwalkar, 2016): after each round, only the best third of the trials go on.
 
 A round waits for all its trials, so the outcome follows from their curves alone, and not from which came first.
+A pruner such as Optuna's judges each trial against those that happen to be ahead, and never resumes one.
 """
 
 import math
@@ -33,7 +34,10 @@ def rungs_of(used: Mapping[str, Any]) -> tuple[int, ...]:
 
 
 def standing(trials: list[Job], merit: Merit, guess: Merit | None = None) -> Standing:
-    """The first of equals wins. With `guess` for the rounds that are still open, it is the standing at the end."""
+    """With `guess` for the rounds that are still open, it is the standing at the end.
+
+    Equal merits share a place. Such trials have trained the same so far, and differ in an average that is yet to come.
+    """
     cut: dict[str, int] = {}
     for number in range(ROUNDS):
         entered = [trial for trial in trials if trial.rungs and trial.rungs[number]]
@@ -45,8 +49,9 @@ def standing(trials: list[Job], merit: Merit, guess: Merit | None = None) -> Sta
         if behind := [name for name in merits if merits[name] is None]:
             if not guess:
                 return Standing({name: steps[name] for name in behind}, cut)
-            merits = {trial.name: guess(trial, steps[trial.name]) for trial in judged}
-        cut |= {name: steps[name] for name in sorted(merits, key=merits.__getitem__, reverse=True)[places:]}
+            merits = {each.name: (guess(each, steps[each.name]), each.training or each.name) for each in judged}
+        best = sorted(set(merits.values()), reverse=True)[:places]
+        cut |= {name: steps[name] for name in merits if merits[name] not in best}
     return Standing({trial.name: END for trial in trials if trial.name not in cut}, cut)
 
 

@@ -39,6 +39,7 @@ class PlannedRun:
     is_fold: bool = False
     former: Settings = field(default_factory=dict)  # as `Config.former`
     follows: "PlannedRun | None" = None  # it is trained only if that run, of the first seed, wins
+    contest: str = ""  # its rivals have the same. By default, they are the runs of its cell and seed
 
     @property
     def steps(self) -> int | None:

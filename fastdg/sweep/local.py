@@ -6,14 +6,11 @@ from contextlib import ExitStack, suppress
 from queue import Empty
 from typing import NamedTuple
 
-from filelock import FileLock, Timeout
-
-from fastdg.common.atomic import writing
 from fastdg.common.errors import Stopped, counted
 from fastdg.common.processes import handling, signals_among
 from fastdg.common.tracking import PERCENT, WHOLE, tracked
-from fastdg.run.formats import BEFORE_RETRAINING, LOCK
-from fastdg.run.stop import HALVED, Stop, delete_checkpoints, read_stop, set_stop
+from fastdg.run.stop import delete_checkpoints, read_stop
+from fastdg.sweep.claims import claim, mark
 from fastdg.sweep.jobs import LOG, Job
 from fastdg.sweep.schedule import Schedule, Task
 from fastdg.sweep.workers import Answers, Slot, Worker
@@ -22,7 +19,6 @@ log = logging.getLogger(__name__)
 
 SIGNALS = signals_among("SIGINT", "SIGTERM", "SIGUSR1", "SIGHUP")
 POLL = 0.25  # seconds
-CLAIM = ".claim"  # in a run's folder. A sweep holds it while it has a worker there
 
 
 class Running(NamedTuple):
@@ -39,16 +35,14 @@ class Pool:
         self._has_waited = False
         self._done = 0.0  # the work of the tasks that have ended
         self._left = self._work_left()
-        self._count, self._ended = len(schedule.last_steps(larger_batches)), 0
-        self._halved = {job.name for job in schedule.jobs.values() if schedule.halved(job)}
+        self._count = sum(not schedule.halved(schedule.jobs[name]) for name in schedule.last_steps(larger_batches))
+        self._ended = 0
+        self._retried: set[str] = set()
 
     def run(self) -> None:
         """A job that fails does not stop the others. A signal stops them all, saved, and raises `Stopped`."""
         received: list[int] = []
         wanted = [number for number in SIGNALS if signal.getsignal(number) != signal.SIG_IGN]  # nohup ignores SIGHUP
-        self._count -= len(self._halved)
-        for job in filter(self.schedule.is_open, self.schedule.jobs.values()):
-            self._mark(job)
         with handling(wanted, lambda number, _: received.append(number)), ExitStack() as stack:
             stack.callback(self.stop)
             advance, shown = stack.enter_context(tracked("training", WHOLE, PERCENT)), 0
@@ -76,8 +70,9 @@ class Pool:
         while free := [number for number in range(len(self._slots)) if self._workers.get(number) not in self._running]:
             busy = {job.name for running in self._running.values() for job in self._twins_of(running.task.job)}
             for task in (task for task in self.schedule.tasks() if task.job.name not in busy):
-                if claims := _claim([task.job, *task.twins]):
-                    self._start(task, claims, min(free, key=lambda number: number not in self._workers))
+                if claims := claim([task.job, *task.twins]):
+                    is_first_try = task.job.name not in self._retried  # which wants a worker that has started
+                    self._start(task, claims, max(free, key=lambda slot: (slot in self._workers) == is_first_try))
                     break
                 if not (self._running or self._has_waited):
                     log.info("another job is training %s, so this sweep leaves it to that one", task.job.name)
@@ -111,7 +106,9 @@ class Pool:
         job, failure = task.job, None
         if status is not None:
             failure = f"killed by {signal.Signals(-status).name}" if status < 0 else job.last_message()
-            if worker.tasks > 1 and status < 2:  # a crash or a full GPU, which the earlier runs may have caused
+            # A crash or a full GPU may be the earlier runs' doing.
+            if worker.tasks > 1 and status < 2 and job.name not in self._retried:
+                self._retried.add(job.name)
                 log.warning("%s is tried again in a new process, after this: %s", job.name, failure)
                 return
         self._done += self._work_of(task)
@@ -134,22 +131,10 @@ class Pool:
             else:
                 log.warning("%s failed: %s (%s)", name, schedule.failed.get(job.name), job.folder / LOG)
         rivals = {rival.name: rival for job in jobs for each in job.contests for rival in schedule.contests[each]}
-        if fresh := [job for name, job in rivals.items() if name not in self._halved and schedule.halved(job)]:
-            for job in fresh:
-                self._mark(job)
-            self._halved |= {job.name for job in fresh}
+        if fresh := [job for job in rivals.values() if (step := schedule.halved(job)) and mark(job, step)]:
             self._ended += len(fresh)
             what = counted(len(fresh), "poorer trial")
             log.info("[%d/%d] %s stopped early, such as %s", self._ended, self._count, what, fresh[0].name)
-
-    def _mark(self, job: Job) -> None:
-        """Tells a report whether to wait for this open job."""
-        step = self.schedule.halved(job)
-        if (stop := Stop(HALVED, step) if step else None) != read_stop(job.folder) and (claims := _claim([job])):
-            with claims:
-                set_stop(job.folder, stop)
-                if stop and not job.keeps_checkpoints:
-                    delete_checkpoints(job.folder)
 
     def _twins_of(self, job: Job) -> list[Job]:
         return self.schedule.trainings[job.training or job.name]
@@ -177,17 +162,3 @@ class Pool:
 def larger_batches(job: Job, step: int) -> int:
     """As a guess at which trials will go on, it errs on the long side."""
     return job.batch
-
-
-def _claim(jobs: list[Job]) -> ExitStack | None:
-    """None if another sweep has one of them, or if any other job is training there."""
-    with ExitStack() as claims, suppress(Timeout):
-        for job in jobs:
-            with writing(job.folder):
-                job.folder.mkdir(parents=True, exist_ok=True)
-            claims.enter_context(FileLock(job.folder / CLAIM).acquire(timeout=0))
-            for lock in (job.folder / LOCK, job.folder / BEFORE_RETRAINING / LOCK):
-                if lock.exists():
-                    FileLock(lock).acquire(timeout=0).lock.release()
-        return claims.pop_all()
-    return None

@@ -22,7 +22,7 @@ from fastdg.data.synthetic import data_root
 from fastdg.run import Run
 from fastdg.run.differences import ROW_KEYS, as_asked, changed_keys, edited_plugins, in_effect, setting_of, training_of
 from fastdg.run.images import as_the_run_had_it
-from fastdg.run.stop import set_stop
+from fastdg.sweep.claims import mark
 from fastdg.sweep.halving import rungs_of
 from fastdg.sweep.jobs import Job, PlannedRun
 from fastdg.sweep.local import Pool, larger_batches
@@ -94,8 +94,8 @@ def prepare(
     schedule = Schedule(jobs, done)
     for job in schedule.hopeless():
         schedule.try_again(job)
-        if not dry_run:
-            set_stop(job.folder, None)
+    for job in () if dry_run else filter(schedule.is_open, jobs):
+        mark(job, schedule.halved(job))
     sweep = Sweep(schedule, on_cpu=all(run.keys["train.device"] == "cpu" for run in runs))
     _say_what_is_left(sweep, halving)
     return sweep
@@ -104,6 +104,7 @@ def prepare(
 def _job(run: PlannedRun, out: Path, halving: bool, keep_checkpoints: bool) -> Job:
     keys, used = run.keys, in_effect(run.keys)
     cell = [data_name(keys), *(keys[key] for key in ("data.target", "seed", *ROW_KEYS))]
+    contests = (run.contest,) if run.contest else tuple(_digest([row, *cell]) for row in run.rows)
     # A time budget gives each run its own settings, and a callback or a profiler has to see its own run's steps.
     is_alone = (keys["train.minutes"] and AUTO in keys.values()) or keys["hooks.callbacks"] or keys["train.profile"]
     trial = max((draw.trial for draw in run.draws), default=0)
@@ -112,7 +113,7 @@ def _job(run: PlannedRun, out: Path, halving: bool, keep_checkpoints: bool) -> J
         batch=batch if isinstance(batch := keys["data.batch_per_domain"], int) else 1,
         training="" if is_alone else _digest(training_of(keys)),
         saves_teacher=bool(keys["teacher.final"]),
-        contests=() if run.follows else tuple(_digest([row, *cell]) for row in run.rows),
+        contests=() if run.follows else contests,
         precedence=(-trial, setting_of(used)),
         rungs=rungs_of(used) if halving else (),
         follows=run.follows.folder if run.follows else None,
@@ -139,7 +140,7 @@ def _say_what_is_left(sweep: Sweep, halving: bool) -> None:
     message = f"{counted(len(jobs), 'run')}, of which {done} {'is' if done == 1 else 'are'} done"
     message += f", and {lost} diverged or stopped early" if lost else ""
     if (trainings := len({job.training or job.name for job in left})) < len(left):
-        message += f". The other {len(left)} share {counted(trainings, 'training')}"
+        message += f". The {len(left)} that are left share {counted(trainings, 'training')}"
     log.info("%s", message)
     ends = sweep.schedule.last_steps(larger_batches)
     if halving and left and not lost and all(ends[job.name] >= (job.steps or 0) for job in left):

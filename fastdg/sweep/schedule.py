@@ -59,11 +59,15 @@ class Schedule:
 
     def tasks(self) -> Iterator[Task]:
         """At most one for each training."""
-        for twins in self.trainings.values():
-            if not (pause_at := max(goals := [self.goal(job) for job in twins])):
+        for every in self.trainings.values():
+            twins = [job for job in every if self.is_open(job) and not self._is_cut(job)]
+            goals = [self.goal(job) for job in twins]
+            pause_at = min(filter(None, goals), default=0)
+            awaits_its_round = any(not (goal or job.follows) for job, goal in zip(twins, goals, strict=True))
+            if not pause_at or (pause_at == END and awaits_its_round):
                 continue
             wanted = twins[goals.index(pause_at)]
-            level = [job for job in twins if self.is_open(job) and self.reached[job.name] == self.reached[wanted.name]]
+            level = [job for job in twins if self.reached[job.name] == self.reached[wanted.name]]
             level = [job for job in level if job.name not in self._apart and (self.goal(job) or not job.follows)]
             first, *others = [wanted] if wanted.name in self._apart else level
             yield Task(first, others, pause_at)
@@ -96,10 +100,9 @@ class Schedule:
 
     def halved(self, job: Job) -> int | None:
         """The step at which it was stopped, once that is final: each of its contests has its winner."""
-        if not (job.rungs and job.contests and self.is_open(job)) or self.goal(job):
+        if not (self.is_open(job) and self._is_cut(job) and all(map(self._winner, job.contests))):
             return None
-        is_final = all(map(self._winner, job.contests))
-        return max(self._standing(contest).cut[job.name] for contest in job.contests) if is_final else None
+        return max(self._standing(contest).cut[job.name] for contest in job.contests)
 
     def hopeless(self) -> list[Job]:
         """Those that have diverged and left a cell without any run. The others have merely lost."""
@@ -131,6 +134,10 @@ class Schedule:
                 found[job.name] = max((ends[name].cut.get(job.name, END) for name in job.contests), default=END)
         return found
 
+    def _is_cut(self, job: Job) -> bool:
+        is_judged = job.rungs and job.contests and not self.goal(job)
+        return bool(is_judged) and all(job.name in self._standing(contest).cut for contest in job.contests)
+
     def _followed(self) -> set[str]:
         return {contest for job in self.jobs.values() if job.follows for contest in self.jobs[job.follows].contests}
 
@@ -156,7 +163,7 @@ class Schedule:
         return self._winners[contest]
 
     def _merit(self, job: Job, step: int) -> tuple[float, float] | None:
-        """The best source validation so far, which is what the run will be chosen by. The loss breaks a tie."""
+        """The best source validation so far. The loss breaks a tie."""
         if job.name not in self._curves:
             self._curves[job.name] = _curve(job)
         curve = self._curves[job.name]

@@ -56,6 +56,18 @@ def test_three_domains_give_a_prediction_interval(digits, tmp_path, capsys):
     assert f"expect {low:.1%} to {high:.1%} with erm" in text and low < min(figures) <= max(figures) < high
 
 
+@pytest.mark.slow
+def test_a_recipe_that_diverges_is_left_out(digits, tmp_path, capsys, warm_starts):
+    keys = f"data.root={digits} data.sources=[pen,neon] data.image_size=16 data.backend=torch train.steps=3"
+    (tmp_path / "two.yaml").write_text(
+        "configs: [demo]\narms:\n- {name: calm, grid: {method: erm}}\n"
+        "- {name: wild, grid: {method: erm, optim.name: sgd, optim.lr: 1e30, model.feature_scale: 'null'}}"
+    )
+    assert main(["forecast", str(tmp_path / "two.yaml"), *keys.split(), f"out={tmp_path}/out"]) == 0
+    assert "have diverged, and are left out: wild" in capsys.readouterr().err
+    assert (tmp_path / "out/final/checkpoints").exists() and not list(tmp_path.glob("out/held-out/**/checkpoints"))
+
+
 def test_what_cannot_be_forecast(digits, tmp_path, capsys):
     command = "forecast", "demo", f"out={tmp_path / 'out'}"
     assert "needs two" in refused(capsys, *command, f"data.root={digits / 'pen'}")

@@ -2,6 +2,7 @@
 
 import json
 import random
+import shutil
 
 import pytest
 
@@ -100,6 +101,24 @@ def test_halving_resumes_the_better_trials_exactly(digits, tmp_path, capsys, war
     assert max(went_on, key=lambda folder: best(folder, 9)) == winner
 
 
+def test_trials_that_have_trained_the_same_so_far_share_a_place(tmp_path):
+    trials = [Job(name, tmp_path, [], 90, rungs=(10, 30)) for name in ("a1", "a2", "b1")]
+    assert standing(trials, lambda trial, _: trial.name[0] == "a") == ({"a1": END, "a2": END}, {"b1": 10})
+
+
+@pytest.mark.slow
+def test_twins_are_each_judged_in_their_own_row_and_train_once(digits, tmp_path, capsys, warm_starts):
+    keys = f"{SMALL} data.root={digits} train.steps=27 train.eval_every=3 train.log_every=3 teacher.decay=0.5"
+    keys += " data.batch_per_domain=6 method=teach_dcaug,dcaug_label optim.lr=2e-2,1e-2,5e-3,3e-3,2e-3,1e-3"
+    assert main(["sweep", "demo", *keys.split(), f"out={tmp_path}", "--halving", "--per-gpu", "2"]) == 0
+    for method in ("teach_dcaug", "dcaug_label"):
+        found = [len(list(tmp_path.glob(f"*/{method}*/*/*/{name}.json"))) for name in ("result", "stopped")]
+        assert found == [1, 5]
+    logs = "".join(file.read_text() for file in tmp_path.rglob("log.txt"))
+    assert logs.count("step 3/27  loss") == 6 and "by itself" not in logs
+    assert main(["report", str(tmp_path)]) == 0 and "missing" not in capsys.readouterr().out
+
+
 @pytest.mark.slow
 def test_swads_protocol_searches_on_the_first_seed_only(digits, tmp_path, capsys, warm_starts):
     out, keys = tmp_path / "out", dict(each.split("=") for each in f"{SMALL} train.steps=4".split())
@@ -118,6 +137,12 @@ def test_swads_protocol_searches_on_the_first_seed_only(digits, tmp_path, capsys
     mean = sum(100 * run.result.target_accuracy for run in (best, *later)) / 3
     assert float(lines(table)["erm"][0].split()[0]) == pytest.approx(mean, abs=0.051)
     assert "as in SWAD's protocol" in table and "not finished" not in table
+
+    # A better run from another command does not take the later seeds' place.
+    other = shutil.copytree(best.path, out / "other")
+    (other / "config.yaml").write_text((best.path / "config.yaml").read_text().replace("beta2: 0.999", "beta2: 0.9"))
+    (other / "result.json").write_text(json.dumps({**best.result, "val_score": 1.0}))
+    assert main(["report", str(out)]) == 0 and "missing" not in capsys.readouterr().out
 
     # While a setting that might win is unfinished, no seed counts.
     (next(run for run in first if run is not best).path / "result.json").unlink()
