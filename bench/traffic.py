@@ -70,7 +70,7 @@ class Counter(TorchDispatchMode):
         kwargs = kwargs or {}
         result = op(*args, **kwargs)
         name = op.overloadpacket.__name__
-        if op.is_view or name.startswith(("empty", "new_empty", "_unsafe_view", "_reinterpret", "_record_function")):
+        if op.is_view or name.startswith(("empty", "new_empty", "_unsafe_view", "set_", "_reinterpret", "_record")):
             return result
         flops = 0
         if op.overloadpacket in flop_registry:

@@ -36,13 +36,13 @@ def _unit_noise(seed: tl.tensor, DISTRIBUTION: tl.constexpr, BLOCK: tl.constexpr
     return draws
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["samples"])
 def noise_kernel(
     source: tl.tensor,
     result: tl.tensor,
     xi: tl.tensor,
     seed: tl.tensor,
-    elements: tl.tensor,
+    samples: tl.tensor,
     alpha_deviation: tl.tensor,
     beta_deviation: tl.tensor,
     PER_SAMPLE: tl.constexpr,  # the three sizes are constants because dividing by a variable is slow
@@ -55,7 +55,7 @@ def noise_kernel(
     BLOCK: tl.constexpr,
 ) -> None:
     offset = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
-    inside = offset < elements
+    inside = offset < samples.to(tl.int64) * PER_SAMPLE
     value = tl.load(source + offset, mask=inside).to(tl.float32)
     if ALPHA:
         value *= 1 + alpha_deviation * _unit_noise(tl.load(seed), DISTRIBUTION, BLOCK)
@@ -74,7 +74,7 @@ def _launch(source: Tensor, xi: Tensor | None, noise: Noise, channel_dim: int, s
             result,
             source if xi is None else xi.float().contiguous(),
             seed,
-            source.numel(),
+            len(source),
             float(noise.alpha_deviation),
             float(noise.beta_deviation),
             PER_SAMPLE=source[0].numel(),

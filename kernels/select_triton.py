@@ -8,6 +8,7 @@ from torch import Tensor
 from .layout import dense, laid_out
 
 PIXELS_PER_PROGRAM = 8192
+FEWEST_COLUMNS = 128  # one for each thread, so that another number of sources needs no other kernel
 
 
 @triton.jit
@@ -35,7 +36,7 @@ def _reward(
     return (1 - lam) * diversity - lam * consistency
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["batch", "student_classes", "teacher_classes"])
 def select_kernel(
     weak: tl.tensor,
     wider: tl.tensor,
@@ -93,7 +94,7 @@ def select_triton(
             pixels,
             *classes,
             float(lam),
-            CLASS_BLOCK=triton.next_power_of_2(max(classes)),
+            CLASS_BLOCK=triton.next_power_of_2(max(*classes, FEWEST_COLUMNS)),
             PIXEL_BLOCK=PIXELS_PER_PROGRAM,
         )
     return images, chose_wider, rewards

@@ -27,7 +27,7 @@ IMAGES_IN_A_FILE = 4096  # so a job that is killed loses no more than that
 
 class FeatureLoader:
     def __init__(self, loader: Source, network: Network, size: int | None) -> None:
-        """With a `size`, a shorter batch is padded. Its new shape would be compiled and tuned all over again."""
+        """With a `size`, a shorter batch is padded. Its shape would be tuned anew, and one image compiled anew."""
         self.loader, self.device, self.network, self.size = loader, loader.device, network, size
 
     def load(self, requests: Iterable[Request]) -> Iterator[Loaded]:

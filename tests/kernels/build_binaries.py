@@ -23,7 +23,8 @@ class Compiling:
 
     def build(self, *arguments, **constants):
         named = dict(zip(self.kernel.arg_names, arguments, strict=False))
-        constants |= {name: 1 for name, value in named.items() if type(value) is int and value == 1}  # as a launch does
+        ones = [name for name, value in named.items() if type(value) is int and value == 1]
+        constants |= {name: 1 for name in ones if name not in self.kernel.do_not_specialize}  # as a launch does
         signature = {
             name: "constexpr" if name in constants else mangle_type(named[name]) for name in self.kernel.arg_names
         }

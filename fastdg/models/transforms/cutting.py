@@ -15,6 +15,8 @@ from fastdg.models.tracing import calls_in
 
 POOLED = ""
 
+_classes: dict[object, type[fx.GraphModule]] = {}
+
 
 @dataclass(frozen=True)
 class Layer:
@@ -105,12 +107,19 @@ def cut(model: Classifier, *layers: str) -> dict[str, nn.Module]:
             later = {*nodes[number + 1 :], head}
             crossing = [node, *(early for early in nodes[:number] if not later.isdisjoint(early.users))]
             graph.output(tuple(copies[value] for value in crossing))
-            pieces[names[node.target]] = fx.GraphModule(model, graph)
+            pieces[names[node.target]] = with_shared_code(fx.GraphModule(model, graph))
             graph = fx.Graph()
             inputs = {value: graph.placeholder(f"crossing_{place}") for place, value in enumerate(crossing)}
             copies = {value: graph.call_function(private, (given,)) for value, given in inputs.items()}
     graph.output(copies[head.all_input_nodes[0]])
-    return pieces | {POOLED: fx.GraphModule(model, graph)}
+    return pieces | {POOLED: with_shared_code(fx.GraphModule(model, graph))}
+
+
+def with_shared_code(module: fx.GraphModule) -> fx.GraphModule:
+    """Each traced module has a class of its own, which would be compiled anew. Its graph must not change after this."""
+    key = module.code, *map(id, type(module).forward.__globals__.values())
+    module.__class__ = _classes.setdefault(key, type(module))
+    return module
 
 
 def private(value: object) -> object:

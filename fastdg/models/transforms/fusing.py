@@ -20,7 +20,7 @@ from fastdg.kernels.convolution import Geometry
 from fastdg.kernels.int8 import Quantized
 from fastdg.kernels.pooling import max_pool
 from fastdg.models.classifier import Classifier
-from fastdg.models.transforms.cutting import private
+from fastdg.models.transforms.cutting import private, with_shared_code
 from fastdg.models.transforms.folding import AbsorbedNorm, AbsorbedNormAct, FoldedConv, fold_bn
 
 OPENED = (nn.Identity, nn.ReLU, nn.MaxPool2d, nn.Sequential, AbsorbedNorm, AbsorbedNormAct)
@@ -92,7 +92,7 @@ def fuse(model: Classifier) -> tuple[fx.GraphModule, list[Fusion]]:
 
     _connect(network, fusions)
     network.recompile()
-    return network, list(fusions.values())
+    return with_shared_code(network), list(fusions.values())
 
 
 def convolve(convolutions: Sequence[Callable[..., Any]], number: int, x: Any, residual: Any) -> Any:

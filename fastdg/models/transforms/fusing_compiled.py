@@ -4,6 +4,7 @@ The backward pass needs only the convolution's inputs and the ReLU's output, so 
 compiler reads and writes each convolution's output once more.
 """
 
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -16,6 +17,7 @@ aten = torch.ops.aten
 BIAS = 2  # its place among a convolution's arguments
 
 
+@dataclass(frozen=True)  # so that all are equal, and torch finds the code that it compiled with an earlier one
 class FuseConvolutions(CustomGraphPass):
     def __call__(self, graph: fx.Graph) -> None:
         for relu in graph.find_nodes(op="call_function", target=aten.relu.default):
