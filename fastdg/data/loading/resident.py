@@ -11,6 +11,7 @@ from fastdg.common.errors import UserError
 from fastdg.common.tracking import tracked
 from fastdg.config.schema import DataConfig
 from fastdg.data.index import Index, Ints
+from fastdg.data.loading.kept_images import KeptImages
 from fastdg.data.loading.loader import Loaded, Loader
 from fastdg.data.loading.requests import Request
 from fastdg.kernels.resize import resize_crops
@@ -49,12 +50,14 @@ class ResidentLoader:
         self._starts[rows] = lengths.cumsum() - lengths
         self._pixels = torch.empty(int(lengths.sum()), dtype=torch.uint8, device=self.device)
         self._is_bad = np.zeros(len(self.index.files), bool)
+        images = KeptImages(loader)
 
         def keep(row: int) -> Tensor:
-            return self._image(row).copy_(torch.from_numpy(np.array(loader.open_whole(row))).permute(2, 0, 1))
+            return self._image(row).copy_(torch.from_numpy(images.pixels(row)).permute(2, 0, 1))
 
         with tracked("decoding the sources", len(rows), "images") as advance:
             for start in range(0, len(rows), FILES_AT_ONCE):
+                images.look_for_room()
                 lot = {row: loader.pool.submit(keep, row) for row in rows[start : start + FILES_AT_ONCE].tolist()}
                 for row, kept in lot.items():
                     if loader.unless_bad(row, kept) is None:
