@@ -23,6 +23,7 @@ from bench import (
     sharing,
     streaming,
     traffic,
+    trials,
 )
 from bench.setting import SIZES, Setting
 from bench.table import Figure, Row, markdown
@@ -35,7 +36,8 @@ from fastdg.runtime.device import choose_runtime
 Part = Callable[[Setting], Iterable[Row]]
 
 LAST_START = 35  # seconds before the time is up
-ON_REQUEST = {"scaling", "indexing", "methods", "sharing", "streaming", "traffic"}  # each can take all the time
+# Each of these can take all the time.
+ON_REQUEST = {"scaling", "indexing", "methods", "sharing", "streaming", "traffic", "trials"}
 
 
 def limits(setting: Setting) -> Iterator[Row]:
@@ -64,6 +66,7 @@ def parts(setting: Setting) -> dict[str, Part]:
         "sharing": sharing.measure,
         "streaming": streaming.measure,
         "traffic": traffic.measure,
+        **{f"trials/{method}": partial(trials.measure, method=method) for method in trials.METHODS},
     }
 
 
@@ -99,7 +102,7 @@ def run(arguments: argparse.Namespace, folder: Path) -> int:
     for wanted in arguments.only or ():
         if not any(name.startswith(wanted) for name in chosen):
             raise UserError(f"unknown part '{wanted}'. {suggest(wanted, chosen)}")
-    prefixes = tuple(arguments.only or set(chosen) - ON_REQUEST)
+    prefixes = tuple(arguments.only or [name for name in chosen if name.partition("/")[0] not in ON_REQUEST])
     chosen = {name: part for name, part in chosen.items() if name.startswith(prefixes)}
     if setting.peer and not any(name.startswith("dcaug_label") and name.endswith("/pacs") for name in chosen):
         raise UserError("--peer is timed beside dcaug_label on PACS, which --only leaves out.")

@@ -88,6 +88,13 @@ def test_a_peer_that_cannot_be_timed_is_refused(tmp_path, capsys, files, more, m
     assert message in capsys.readouterr().err
 
 
+def test_the_manual_gives_the_stored_costs_of_trials():
+    rows = json.loads(page.RESULTS.with_name("trials.json").read_text())["rows"]
+    for row in (row for row in rows if row["what"].endswith("CPU time")):
+        first, further, ratio = (str(Figure(**figure | {"name": ""})) for figure in row["figures"])
+        assert f"| {first} | {further.split(' (')[0]} | {ratio} |" in page.PAGE.read_text()
+
+
 def test_the_manual_and_the_readme_give_the_stored_results():
     results, text = json.loads(page.RESULTS.read_text()), page.PAGE.read_text()
     assert page.table(results) in text and page.with_table(text, results) == text

@@ -17,6 +17,8 @@ from unittest.mock import patch
 import torch
 import torch._inductor.config
 import torchvision
+import triton
+from torch._dynamo.utils import counters
 
 from fastdg.cli import main
 from fastdg.data.loading.resident import ResidentLoader
@@ -40,7 +42,9 @@ def measure(command):
 
     A decoding loader works ahead in threads, so its counts are apart. A resident one's are in the step's.
     """
-    report = {"steps": {}, "messages": [], "decoded_on": [], "in_graph": Counter()}
+    report = {"steps": {}, "messages": [], "decoded_on": [], "in_graph": Counter(), "compiled": []}
+    traced = counters["frames"]["total"]
+    triton.knobs.runtime.jit_post_compile_hook = lambda **kernel: report["compiled"].append(kernel["repr"])
     load, train, last = loaders.training_batches, Trainer.train_step, {}
 
     def load_first(*arguments):
@@ -91,6 +95,7 @@ def measure(command):
         report["status"] = main(["train", *arguments])
     result = Path(dict(argument.split("=", 1) for argument in arguments[1:])["out"], "result.json")
     report["result"] = json.loads(result.read_text()) if result.exists() else None
+    report["compiled"] += ["a function"] * (counters["frames"]["total"] - traced)
     return report | {"total": since(before), "peak": torch.cuda.max_memory_allocated()}
 
 

@@ -25,6 +25,9 @@ SMALL += f" sfa.warmup=3 sfa.update_every=2 teacher.decay=0.5 irm.anneal=1 {SMAL
 SMALL += " data.resident=false train.retrain=false"
 SMALL += " l2a_ot.warmup=1"  # cuDNN waits while it tunes a new convolution, which must be over by step 3
 RESNET = "model.name=test_resnet dcaug.domain_model=test_resnet model.dropout=0.1"
+# A further trial, which compiles nothing. Its batch is a multiple of 16, on which Triton would specialise.
+FURTHER = "data.batch_per_domain=8 data.sources=[pen,neon] data.target=poster seed=1 optim.lr=0.01 model.dropout=0"
+FURTHER += " optim.weight_decay=0.01 dcaug.lam=0.3 sfa.sigma=2 sfa.gamma=2 irm.lam=3"
 UNCAPTURED = ("mixstyle", "epi_fcr")
 LAUNCHES = ("kernel_launches", "device_to_device", "memsets", "collectives")
 
@@ -138,7 +141,10 @@ def test_combinations_are_captured(measure):
 def test_the_main_methods_are_compiled_and_captured_with_both_kernels_and_fused_scoring(measure):
     methods = ("erm", "dcaug_label", "dcaug_domain", "sfa_a", "teach_dcaug_sfa", "irm", "mixstyle")
     keys = f"{RESNET.replace('test_resnet', SHALLOW_RESNET)} sfa.layer=layer1 mixstyle.layers=[act1,layer1]"
-    reports = measure({name: f"method={name} train.compile=auto {keys}" for name in methods})
+    runs = {name: f"method={name} train.compile=auto {keys}" for name in methods}
+    further = {f"{name}-again": f"{runs[name]} {FURTHER}" for name in ("dcaug_domain", "teach_dcaug_sfa", "irm")}
+    reports = measure(runs | further)
+    assert reports["erm"]["compiled"] and not any(reports[name]["compiled"] for name in further)
     assert all(report["result"]["compiled"] for report in reports.values())
     assert steady(reports.pop("mixstyle"))["launches"] <= 290
     for name, report in reports.items():
@@ -155,9 +161,26 @@ def test_the_main_methods_are_compiled_and_captured_with_both_kernels_and_fused_
 
 def test_fast_scoring_is_fp8_for_a_transformer(measure):
     keys = f"method=dcaug_label dcaug.scoring=fast model.name={SHALLOW_VIT} train.compile=auto augment.jitter=0"
-    (report,) = measure({"vit": keys}).values()
+    report, further = measure({"vit": keys, "again": f"{keys} {FURTHER}"}).values()
     assert_captured("vit", report)
-    assert report["result"]["scoring"] == ["fp8", "fp8"]
+    assert report["result"]["scoring"] == further["result"]["scoring"] == ["fp8", "fp8"] and not further["compiled"]
+
+
+def test_a_worker_leaves_the_gpu_as_its_first_run_did(digits, tmp_path):
+    script = """
+import sys, torch
+from fastdg.common.kept import keeping
+from tests.support.runs import train_as_worker
+with keeping():
+    for size, target in ((4, "pen"), (9, "neon"), (2, "poster")):
+        keys = f"{sys.argv[3]} data.batch_per_domain={size} data.target={target}"
+        result = train_as_worker(sys.argv[1], f"{sys.argv[2]}/{size}", keys)
+        assert result["resident"] and result["cuda_graphs"]
+        print(torch.cuda.memory_allocated())
+"""
+    keys = "method=dcaug_label data.backend=torch train.device=cuda train.steps=2 train.compile=false"
+    first, *further = on_null_gpu("-c", script, digits, tmp_path, keys).stdout.split()
+    assert further == [first, first]
 
 
 def test_two_gpus_exchange_inside_the_graph(measure):

@@ -11,8 +11,11 @@ from fastdg.cli import main
 from fastdg.config import load_config
 from fastdg.data.loading.batches import Batch
 from fastdg.engine.trainer import Trainer
+from fastdg.progress import hide_progress
+from fastdg.recipe import run
 from fastdg.run import Run
 from fastdg.runtime.device import Runtime
+from fastdg.runtime.isolation import own_torch_state
 from fastdg.runtime.ranks import ALONE
 from tests.support.images import as_batch, picture
 
@@ -64,6 +67,14 @@ def train(root, out, settings=""):
     """A short run of the command, in this process. Returns its result."""
     assert main(["train", *short_run(root, out), *settings.split()]) == 0
     return json.loads((out / "result.json").read_text())
+
+
+def train_as_worker(root, out, settings=""):
+    """The same run, as a sweep's worker takes it."""
+    name, *keys = short_run(root, out)
+    config = load_config(name, [*keys, *settings.split()])
+    with own_torch_state(on_gpu=config.train.device != "cpu"):
+        return run.train(config, hide_progress)
 
 
 def metrics(out):
