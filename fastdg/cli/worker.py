@@ -1,5 +1,6 @@
 """`python -m fastdg.cli.worker`, which a sweep starts. sweep/workers.py is the other side."""
 
+import gc
 import json
 import logging
 import os
@@ -41,6 +42,9 @@ def serve() -> int:
                 return status
             is_idle.set()
             os.write(answers, b"done\n")
+            if not gc.get_freeze_count():  # or each later run would search all that is imported for garbage
+                gc.collect()
+                gc.freeze()
     return 0
 
 

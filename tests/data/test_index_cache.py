@@ -31,7 +31,8 @@ def opened(digits, tmp_path, monkeypatch, cache):
     return index
 
 
-def test_a_worker_keeps_its_index_for_other_targets(opened, cache):
+def test_a_worker_keeps_its_index_for_other_targets_until_a_file_changes(opened, cache, tmp_path, monkeypatch):
+    monkeypatch.setattr(building, "SETTLED", 0)
     with keeping():
         first, _ = opened(target="pen")
         shutil.rmtree(cache)
@@ -39,7 +40,10 @@ def test_a_worker_keeps_its_index_for_other_targets(opened, cache):
         assert again == [] and second.files is first.files and second.pixel_range == [0, 9]
         with pytest.raises(UserError, match="pencil"):
             opened(target="pencil")
-        assert len(opened(pixels="plain")[1]) == 400
+        picture(0, 9, 9).save(tmp_path / "data/pen/1/000.jpg")
+        assert not np.array_equal(opened()[0].headers, first.headers)
+        picture(0, 9, 9).save(tmp_path / "data/pen/1/new.jpg")
+        assert len(opened()[0].files) == len(opened(pixels="plain")[1]) == 401
 
 
 def test_only_what_has_changed_is_read_again(opened, tmp_path, cache):

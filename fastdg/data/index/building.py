@@ -1,7 +1,7 @@
 """Builds the index: lists the data, and reads the headers of what is new or has changed.
 
 Two caches lie outside the data, and losing one costs only time. The catalogue is kept until a folder, list or table
-that it came from changes, and a header until its file's stamp does.
+that it came from changes, and a header until its file's stamp does. A sweep's worker keeps the whole index likewise.
 """
 
 import json
@@ -9,6 +9,7 @@ import logging
 import time
 from dataclasses import replace
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
@@ -30,20 +31,30 @@ FACTS = ("layout", "domains", "classes", "ignored", "doubts", "annotations")  # 
 SETTLED = 2 * 10**9  # nanoseconds. A later change might not move the times of something newer than this
 
 
+class Found(NamedTuple):
+    """An index, and all that tells whether it still holds."""
+
+    images: Index
+    files: Files  # with those that cannot be read
+    stamps: Ints
+    notes: list[Note]
+    targets: list[str]
+    times: dict[str, list[int]]  # of what it was listed from. Empty if one of those is too new to tell
+    is_unpacked: bool = False  # then the files are fastdg's own
+
+
 def build_index(root: str | Path, config: DataConfig | None = None) -> Index:
     """Unreadable files are in `skipped`. What should stop a run is left to `fastdg.data.index.vetting`."""
     root, config = user_path(root).absolute(), config or DataConfig()
-    # A sweep's worker lists the data once, as one long run would.
-    known: list[tuple[Index, list[Note], list[str]]] = kept("index", [_keys(root, config), config.pixels], list)
-    for index, notes, targets in known:
-        if _fits(config, targets, notes):
-            domains_in_use(index.domains, config, index.root, index.layout)
-            log_notes(notes)
-            break
+    earlier: list[Found] = kept("index", [_keys(root, config), config.pixels], list)
+    found = next((each for each in earlier if _fits(config, each.targets, each.notes)), None)
+    if found and _is_unchanged(found):
+        domains_in_use(found.images.domains, config, found.images.root, found.images.layout)
+        log_notes(found.notes)
     else:
-        index, notes = _read(root, config)
-        known.append((index, notes, config.targets))
-    return replace(index, pixel_range=config.pixel_range, integer_labels=config.integer_labels)
+        earlier[:] = [] if found else earlier
+        earlier.append(found := _read(root, config))
+    return replace(found.images, pixel_range=config.pixel_range, integer_labels=config.integer_labels)
 
 
 def _fits(config: DataConfig, targets: list[str], notes: list[Note]) -> bool:
@@ -51,10 +62,19 @@ def _fits(config: DataConfig, targets: list[str], notes: list[Note]) -> bool:
     return targets == config.targets or all(level < logging.WARNING for level, _ in notes)
 
 
-def _read(root: Path, config: DataConfig) -> tuple[Index, list[Note]]:
+def _is_unchanged(found: Found) -> bool:
+    if not found.times or found.times != _times(list(found.times)):
+        return False
+    if found.is_unpacked:
+        return found.images.root.is_dir()  # the cache may have been deleted
+    return np.array_equal(found.stamps, stamp_files(found.images.root, found.files))
+
+
+def _read(root: Path, config: DataConfig) -> Found:
     plain = config.pixels == "plain"
     cache = cache_path("catalogue", root, plain)
-    index, stamps, notes = _cached_catalogue(cache, root, config) or _new_catalogue(cache, root, config)
+    found = _cached_catalogue(cache, root, config) or _new_catalogue(cache, root, config)
+    index, stamps = found.images, found.stamps
 
     cache = cache_path("headers", index.root, plain)
     headers, unknown = look_up(cache, stamps, HEADER)
@@ -65,11 +85,12 @@ def _read(root: Path, config: DataConfig) -> tuple[Index, list[Note]]:
         remember(cache, stamps[good], headers[good], keep_others=config.sources is not None)
     for row in sorted(problems)[:MOST_NAMED]:
         problems[row] += lines_of(index.files[row], index.annotations, config)
-    return replace(index, headers=headers, reading=config.pixels, multilabel=config.multilabel).without(problems), notes
+    index = replace(index, headers=headers, reading=config.pixels, multilabel=config.multilabel)
+    return found._replace(images=index.without(problems))
 
 
-def _cached_catalogue(cache: Path, root: Path, config: DataConfig) -> tuple[Index, Ints, list[Note]] | None:
-    """With each file's stamp. If a file is missing it may have moved, so the data must be listed again."""
+def _cached_catalogue(cache: Path, root: Path, config: DataConfig) -> Found | None:
+    """If a file is missing it may have moved, so the data must be listed again."""
     if not (arrays := load_arrays(cache)):
         return None
     about = json.loads(arrays.pop("about").tobytes())
@@ -83,10 +104,10 @@ def _cached_catalogue(cache: Path, root: Path, config: DataConfig) -> tuple[Inde
         return None
     domains_in_use(index.domains, config, index.root, index.layout)
     log_notes(about["notes"])
-    return index, stamps, about["notes"]
+    return Found(index, files, stamps, about["notes"], about["targets"], about["times"])
 
 
-def _new_catalogue(cache: Path, root: Path, config: DataConfig) -> tuple[Index, Ints, list[Note]]:
+def _new_catalogue(cache: Path, root: Path, config: DataConfig) -> Found:
     began, listing = time.time_ns(), list_images(root, config)
     try:
         index = make_catalogue(listing)
@@ -99,15 +120,17 @@ def _new_catalogue(cache: Path, root: Path, config: DataConfig) -> tuple[Index, 
     stamps = stamp_files(index.root, index.files)
     if listing.annotations:
         _refuse_conflicts(index, stamps, config)
-    if len(stamps) >= WORTH_CACHING and not listing.containers and NO_STAMP not in stamps:
-        times = _times([str(path) for path in (root, listing.legend, *listing.annotations, *listing.watched) if path])
-        if all(stamp and stamp[-1] < began - SETTLED for stamp in times.values()):
-            about = {"keys": _keys(root, config), "targets": config.targets, "notes": listing.notes, "times": times}
-            text = json.dumps(about | {"root": str(index.root), "facts": {key: getattr(index, key) for key in FACTS}})
-            arrays = {key: vars(index)[key] for key in ("domain", "label", "part", "region")}
-            group = index.group if index.group.any() else NO_GROUP
-            save_arrays(cache, about=bytearray(text.encode()), group=group, **arrays, **vars(index.files))
-    return index, stamps, listing.notes
+    read = root, listing.legend, *listing.annotations, *listing.containers, *listing.watched
+    times = _times([str(path) for path in read if path])
+    if NO_STAMP in stamps or not all(stamp and stamp[-1] < began - SETTLED for stamp in times.values()):
+        times = {}
+    if times and len(stamps) >= WORTH_CACHING and not listing.containers:
+        about = {"keys": _keys(root, config), "targets": config.targets, "notes": listing.notes, "times": times}
+        text = json.dumps(about | {"root": str(index.root), "facts": {key: getattr(index, key) for key in FACTS}})
+        arrays = {key: vars(index)[key] for key in ("domain", "label", "part", "region")}
+        group = index.group if index.group.any() else NO_GROUP
+        save_arrays(cache, about=bytearray(text.encode()), group=group, **arrays, **vars(index.files))
+    return Found(index, index.files, stamps, listing.notes, config.targets, times, bool(listing.containers))
 
 
 def _keys(root: Path, config: DataConfig) -> dict[str, object]:

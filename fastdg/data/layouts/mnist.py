@@ -47,6 +47,7 @@ def read_mnist(root: Path, config: DataConfig) -> Listing:
     digest = hashlib.sha256(images.tobytes() + digits.tobytes()).hexdigest()[:16]
     listing = Listing(cached_folder(cache_folder() / config.layout / digest, write), config.layout, config)
     listing.containers = [root]
+    listing.watched += [file for folder in FOLDERS for file in (root / folder).glob("*-ubyte*")]
     for folder in listing.root.glob("*/*"):
         domain, label = folder.parts[-2:]
         listing.paths[domain, label, SplitPart.NONE] = [f"{domain}/{label}/{file.name}" for file in folder.iterdir()]
