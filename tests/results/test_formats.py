@@ -76,7 +76,7 @@ def test_a_sweep_in_format_1_is_reported_and_taken_up(run, capsys):
     alone = ["sweep", str(run / "config.yaml"), "data.target=fog", f"out={run.parent}"]
     assert main([*alone, "--forget"]) == main(["report", str(run.parent)]) == 0 and "62.5" in capsys.readouterr().out
     (run.parent / "data/day/dark/0.ppm").unlink()
-    assert main([*alone, "--list"]) == 0 and capsys.readouterr().out == "begun  run\n"
+    assert main([*alone, "--list"]) == 2 and "have changed since" in capsys.readouterr().err
 
 
 def test_what_is_written_today_has_a_recipe(run):
