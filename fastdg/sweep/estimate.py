@@ -110,8 +110,8 @@ def say_estimate(sweep: Sweep, slots: list[Slot] | None) -> None:
         log.info("%s. For the time that it takes, run this on a compute node without --slurm", disk)
         return
     least, most = (_in_words(starting + _seconds(sweep, runs, kinds, guess, slots)) for guess in guesses)
-    how_long = f"about {most}" if least == most else f"from {least} to {most}, depending on which trials go on"
-    log.info("what is left will take %s here. %s", how_long, disk)
+    how_long = f"about {most} here" if least == most else f"{least} to {most} here, depending on which trials go on"
+    log.info("what is left will take %s. %s", how_long, disk)
     if any(run.config.train.retrain or run.config.addons_with("ended") for run in runs.values()):
         log.info("it may be sooner, since some of these methods choose when to stop")
 
