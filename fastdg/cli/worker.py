@@ -20,7 +20,7 @@ from fastdg.common.errors import Diverged, Paused
 from fastdg.common.kept import keeping
 from fastdg.common.paths import user_path
 from fastdg.common.processes import signals_among
-from fastdg.config import load_config
+from fastdg.config import Config, load_config
 from fastdg.config.loading import load_quietly
 from fastdg.progress import show_progress
 from fastdg.run import Run
@@ -72,28 +72,34 @@ def _do(task: dict[str, Any]) -> None:
     source, *arguments = task["run"]
     config, twins = load_config(source, arguments), [load_quietly(each[0], each[1:]) for each in task["twins"]]
 
-    from fastdg.recipe.run import train
     from fastdg.run.run_folder import RunFolder
-    from fastdg.runtime.allocator import keep_freed_memory
-    from fastdg.runtime.driver import has_gpu
-    from fastdg.runtime.isolation import own_torch_state
 
     folder = RunFolder(user_path(str(config.out)))
-    if not (on_gpu := config.train.device != "cpu" and has_gpu()):
-        keep_freed_memory()
     earlier = folder.result.is_file() and folder.result.read_bytes()
-    try:
-        with own_torch_state(on_gpu):
-            train(config, show_progress, twins=twins, pause_at=task["pause_at"])
-    except Paused:
-        log.info("paused after step %d, to be compared with the other trials", task["pause_at"])
-        return
-    except Diverged as error:  # which leaves the process sound
-        print(f"error: {error}", file=sys.stderr)
+    if not _finishes(config, twins, task["pause_at"]):
         return
     if not task["keeps_checkpoints"] and folder.result.read_bytes() != earlier:  # only of a run that it has trained
         folder.drop_checkpoints(config)
     print(summary(dict(Run(folder.path).result), str(config.out)))
+
+
+def _finishes(config: Config, twins: list[Config], pause_at: float) -> bool:
+    from fastdg.recipe.run import train
+    from fastdg.runtime.allocator import keep_freed_memory
+    from fastdg.runtime.driver import has_gpu
+    from fastdg.runtime.isolation import own_torch_state
+
+    if not (on_gpu := config.train.device != "cpu" and has_gpu()):
+        keep_freed_memory()
+    with own_torch_state(on_gpu):  # it frees the run's memory, which an exception on its way out would still hold
+        try:
+            train(config, show_progress, twins=twins, pause_at=pause_at)
+            return True
+        except Paused:
+            log.info("paused after step %d, to be compared with the other trials", pause_at)
+        except Diverged as error:  # which leaves the process sound
+            print(f"error: {error}", file=sys.stderr)
+    return False
 
 
 if __name__ == "__main__":

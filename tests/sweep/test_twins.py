@@ -1,9 +1,11 @@
 """Runs that one training serves, each against the same run trained alone."""
 
 import shutil
+import weakref
 
 import pytest
 
+from fastdg.cli import worker
 from fastdg.common.errors import Diverged, Paused
 from fastdg.config import load_config
 from fastdg.engine.trainer import Trainer
@@ -106,6 +108,21 @@ def test_a_run_that_stands_elsewhere_is_left_alone_and_twins_diverge_together(di
     with pytest.raises(Diverged):
         together(configs(digits, tmp_path / "wild", wild))
     assert read_stop(tmp_path / "wild/0") == read_stop(tmp_path / "wild/1") == ("diverged", 2)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("settings", ["", "optim.name=sgd optim.lr=1e30 model.feature_scale=null"])
+def test_a_worker_frees_a_run_that_is_paused_or_diverges(digits, tmp_path, monkeypatch, settings):
+    weights, fit = [], Trainer.fit
+
+    def noted(trainer, *given):
+        weights.append(weakref.ref(trainer.learners["label"].model.head.weight))
+        fit(trainer, *given)
+
+    monkeypatch.setattr(Trainer, "fit", noted)
+    first, twin = configs(digits, tmp_path, [f"method={name} {settings}" for name in ("teach_dcaug", "dcaug_label")])
+    assert not worker._finishes(first, [twin], pause_at=2)
+    assert [each() for each in weights] == [None]
 
 
 @pytest.mark.parametrize(
