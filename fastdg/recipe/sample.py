@@ -10,11 +10,11 @@ from fastdg.config import Config
 from fastdg.config.sizing import with_keys
 from fastdg.data.split import all_rows
 from fastdg.engine.trainer import Trainer
-from fastdg.methods.dcaug import SCORERS
 from fastdg.recipe.auto.budget import Costs
 from fastdg.recipe.auto.timing import THROWAWAY, measure_costs
 from fastdg.recipe.inputs import Inputs, find_inputs
 from fastdg.run.checkpoints import Checkpoint, Checkpoints
+from fastdg.run.run_folder import of_the_scorers
 from fastdg.runtime.device import choose_runtime
 from fastdg.runtime.ranks import ALONE
 
@@ -62,9 +62,8 @@ def files_of(config: Config) -> Files:
         began = time.perf_counter()
         Checkpoints(Path(folder)).save(Checkpoint({"step": 0}, state))
         seconds = time.perf_counter() - began
-    names = tuple(f"{each.subject}/{each.part}/" for each in SCORERS.get(config.dcaug.reward, ()))
     size = sum(value.nbytes for value in state.values())
-    scorers = sum(value.nbytes for name, value in state.items() if name.startswith(names))
+    scorers = sum(value.nbytes for value in of_the_scorers(config, state).values())
     selected = sum(value.nbytes for value in trainer.final_model.moving_state().values())
     return Files(len(model), size + selected, scorers, seconds / size)
 

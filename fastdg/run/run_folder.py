@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from filelock import FileLock, Timeout
+from torch import Tensor
 
 from fastdg.common.atomic import write_atomically, writing
 from fastdg.common.errors import Damaged, UserError, listed
@@ -36,6 +37,11 @@ class Begun(NamedTuple):
     keys: Settings
     choices: Settings  # those of them that the run chose itself
     split: dict[str, Any] | None  # as `Split.record`
+
+
+def of_the_scorers(config: Config, state: dict[str, Tensor]) -> dict[str, Tensor]:
+    names = tuple(f"{scorer.subject}/{scorer.part}/" for scorer in SCORERS.get(config.dcaug.reward, ()))
+    return {name: value for name, value in state.items() if name.startswith(names)}
 
 
 class RunFolder:
@@ -162,11 +168,9 @@ class RunFolder:
 
     def drop_checkpoints(self, config: Config) -> None:
         """Of a finished run. A report's figures need the models with which DCAug scored its views."""
-        if (scorers := SCORERS.get(config.dcaug.reward)) and (last := self.checkpoints.newest()):
-            names = tuple(f"{scorer.subject}/{scorer.part}/" for scorer in scorers)
-            tensors = {name: value for name, value in last.tensors.items() if name.startswith(names)}
+        if config.dcaug.reward in SCORERS and (last := self.checkpoints.newest()):
             values: dict[str, Any] = {name: last.values[name] for name in ("step", "pretrained") if name in last.values}
-            self.scorers.save(Checkpoint(values, tensors))
+            self.scorers.save(Checkpoint(values, of_the_scorers(config, last.tensors)))
         delete_checkpoints(self.path)
 
     def _saved(self) -> dict[str, Any] | None:
