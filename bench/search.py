@@ -60,7 +60,8 @@ class Shortened:
 
     @property
     def every(self) -> int:
-        return max(1, round(EVERY * self.shrink * self.steps / STEPS))
+        """`--halving` judges at an evaluation. These fall at a ninth and a third of a run, as the protocol's do."""
+        return math.ceil(self.steps / 9)
 
     @property
     def images(self) -> int:
@@ -190,6 +191,7 @@ def run(arguments: argparse.Namespace, folder: Path) -> None:
     sweep = write_sweep(folder, short, arguments.trials, seed)
     trials = [run.keys for run in plan_runs(load_recipe(str(sweep)), {}, None)]
     about["trials"] = [{key: keys[key] for key in ("optim.lr", "data.batch_per_domain")} for keys in trials]
+    rows: list[Row] = []
     rates = []  # before and after each search, to show a machine whose speed drifts
 
     def noting(name: str, cost: Cost, found: Any) -> tuple[Cost, Any]:
@@ -197,23 +199,30 @@ def run(arguments: argparse.Namespace, folder: Path) -> None:
         print(f"{name}: {cost}", file=sys.stderr)
         return cost, found
 
+    def add(row: Row) -> None:
+        """The file is written as the figures come, since this takes hours."""
+        rows.append(row)
+        found = about | {"rows": list(map(asdict, rows)), "matrix_gflops": rates}
+        write_atomically(arguments.out, json.dumps(found, indent=1, ensure_ascii=False).encode())
+
+    def compared(name: str, cost: Cost, chosen: Entry) -> Row:
+        row = row_of(name, cost, 100 * chosen.result["target_accuracy"], baseline)
+        row.what_ran["chosen trial"] = max((draw.trial for draw in chosen.draws), default=0)
+        return row
+
     rates.append(machine.matrix_rate(runtime, rounds=5) / 1e9)
-    halved, early = noting("halving", *ours(sweep, folder / "halving", "--halving"))
+    halved = noting("halving", *ours(sweep, folder / "halving", "--halving"))
     baseline, accuracy = noting("DomainBed", *theirs(arguments.domainbed, folder, short, seed, trials))
+    add(row_of("DomainBed", baseline, accuracy, baseline))
+    add(compared("fastdg, `--halving`", *halved))
     whole, chosen = noting("every trial", *ours(sweep, folder / "whole"))
-    rows = [row_of("DomainBed", baseline, accuracy, baseline)]
-    for name, cost, entry in (("fastdg", whole, chosen), ("fastdg, `--halving`", halved, early)):
-        rows.append(row_of(name, cost, 100 * entry.result["target_accuracy"], baseline))
-        rows[-1].what_ran["chosen trial"] = max((draw.trial for draw in entry.draws), default=0)
+    add(compared("fastdg", whole, chosen))
     seeds = other_seeds(chosen, folder / "seeds", seed)
     noise = [Figure("", seeds, "%"), Figure("standard deviation", [stdev(seeds)], "points")]
-    rows += [
-        Row("the full search's choice, in three seeds", noise),
-        Row("matrix products", [Figure("", rates, "GFLOP/s")]),
-    ]
-    write_atomically(
-        arguments.out, json.dumps(about | {"rows": list(map(asdict, rows))}, indent=1, ensure_ascii=False).encode()
-    )
+    add(Row("the full search's choice, in three seeds", noise))
+    if runtime.precision != "fp32":  # DomainBed's precision, and all that some CPUs have
+        in_fp32 = noting("fp32", *ours(sweep, folder / "fp32", "train.precision=fp32", "--halving"))
+        add(compared("fastdg, `--halving`, in fp32", *in_fp32))
     print(f"{len(trials)} trials of {short.steps} steps on {short.images:,} images\n\n{markdown(rows)}")
 
 

@@ -11,14 +11,16 @@ from PIL import Image, ImageOps
 from torch._dynamo.utils import counters
 from torch._inductor.utils import run_and_get_code
 
+from fastdg.augment import OPERATIONS
 from fastdg.common.kept import keeping
 from fastdg.data.loading import kept_images
 from fastdg.data.loading.loader import Loader
 from fastdg.engine.trainer import Trainer
 from fastdg.runtime import memory
-from fastdg.runtime.compiling import compiled_or
+from fastdg.runtime.compiling import FEWEST_ROWS, compiled_or
 from fastdg.runtime.ways import Ways
 from tests.support.jobs import last_state
+from tests.support.networks import SHALLOW_VIT
 from tests.support.runs import outcome_of, python, short_run, train_as_worker
 
 pytestmark = pytest.mark.slow
@@ -50,6 +52,21 @@ def test_runs_in_either_order_give_what_they_give_alone(way, digits, tmp_path):
                 assert not train_as_worker(digits, out, keys[name])["given_up"]
                 assert_same_run(out, tmp_path / name)
         assert counters["frames"]["total"] == traced
+
+
+@pytest.mark.parametrize("way", ["train.micro_batch=8", "model.tune=last:1"])
+def test_a_step_in_parts_is_not_compiled_again_either(way, digits, tmp_path, monkeypatch):
+    compile, traced = torch.compile, [counters["frames"]["total"]]
+    monkeypatch.setattr(torch, "compile", lambda function, **_: compile(function, backend="aot_eager", dynamic=False))
+    monkeypatch.setitem(FEWEST_ROWS, "cpu", FEWEST_ROWS["cuda"])
+    keys = f"method=teach_dcaug model.name={SHALLOW_VIT} train.steps=2 train.compile=true augment.jitter=0 {way}"
+    keys += f" augment.exclude=[{','.join(name for name in OPERATIONS if name != 'Solarize')}]"
+    torch.compiler.reset()
+    with keeping():
+        for number, own in enumerate(["data.batch_per_domain=6", "data.batch_per_domain=11 model.dropout=0.5"]):
+            assert not train_as_worker(digits, tmp_path / str(number), f"{keys} {own}")["given_up"]
+            traced.append(counters["frames"]["total"])
+    assert traced[0] < traced[1] == traced[2]
 
 
 def test_the_generated_code_does_not_depend_on_the_first_batch():
