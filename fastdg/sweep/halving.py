@@ -42,7 +42,7 @@ def standing(trials: list[Job], merit: Merit, guess: Merit | None = None) -> Sta
     for number in range(ROUNDS):
         entered = [trial for trial in trials if trial.rungs and trial.rungs[number]]
         steps = {trial.name: trial.rungs[number] for trial in entered if trial.name not in cut}
-        if len(steps) <= (places := math.ceil(len(entered) / FACTOR ** (number + 1))):
+        if len(steps) <= (places := max(1, round(len(entered) / FACTOR ** (number + 1)))):
             continue
         judged = [trial for trial in entered if trial.name in steps]
         merits = {trial.name: merit(trial, steps[trial.name]) for trial in judged}

@@ -51,7 +51,7 @@ def test_the_rounds_do_not_depend_on_the_order_in_which_trials_arrive(tmp_path):
     trials = [Job(str(n), tmp_path, [], 90, rungs=(10, 30) if n < 18 else (0, 30)) for n in range(20)]
     scores = {(trial.name, step): generator.random() for trial in trials for step in (10, 30)}
     second = [*sorted(map(str, range(18)), key=lambda name: -scores[name, 10])[:6], "18", "19"]
-    expected = set(sorted(second, key=lambda name: -scores[name, 30])[:3])
+    expected = set(sorted(second, key=lambda name: -scores[name, 30])[:2])
     for _ in range(5):
         reached = {trial.name: 0 for trial in trials}
 
