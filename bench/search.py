@@ -32,7 +32,7 @@ from fastdg.sweep.plan import plan_runs
 from fastdg.sweep.recipes import load_recipe
 
 IMAGES, STEPS, EVERY, BATCH, BATCHES = 70_000, 5001, 100, 64, (8, 512)  # the protocol's
-TARGET = 0  # both its angle and its number
+DOMAINS, TARGET = 6, 0  # 0 is both its angle and its number
 POLL = 0.1  # seconds
 
 THEIR_SWEEP = """
@@ -174,6 +174,19 @@ def other_seeds(chosen: Entry, out: Path, seed: int) -> list[float]:
     return [100 * run.result["target_accuracy"] for run in (chosen, *find_runs(out))]
 
 
+def trial_by_trial(folder: Path) -> Row:
+    """Each trial's accuracy on the target, at the step that source validation chose. One short run is mostly noise."""
+    ours = {max((draw.trial for draw in run.draws), default=0): run.result for run in find_runs(folder / "whole")}
+    theirs = {}
+    for file in folder.glob("domainbed/*/results.jsonl"):
+        lines = map(json.loads, file.read_bytes().splitlines())
+        best = max(lines, key=lambda line: sum(line[f"env{each}_out_acc"] for each in range(DOMAINS) if each != TARGET))
+        theirs[best["args"]["hparams_seed"]] = best[f"env{TARGET}_in_acc"]
+    figures = [Figure("DomainBed", [100 * theirs[trial] for trial in sorted(theirs)], "%")]
+    figures.append(Figure("fastdg", [100 * ours[trial]["target_accuracy"] for trial in sorted(theirs)], "%"))
+    return Row("every trial on the target", figures)
+
+
 def row_of(name: str, cost: Cost, accuracy: float, baseline: Cost) -> Row:
     without_start = (baseline.seconds - baseline.starting) / (cost.seconds - cost.starting)
     figures = [Figure("wall time", [cost.seconds], "s"), Figure("of which start-up", [cost.starting], "s")]
@@ -217,6 +230,7 @@ def run(arguments: argparse.Namespace, folder: Path) -> None:
     add(compared("fastdg, `--halving`", *halved))
     whole, chosen = noting("every trial", *ours(sweep, folder / "whole"))
     add(compared("fastdg", whole, chosen))
+    add(trial_by_trial(folder))
     seeds = other_seeds(chosen, folder / "seeds", seed)
     noise = [Figure("", seeds, "%"), Figure("standard deviation", [stdev(seeds)], "points")]
     add(Row("the full search's choice, in three seeds", noise))

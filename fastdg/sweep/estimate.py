@@ -87,6 +87,12 @@ class Kind(NamedTuple):
         seconds += starts * (self.start(is_first=False) + run.data.seconds)
         return seconds + finishes * (evaluation + run.data.target * self.image)
 
+    def checkpoints(self, run: Sized, steps: float, pauses: int) -> int:
+        """How many it has at its last step. Only the newest two are kept."""
+        every = run.config.train.checkpoint_every
+        is_long = steps > every if every else not self.timed or steps * self.step(run) > SECONDS_BETWEEN_CHECKPOINTS
+        return 2 if pauses or is_long else 1
+
     @property
     def image(self) -> float:
         """From its file through the network."""
@@ -175,15 +181,16 @@ def _seconds(sweep: Sweep, runs: dict[str, Sized], kinds: dict[str, Kind], guess
 def _bytes(
     sweep: Sweep, runs: dict[str, Sized], kinds: dict[str, Kind], guess: Merit, workers: int
 ) -> tuple[float, float]:
-    """What stays, and the most at any time. A run has two checkpoints while it trains, and three as it saves."""
+    """What stays, and the most at any time. As a run saves, it has one checkpoint more."""
     ends, stays, passing = sweep.schedule.last_steps(guess), 0.0, defaultdict[object, list[int]](list)
     for job in sweep.left:
         run, files = runs[job.name], kinds[job.name].files
         last, folders = min(ends[job.name], run.steps), 1 + run.config.train.retrain
         lines = last / run.config.train.log_every + last / run.data.eval_every
-        kept = 2 * files.checkpoint if job.keeps_checkpoints else files.scorers * (last == run.steps)
+        checkpoints = files.checkpoint * kinds[job.name].checkpoints(run, last, sum(0 < at < last for at in job.rungs))
+        kept = checkpoints if job.keeps_checkpoints else files.scorers * (last == run.steps)
         stays += folders * (files.model + SMALL_FILES + LINE * lines) + kept * (folders if job.keeps_checkpoints else 1)
-        passing[_held_with(job)].append(0 if job.keeps_checkpoints else 2 * folders * files.checkpoint)
+        passing[_held_with(job)].append(0 if job.keeps_checkpoints else folders * checkpoints)
     saving = max(kinds[job.name].files.checkpoint for job in sweep.left)
     return stays, stays + sum(heapq.nlargest(workers, map(sum, passing.values()))) + workers * saving
 

@@ -166,11 +166,18 @@ def test_changed_data_is_refused_before_any_run_starts(digits, tmp_path, capsys,
 
 
 @pytest.mark.slow
-def test_a_dry_run_gives_the_disk_that_the_sweep_then_takes(digits, tmp_path, capsys, warm_starts):
-    keys = f"{SMALL} data.root={digits} method=erm,dcaug_label,teach_dcaug data.target=pen train.steps=4"
+@pytest.mark.parametrize(
+    "words",
+    [
+        "method=erm,dcaug_label,teach_dcaug train.steps=4",
+        "method=erm optim.lr=1e-5,1e-4,1e-3,3e-3,1e-2 train.steps=9 train.eval_every=1 --halving --keep-checkpoints",
+    ],
+)
+def test_a_dry_run_gives_the_disk_that_the_sweep_then_takes(digits, tmp_path, capsys, warm_starts, words):
+    keys = f"{SMALL} data.root={digits} data.target=pen {words}"
     command = ["sweep", "demo", *keys.split(), f"out={tmp_path}/out"]
     assert main([*command, "--dry-run"]) == 0 and not (tmp_path / "out").exists()
-    said = re.search(r"will take about [\d.]+ \w+ here. It needs .* leaves ([\d.]+) MB", capsys.readouterr().err)
+    said = re.search(r"will take .*\d \w+ here.* It needs .* leaves ([\d.]+) MB", capsys.readouterr().err)
     assert main(command) == 0
     taken = sum(file.stat().st_size for file in tmp_path.rglob("*") if file.is_file())
     assert 1e6 * float(said[1]) == pytest.approx(taken, rel=0.1)
