@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from fastdg.models.task import task_for
 
 MOST_ITERATIONS = 500
+MOST_VALUES = 2**22  # features or logits at a time, so that the fit needs little memory beside the features
 
 
 def fit_probe(
@@ -20,10 +21,11 @@ def fit_probe(
 ) -> tuple[Tensor, Tensor]:
     """W and b, by L-BFGS. `weights` has one for each row, and they add up to 1."""
     w0, b0 = (start.weight.detach(), start.bias.detach()) if start else (0, 0)
-    offset = start(features).detach() if start else 0
+    rows = max(1, MOST_VALUES // max(classes, features.shape[1]))
+    parts = list(zip(features.split(rows), labels.split(rows), weights.split(rows), strict=True))
     mean = weights @ features
-    s = (weights @ (features - mean).square().sum(dim=1)).sqrt().clamp(min=1e-12)
-    standard = (features - mean) / s
+    variances = [shares @ (part - mean).square().sum(dim=1) for part, _, shares in parts]
+    s = torch.stack(variances).sum().sqrt().clamp(min=1e-12)
     w = features.new_zeros(classes, features.shape[1], requires_grad=True)
     b = features.new_zeros(classes, requires_grad=True)
     optimizer = torch.optim.LBFGS(
@@ -32,10 +34,13 @@ def fit_probe(
 
     def loss() -> Tensor:
         optimizer.zero_grad()
-        logits = offset + F.linear(standard, w, b)
-        risk = weights @ task_for(labels.ndim == 2).loss(logits, labels, "none")
-        total = risk + l2 / 2 * w.square().sum()
+        total = l2 / 2 * w.square().sum()
         total.backward()
+        for part, truth, shares in parts:
+            logits = F.linear((part - mean) / s, w, b) + (start(part).detach() if start else 0)
+            risk = shares @ task_for(labels.ndim == 2).loss(logits, truth, "none")
+            risk.backward()
+            total = total.detach() + risk.detach()
         return total
 
     optimizer.step(loss)

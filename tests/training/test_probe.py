@@ -32,8 +32,9 @@ def model_of(out):
     return load_file(out / "model.safetensors")
 
 
-@pytest.mark.parametrize("scale", [1, 50])
-def test_the_fit_is_scikit_learns(scale):
+@pytest.mark.parametrize(("scale", "at_once"), [(1, 90), (50, 90), (1, 17)])
+def test_the_fit_is_scikit_learns(scale, at_once, monkeypatch):
+    monkeypatch.setattr("fastdg.methods.probe.MOST_VALUES", 6 * at_once)
     labels = torch.arange(90) % 3
     x = scale * (torch.randn(90, 6) + torch.eye(3, 6)[labels] + 2)
     weights = torch.rand(90).softmax(dim=0)
