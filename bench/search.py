@@ -174,9 +174,13 @@ def other_seeds(chosen: Entry, out: Path, seed: int) -> list[float]:
     return [100 * run.result["target_accuracy"] for run in (chosen, *find_runs(out))]
 
 
+def trial_of(run: Entry) -> int:
+    return max((draw.trial for draw in run.draws), default=0)
+
+
 def trial_by_trial(folder: Path) -> Row:
     """Each trial's accuracy on the target, at the step that source validation chose. One short run is mostly noise."""
-    ours = {max((draw.trial for draw in run.draws), default=0): run.result for run in find_runs(folder / "whole")}
+    ours = {trial_of(run): run.result for run in find_runs(folder / "whole")}
     theirs = {}
     for file in folder.glob("domainbed/*/results.jsonl"):
         lines = map(json.loads, file.read_bytes().splitlines())
@@ -220,7 +224,7 @@ def run(arguments: argparse.Namespace, folder: Path) -> None:
 
     def compared(name: str, cost: Cost, chosen: Entry) -> Row:
         row = row_of(name, cost, 100 * chosen.result["target_accuracy"], baseline)
-        row.what_ran["chosen trial"] = max((draw.trial for draw in chosen.draws), default=0)
+        row.what_ran["chosen trial"] = trial_of(chosen)
         return row
 
     rates.append(machine.matrix_rate(runtime, rounds=5) / 1e9)
