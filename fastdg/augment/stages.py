@@ -38,6 +38,12 @@ class Stage:
         return DenseStage(functions, torch.from_numpy(which), torch.from_numpy(encode(self.ops, self.magnitudes)))
 
 
+def joined(stages: Sequence[Stage]) -> Stage:
+    """One stage for the samples of them all, which have the same candidates."""
+    ops, magnitudes = [op for stage in stages for op in stage.ops], [stage.magnitudes for stage in stages]
+    return Stage(stages[0].candidates, ops, np.concatenate(magnitudes), stages[0].own)
+
+
 class DenseStage(NamedTuple):
     """A stage as tensors whose shapes are the same at every step."""
 

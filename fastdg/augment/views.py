@@ -43,11 +43,11 @@ class Views:
         weak = self.apply(batch.images, weak_stages)
         return weak, self.apply(weak, wider_stages)
 
-    def draw(self, step: int, count: int) -> tuple[list[Stage], list[Stage]]:
-        """The whole batch's stages, for the weak view and for the policy."""
+    def draw(self, step: int, count: int, stream: int = 0) -> tuple[list[Stage], list[Stage]]:
+        """The whole batch's stages, for the weak view and for the policy. The steps have stream 0."""
         config = self.config
-        weak = draw_weak(config.augment, count, generator(config.training_seed, step, Purpose.WEAK))
-        rng = generator(config.training_seed, step, Purpose.WIDER)
+        weak = draw_weak(config.augment, count, generator(config.training_seed, step, Purpose.WEAK, stream))
+        rng = generator(config.training_seed, step, Purpose.WIDER, stream)
         return weak, draw_policy(config.augment, config.data.image_size, count, rng, self.own_operations)
 
     def for_shard(self, stages: list[Stage], shard: Shard) -> Stages:

@@ -64,7 +64,7 @@ def summary(result: dict[str, Any], folder: str, is_forecast: bool = False) -> s
         how += f", {result['world_size']} processes"
     method = result["method"]
     if result["tune"] != "all":
-        method += f" on {result['model']} ({result['tune']})"
+        method += f" on {result['model']} ({result['tune'] if result['steps'] else 'frozen'})"
     if result["objective"] not in ("erm", method):
         method += f" with {result['objective']}"
     span = result["averaged_steps"]
@@ -72,7 +72,9 @@ def summary(result: dict[str, Any], folder: str, is_forecast: bool = False) -> s
     skipped = result["skipped_files"]
     left_out = [LEFT_OUT[why].format(counted(count, "image")) for why, count in result["left_out"].items()]
     validation = f"{result['val_accuracy']:.1%} ({_by_domain(result['val_by_domain'])})"
-    start = "0, the probe" if probe is not None else "0, the model that it began from"
+    start = (
+        "0, the probe" if probe is not None else "0, the model that it began from" if result["init"] else "0, zero-shot"
+    )
     step = f"the mean of {span[0]} to {span[1]}" if span else str(result["selected_step"] or start)
     selected_by = result["selected_by"]
     shown = "mean_average_precision" if result["multilabel"] and selected_by not in SHORT_NAMES else selected_by
@@ -86,6 +88,7 @@ def summary(result: dict[str, Any], folder: str, is_forecast: bool = False) -> s
         "method": f"{method}, seed {result['seed']}" + (", on synthetic data" if result["synthetic_data"] else ""),
         "selected step": step if selected_by == "accuracy" or span else f"{step}, by {selected_by}",
         **(_wilds_sets(result["wilds"]) | _what_selected(result) if "wilds" in result else figures),
+        "a plain probe": _plain_probe(result),
         "speed": f"{result['images_per_second']:,.1f} images/s ({how})" if result["images_per_second"] else how,
         "skipped files": f"{skipped:,}, named in skipped.jsonl" if skipped else None,
         "left out": "; ".join(left_out),
@@ -101,7 +104,7 @@ def _what_selected(result: dict[str, Any]) -> dict[str, str | None]:
     by, score = result["selected_by"], result["val_score"]
     probe, start = result["probe_val_accuracy"], result["start_score"]
     is_accuracy = by == "accuracy" and math.isclose(score, result["val_accuracy"])
-    name = "the probe's" if probe is not None else "model.init's"
+    name = "the probe's" if probe is not None else "model.init's" if result["init"] else "the text head's"
 
     def shown(value: float) -> str:
         return f"{-value:.4f}" if by == "loss" else f"{value:.1%}"
@@ -110,6 +113,11 @@ def _what_selected(result: dict[str, Any]) -> dict[str, str | None]:
     if is_accuracy or ("wilds" in result and start is None):
         return rows
     return {"selected by": f"{shown(score)} ({SELECTING_NAMES[by]})", **rows}
+
+
+def _plain_probe(result: dict[str, Any]) -> str:
+    sets, figures = {"val_accuracy": "source validation", "target_accuracy": "the target"}, result["plain_probe"] or {}
+    return ", ".join(f"{figure:.1%} on {sets[field]}" for field, figure in figures.items() if figure is not None)
 
 
 def _wilds_sets(wilds: dict[str, Any]) -> dict[str, str | None]:

@@ -222,12 +222,25 @@ def _check_labels(config: Config) -> None:
 def _check_tuning(config: Config) -> None:
     if config.model.init and isinstance(config.model.pretrained, str):
         raise UserError("model.init and model.pretrained each name the weights to start from. Keep one.")
-    if not (config.train.steps or config.probe.enabled):
+    if config.model.head == "text":
+        _check_text_head(config)
+    if not (config.train.steps or config.probe.enabled or config.model.head == "text"):
         raise UserError("train.steps=0 trains nothing. Raise it, or set probe.enabled=true for a linear probe alone.")
     if "model.name" in config.unsized and config.model.pretrained is not True and not config.model.init:
         raise UserError(f"model.pretrained={config.model.pretrained} needs a model.name, which is auto here. Name one.")
     if "optim.lr" in config.unsized and config.optim.name == "sgd":
         raise UserError("optim.lr=auto knows only Adam's rates. Give optim.name=sgd a rate of its own.")
+
+
+def _check_text_head(config: Config) -> None:
+    model = config.model
+    if model.pretrained is not True or model.init or model.backbones > 1 or model.standardize:
+        raise UserError(
+            "model.head=text fits only the backbone as it was published. Set model.pretrained=true, model.init=null, "
+            "model.backbones=1 and model.standardize=false."
+        )
+    if "{}" not in model.prompt:
+        raise UserError(f"model.prompt={model.prompt} needs {{}} where the class's name goes.")
 
 
 def _check_data(data: DataConfig) -> None:

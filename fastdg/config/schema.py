@@ -111,6 +111,13 @@ class ModelConfig:
     init: str | None = None
     backbones: int = between(1, 2, default=1)
     standardize: bool = False
+    head: str = one_of("linear", "text")
+    prompt: str = only_with("head", "text", field(default="a photo of a {}."))
+
+    @property
+    def has_head(self) -> bool:
+        """Whether the head knows the classes before it has seen an image."""
+        return bool(self.init) or self.head == "text"
 
     @property
     def tuning(self) -> Tuning:
@@ -128,6 +135,8 @@ class ProbeConfig:
     enabled: bool = False
     l2: float = positive(1e-3)
     images: int | None = at_least(2, default=None)
+    views: int = between(0, 64, default=0)
+    views_l2: float = positive(1e-4)
 
 
 @dataclass
@@ -152,6 +161,11 @@ class TrainConfig:
     select_by: str = one_of(*CRITERIA, "present_macro_f1", "worst_region")
     full_weight_at: int = at_least(1, default=1)
     record_target: bool = False
+    stop_at: int | None = at_least(1, default=None)
+
+    @property
+    def last_step(self) -> int:
+        return min(self.steps, self.stop_at or self.steps)
 
 
 @dataclass
@@ -285,7 +299,7 @@ class Config:
     @property
     def starts_trained(self) -> bool:
         """Whether the model has a trained head before its first step. It is then evaluated as step 0."""
-        return self.probe.enabled or bool(self.model.init)
+        return self.probe.enabled or self.model.has_head
 
     @property
     def tied_to_length(self) -> str | None:

@@ -19,14 +19,14 @@ FROM_STEPS: dict[str, Callable[[int], float]] = {
     "optim.warmup": lambda steps: steps // 10,
 }
 # With one of these, or with a time budget, it is the run that settles every `auto`, on its own device.
-LEFT_TO_THE_RUN = ["model.name", "model.tune", "optim.lr", "probe.images"]
+LEFT_TO_THE_RUN = ["model.name", "model.tune", "optim.lr", "probe.images", "probe.views"]
 LEFT_TO_THE_RUN += ["data.split", "data.holdout", "data.batch_per_domain"]
 LEFT_TO_THE_RUN += ["data.balance", "train.select_by", "train.full_weight_at", "data.added"]
 # The run settles these too, from its sources and its backbone. Its length does not depend on them.
 AUGMENTATION = ["augment.flip", "augment.jitter", "augment.gray", "augment.exclude"]
 FROM_SOURCES = ["data.copies", *AUGMENTATION, "optim.backbone_lr_scale"]
 AUTO_KEYS = (*FROM_SOURCES, *LEFT_TO_THE_RUN, "train.steps", *FROM_STEPS)
-RANGE_KEY = "data.pixel_range"  # a run settles it wherever it is null
+RANGE_KEY, STOP_KEY = SET_WHERE_NULL = "data.pixel_range", "train.stop_at"  # a run may give these a value
 INHERITED = ("data.image_size", "data.fit", "data.pixels")  # from model.init, in `auto` and `custom`
 OF_THE_WEIGHTS = ("model.name", *INHERITED)  # a run may correct these
 
@@ -39,10 +39,14 @@ def is_left_to_the_run(config: Config) -> bool:
 def with_keys(config: Config, keys: Settings) -> Config:
     changed = deepcopy(config)
     changed.unsized = tuple(key for key in config.unsized if key not in keys)
+    set_keys(changed, keys)
+    return changed
+
+
+def set_keys(config: Config, keys: Settings) -> None:
     for key, value in keys.items():
         section, name = key.split(".")
-        setattr(getattr(changed, section), name, value)
-    return changed
+        setattr(getattr(config, section), name, value)
 
 
 def where_auto(config: Config, keys: Settings) -> Config:

@@ -24,6 +24,7 @@ from fastdg.methods.objective import Objective, Setup, overrides
 from fastdg.methods.sfa import SFA, build_sfa
 from fastdg.methods.step import CLASSIFIER
 from fastdg.models.classifier import Classifier, domain_model_config
+from fastdg.models.text_head import start_from_names
 from fastdg.models.transforms.cutting import Layer, default_layers, find_layer
 from fastdg.models.transforms.folding import fold_frozen_bn
 from fastdg.models.transforms.narrow_groups import reorder_narrow_groups
@@ -184,13 +185,15 @@ def _classifier(subject: Subject, config: Config, split: Split, ranks: Ranks) ->
     else:
         settings, classes, key = domain_model_config(config), list(split.train), "dcaug.domain_pretrained"
     if not ranks.first:
-        settings = replace(settings, pretrained=False, init=None)
+        settings = replace(settings, pretrained=False, init=None, head="linear")
     if isinstance(settings.pretrained, str) and subject == "label":
         check_position_grid(settings.pretrained, key, config)
     if settings.init:
         model = classifier_from_run(config, classes)
     else:
         model = Classifier(settings, classes, config.data.image_size, key)
+    if settings.head == "text":
+        start_from_names(model)
     model.fit, model.multilabel = config.data.fit, config.data.multilabel and subject == "label"
     tune(model, config.lora)
     ranks.copy_from_first(model.state_dict().values())

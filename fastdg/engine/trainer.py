@@ -74,9 +74,10 @@ class Trainer:
 
         self.step = 0  # the last step trained
         self.evaluated = BEFORE_START if config.starts_trained else 0  # the last step evaluated
-        self.last_step = config.train.steps
+        self.last_step = config.train.last_step
         self.metrics = Metrics(Choices(config, list(split.train), list(hooks.operations)), runtime)
         self.start: dict[str, Tensor] = {}  # the model before its backbone trained, if the run needs that at its end
+        self.plain_probe: dict[str, Tensor] = {}  # the head that whole images alone give, which a run is compared with
         if config.starts_trained:
             self._keep_start()
         # A checkpoint holds neither frozen weights nor the taps' copy of the backbone, so a resume needs those again.
@@ -111,9 +112,17 @@ class Trainer:
         self._keep_start()
 
     def _keep_start(self) -> None:
-        if any(addon.overrides("final") for addon in self.addons):
+        is_compared = self.config.probe.enabled and self.config.data.target and self.last_step
+        self.start = {}
+        if is_compared or any(addon.overrides("final") for addon in self.addons):
             state = self.learners["label"].model.moving_state()
             self.start = {name: value.to("cpu", copy=True) for name, value in state.items()}
+
+    def shorten(self) -> None:
+        """Call it when the config has come to end sooner."""
+        self.last_step, self._saved = self.config.train.last_step, (BEFORE_START, BEFORE_START)
+        if not self.last_step:
+            self._keep_start()
 
     @property
     def steps_left(self) -> range:
@@ -216,7 +225,10 @@ class Trainer:
         values |= {"precision": self.runtime.precision, "ways": dict(self.runtime.ways.taken)}
         if self._needs_pretrained:
             values["pretrained"] = self.pretrained
-        tensors = self.state_dict() | {f"start/{name}": value for name, value in self.start.items()}
+        # Before the first step the optimiser's state is all zeros, and twice as large as what it trains.
+        tensors = {name: value for name, value in self.state_dict().items() if self.step or "/optimizer/" not in name}
+        for part, own in {"start": self.start, "plain_probe": self.plain_probe}.items():
+            tensors |= {f"{part}/{name}": value for name, value in own.items()}
         for output in outputs:
             output.save_checkpoint(Checkpoint(values, tensors))
         self._saved = self.step, self.evaluated
@@ -234,6 +246,7 @@ class Trainer:
         self.load_state_dict(checkpoint.tensors)
         self.record.resume(checkpoint)
         self.start = tensors_under("start/", checkpoint.tensors)
+        self.plain_probe = tensors_under("plain_probe/", checkpoint.tensors)
         self.metrics.load_state_dict(values, finished=not self.steps_left)
 
     def state_dict(self) -> dict[str, Tensor]:

@@ -17,19 +17,30 @@ MOST_VALUES = 2**22  # features or logits at a time, so that the fit needs littl
 
 
 def fit_probe(
-    features: Tensor, labels: Tensor, weights: Tensor, classes: int, l2: float, start: nn.Linear | None = None
+    features: Tensor,
+    labels: Tensor,
+    weights: Tensor,
+    classes: int,
+    l2: float,
+    start: nn.Linear | None = None,
+    iterations: int = MOST_ITERATIONS,
 ) -> tuple[Tensor, Tensor]:
-    """W and b, by L-BFGS. `weights` has one for each row, and they add up to 1."""
+    """W and b, by L-BFGS. `features` are [views, images, width], and `weights` [views, images] add up to 1."""
     w0, b0 = (start.weight.detach(), start.bias.detach()) if start else (0, 0)
-    rows = max(1, MOST_VALUES // max(classes, features.shape[1]))
-    parts = list(zip(features.split(rows), labels.split(rows), weights.split(rows), strict=True))
-    mean = weights @ features
+    width = features.shape[-1]
+    rows = max(1, MOST_VALUES // max(classes, width))
+    parts = [
+        part
+        for view, shares in zip(features, weights, strict=True)
+        for part in zip(view.split(rows), labels.split(rows), shares.split(rows), strict=True)
+    ]
+    mean = torch.stack([shares @ part for part, _, shares in parts]).sum(dim=0)
     variances = [shares @ (part - mean).square().sum(dim=1) for part, _, shares in parts]
     s = torch.stack(variances).sum().sqrt().clamp(min=1e-12)
-    w = features.new_zeros(classes, features.shape[1], requires_grad=True)
+    w = features.new_zeros(classes, width, requires_grad=True)
     b = features.new_zeros(classes, requires_grad=True)
     optimizer = torch.optim.LBFGS(
-        [w, b], max_iter=MOST_ITERATIONS, history_size=20, tolerance_grad=1e-6, line_search_fn="strong_wolfe"
+        [w, b], max_iter=iterations, history_size=20, tolerance_grad=1e-6, line_search_fn="strong_wolfe"
     )
 
     def loss() -> Tensor:

@@ -19,7 +19,9 @@ from fastdg.models.small import SMALL_NETWORKS
 
 log = logging.getLogger(__name__)
 
-ALEXNET = "alexnet"
+ALEXNET, SIGLIP = "alexnet", "vit_base_patch16_siglip_224.webli"
+# These come from open_clip's repositories, so that one download also has the text encoder.
+OPEN_CLIP_FILES = {SIGLIP: "timm/ViT-B-16-SigLIP", "vit_base_patch16_siglip_224.v2_webli": "timm/ViT-B-16-SigLIP2"}
 
 
 @dataclass(frozen=True)
@@ -87,6 +89,11 @@ def published_as(model: ModelConfig) -> PretrainedCfg | None:
     return get_pretrained_cfg(model.name) if model.pretrained is True else None
 
 
+def open_clip_repository(name: str) -> str | None:
+    published = get_pretrained_cfg(name)  # the name may have no tag
+    return OPEN_CLIP_FILES.get(f"{published.architecture}.{published.tag}") if published else None
+
+
 def domain_backbone_for(name: str) -> str:
     """DCAug's domain classifier is a ResNet-18: with the classifier's training recipe, where timm has that."""
     if name in SMALL_NETWORKS:
@@ -145,6 +152,8 @@ def _timm(name: str, download: bool, weights: dict[str, Tensor] | None, image_si
         overlay = {"state_dict": dict(weights), "custom_load": False, "source": ""}
         # timm drops the file's head only if it expects one, and DINOv2 is published without.
         options["pretrained_cfg_overlay"] = overlay | {"num_classes": 1000}
+    elif repository := open_clip_repository(name):
+        options["pretrained_cfg_overlay"] = {"hf_hub_id": repository, "hf_hub_filename": "open_clip_model.safetensors"}
     network: Any = timm.create_model(name, pretrained=download or weights is not None, num_classes=0, **options)
     card = network.pretrained_cfg
     card.pop("state_dict", None)

@@ -197,4 +197,5 @@ def domain_model_config(config: Config) -> ModelConfig:
         tune="all",
         init=None,
         backbones=1,
+        head="linear",
     )

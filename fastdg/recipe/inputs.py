@@ -17,6 +17,7 @@ from fastdg.data.pixels import dimmest_of, misreading
 from fastdg.data.split import Split, all_rows, say_which
 from fastdg.data.synthetic import data_root
 from fastdg.recipe.auto import before_the_data, pixel_range_for, settle
+from fastdg.recipe.auto.pace import Pace
 from fastdg.run import Run
 from fastdg.run.images import Images, with_lost_files
 from fastdg.run.lineage import memory_of, of_start, starting_model
@@ -38,6 +39,7 @@ class Inputs:
     caveats: list[Caveat]  # those that are known before training
     inherited: Memory | None  # what the model that it starts from has seen
     finished: Result | None  # if its folder already holds this very run
+    pace: Pace
 
     @property
     def for_checkpoints(self) -> dict[str, Any]:
@@ -71,7 +73,7 @@ def find_inputs(config: Config, ranks: Ranks) -> Inputs:
         config.chosen = (*config.chosen, RANGE_KEY)
     start = ranks.from_first(lambda: starting_model(config.model))
     memory = ranks.from_first(lambda: memory_of(start, index) if start else None)
-    config, split = settle(config, index, memory, begun, ranks)
+    config, split, pace = settle(config, index, memory, begun, ranks)
     _check_selection(config, index, split)
     images = Images(index, config.data)
     caveats = of_data(index, split)
@@ -88,7 +90,7 @@ def find_inputs(config: Config, ranks: Ranks) -> Inputs:
             )
     elif config.data.split == "official":
         say_which(split)
-    return Inputs(config, folder, index, split, images, caveats, memory, finished)
+    return Inputs(config, folder, index, split, images, caveats, memory, finished, pace)
 
 
 def _check_selection(config: Config, index: Index, split: Split) -> None:

@@ -1,14 +1,19 @@
 """A run while it is under way. Every check comes before the first write."""
 
 import logging
+import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import asdict, dataclass
+from functools import cached_property
 
 from fastdg.common.atomic import write_atomically
 from fastdg.common.errors import Stopped
 from fastdg.config.checks import flatten
 from fastdg.config.plugin_files import files_of, versions_of
+from fastdg.config.presets import Settings
+from fastdg.config.sizing import set_keys
+from fastdg.config.spelling import as_argument
 from fastdg.data.loading.loader import choose_backend
 from fastdg.engine.record import encode_lines
 from fastdg.engine.rehearsal import rehearse
@@ -41,6 +46,22 @@ class Job:
     earlier: Result | None  # of the run that selected the step, if this one trains on the validation images too
     twins: list[Twin]
 
+    @cached_property
+    def untrained(self) -> Judge:
+        """For as long as the backbone has not trained."""
+        return self.judge.before_training(self.trainer.final_model)
+
+    def replan(self, keys: Settings) -> None:
+        """Changes the config in place, for the trainer and the checkpoints too. No step so far may depend on `keys`."""
+        config = self.inputs.config
+        if changed := {key: value for key, value in keys.items() if flatten(asdict(config))[key] != value}:
+            log.info("auto now chose: %s", " ".join(as_argument(*each) for each in changed.items()))
+            set_keys(config, changed)
+            config.chosen = tuple(dict.fromkeys([*config.chosen, *changed]))
+            self.trainer.shorten()
+            if self.trainer.runtime.ranks.first:
+                self.inputs.folder.write_config(config, list(config.chosen))
+
     def save_model(self, file: bytes) -> None:
         if self.trainer.runtime.ranks.first:
             write_atomically(self.inputs.folder.model, file)
@@ -61,7 +82,7 @@ def opened(
 
     `others` may become its twins.
     """
-    config, folder = inputs.config, inputs.folder
+    config, folder, began = inputs.config, inputs.folder, time.monotonic()
     backend = choose_backend(config.data.backend)
     plugin_files, versions = files_of(config), versions_of(config)  # as they are about to be loaded
     callbacks = Callbacks(config)
@@ -83,7 +104,9 @@ def opened(
             for_step = start_up(trainer, trainer.steps_left)
             stack.callback(trainer.graphs.clear)  # NCCL waits, when it shuts down, for every graph to be gone
             loaders = Loaders(inputs, trainer, backend, for_step, check_signals, stack)
-            yield Job(inputs, trainer, loaders, Judge(inputs, trainer, loaders), callbacks, versions, earlier, twins)
+            judge = Judge(inputs, trainer, loaders)
+            inputs.pace.leave_out(time.monotonic() - began)
+            yield Job(inputs, trainer, loaders, judge, callbacks, versions, earlier, twins)
         except Stopped as stop:
             if loaders:
                 loaders.skipped.collect()

@@ -1,14 +1,15 @@
 """Runs the model that a run will save, as it is at that moment, on whole images."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from copy import copy
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
 from fastdg.data.index import Ints
 from fastdg.data.loading.cache import CachedLoader
+from fastdg.data.loading.loader import Source
 from fastdg.data.split import all_rows
 from fastdg.engine.trainer import Trainer
 from fastdg.evaluation import Evaluation, Evaluator
@@ -22,6 +23,18 @@ from fastdg.recipe.inputs import Inputs
 from fastdg.recipe.loaders import Loaders
 
 
+class _Head(NamedTuple):
+    """What is left of a model whose pooled features are at hand."""
+
+    head: Network
+
+    def __call__(self, pooled: Tensor) -> Tensor:
+        return self.head(pooled)
+
+    def features(self, pooled: Tensor) -> Tensor:
+        return pooled
+
+
 class Judge:
     """Of images that are evaluated again and again it keeps the pixels, or what a frozen part gives for them."""
 
@@ -32,19 +45,37 @@ class Judge:
             inputs.index, inputs.split, loaders.evaluation, size, runtime, loaders.check_signals
         )
         if frozen:
-            self._once = self._stored(frozen) if frozen.cuts.end == POOLED else self._of_images.through(frozen)
+            self._once = self._of_images.through(frozen)
+        self._backbone: Network | None = frozen if frozen and frozen.cuts.end == POOLED else None
+        if self._backbone:
+            self._once = self._stored(self._of_images)
         cache_bytes = None if config.data.cache_gb is None else config.data.cache_gb * 1e9
         self._cached = replace(
             self._once,
             loader=CachedLoader(self._once.loader, cache_bytes, loaders.for_step),
             criterion=Criterion(config.train.select_by, config.train.full_weight_at),
         )
-        self._model = self._for_inference(trainer.final_model)
+        self._model: Plain | _Head = self._for_inference(trainer.final_model)
 
     def of(self, model: Classifier) -> "Judge":
         """The same images, for other weights of this training."""
         judge = copy(self)
         judge._model = self._for_inference(model)
+        return judge
+
+    def before_training(self, model: Classifier) -> "Judge":
+        """For a model whose backbone is as it began. Its features are kept on disk, for other runs too."""
+        judge, trainer = self.with_head(model.head), self._trainer
+        if not self._backbone:
+            judge._backbone = for_inference(model, trainer.runtime, trainer.inference_batch).features
+            judge._once = judge._stored(self._of_images)
+            judge._cached = replace(judge._once, criterion=self._cached.criterion)
+        return judge
+
+    def with_head(self, head: Network) -> "Judge":
+        """Of one that `before_training` gave."""
+        judge = copy(self)
+        judge._model = _Head(head)
         return judge
 
     def _for_inference(self, model: Classifier) -> Plain:
@@ -69,18 +100,19 @@ class Judge:
         rows = all_rows(self._inputs.split.validation)
         return calibrate(self._cached, self._model.features, self._trainer.final_model.head, rows, SOURCE_VALIDATION)
 
-    def pooled_features(self, rows: Ints) -> tuple[Ints, Tensor]:
-        """The rows that can be read, and their features. Call it only before the backbone has trained."""
-        trainer, evaluator = self._trainer, self._once
-        if not isinstance(evaluator.loader, StoredFeatures):
-            whole = for_inference(trainer.final_model, trainer.runtime, trainer.inference_batch)
-            evaluator = self._stored(whole.features)
-        return evaluator.features(rows, trainer.final_model.head.in_features)
+    def features(self, rows: Ints, width: int) -> tuple[Ints, Tensor]:
+        """Of one that `before_training` gave: the rows that can be read, and their pooled features."""
+        return self._once.features(rows, width)
 
-    def _stored(self, network: Network) -> Evaluator:
+    def features_of(self, loader: Source, made_by: object) -> Callable[[Ints, int], tuple[Ints, Tensor]]:
+        """The same for the images of another loader. `made_by` is all that sets those apart."""
+        return self._stored(replace(self._of_images, loader=loader), made_by).features
+
+    def _stored(self, of_images: Evaluator, *more: object) -> Evaluator:
+        assert self._backbone is not None
         trainer, model, data = self._trainer, self._inputs.config.model, self._inputs.config.data
         made_by: list[object] = [model.name, model.standardize, trainer.pretrained, self._decoder.name]
         made_by += [trainer.runtime.precision, trainer.runtime.device_name()]
-        made_by += [data.image_size, data.fit, data.pixels, data.pixel_range]
-        computing, width = self._of_images.through(network), trainer.final_model.head.in_features
+        made_by += [data.image_size, data.fit, data.pixels, data.pixel_range, *more]
+        computing, width = of_images.through(self._backbone), trainer.final_model.head.in_features
         return replace(computing, loader=StoredFeatures(computing.loader, self._inputs.index, width, made_by))

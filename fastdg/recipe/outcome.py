@@ -3,6 +3,7 @@
 import logging
 import platform
 import sys
+from copy import deepcopy
 from typing import Any
 
 from fastdg.common.errors import counted, listed
@@ -75,8 +76,9 @@ def measure(job: Job, speed: float, averaged_steps: list[int] | None, calibratio
     thresholds = calibration.thresholds if calibration else None
     on_target = job.judge.measure(split.target, thresholds) if split.target else None
     wilds = {"wilds": _wilds(job, on_target)} if split.wilds else {}
-    loaders.skipped.collect()
     start_score, probe_accuracy = job.at_start()
+    plain_probe = _plain_probe(job, probe_accuracy, on_target)
+    loaders.skipped.collect()
     result = {
         "method": config.method,
         "objective": config.objective.name,
@@ -96,6 +98,7 @@ def measure(job: Job, speed: float, averaged_steps: list[int] | None, calibratio
         "val_score": selection.validation.score,
         "start_score": start_score,
         "probe_val_accuracy": probe_accuracy,
+        "plain_probe": plain_probe,
         "target_accuracy": on_target and on_target.accuracy,
         "target_by_domain": on_target.by_domain if on_target else {},
         **{f"target_{name}": value for name, value in (on_target.figures if on_target else {}).items()},
@@ -125,6 +128,24 @@ def measure(job: Job, speed: float, averaged_steps: list[int] | None, calibratio
     }
     caveats = [*inputs.caveats, *of_skipped(inputs.index, loaders.skipped.bad.skipped, split), *of_accuracies(result)]
     return result | {"caveats": as_json(caveats)}
+
+
+def _plain_probe(job: Job, at_start: float | None, on_target: Evaluation | None) -> dict[str, float | None] | None:
+    """The accuracies of the probe on whole images alone. `at_start` is step 0's, and `on_target` the run's own."""
+    trainer, target, weights = job.trainer, job.inputs.split.target, dict(job.trainer.plain_probe)
+    if not weights:
+        return None
+    on_validation = float(weights.pop("val_accuracy")) if "val_accuracy" in weights else at_start
+    if job.earlier:
+        on_validation = (job.earlier.get("plain_probe") or {}).get("val_accuracy")
+    if trainer.step and not trainer.start:  # it trained as the twin of a run with no target
+        on_target = None
+    if on_target and (trainer.selection.step or job.inputs.config.probe.views):
+        model = trainer.final_model.with_state(trainer.start) if trainer.step else trainer.final_model
+        head = deepcopy(model.head)
+        head.load_state_dict(weights)
+        on_target = job.judge.before_training(model).with_head(head).measure(target)
+    return {"val_accuracy": on_validation, "target_accuracy": on_target and on_target.accuracy}
 
 
 def _wilds(job: Job, on_target: Evaluation | None) -> dict[str, Any]:

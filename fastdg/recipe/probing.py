@@ -1,36 +1,112 @@
-"""Fits a run's head to the frozen features of its training images, before the first step."""
+"""Fits a run's head to the frozen features of its training images and of their views, before the first step."""
 
 import logging
+from copy import deepcopy
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
+from torch import Tensor
 
 from fastdg.data.index import Index, Ints
-from fastdg.data.split import Split
+from fastdg.data.split import Split, all_rows
 from fastdg.data.stratified import in_turns
 from fastdg.methods.probe import fit_probe
+from fastdg.recipe.auto.budget import FEWEST_PROBED
+from fastdg.recipe.auto.pace import GOOD_PROBE
 from fastdg.recipe.job import Job
+from fastdg.recipe.probe_views import ViewLoader
 
 log = logging.getLogger(__name__)
 
+WHOLE_SHARE = 0.5  # of the weight. The rest is the views'
+
+
+class Probe:
+    """Each image counts as much as it does in the steps."""
+
+    def __init__(self, job: Job) -> None:
+        config, trainer, judge = job.inputs.config, job.trainer, job.untrained
+        self._job, self._head = job, trainer.learners["label"].for_inference(averaged=False).head
+        self._start = deepcopy(self._head.linear()) if config.model.has_head else None
+        self.rows, self.taken = probed_rows(job.inputs.index, job.inputs.split, config.probe.images), 0
+        self._sources = [judge.features]
+        for number in range(config.probe.views):
+            loader = ViewLoader(job.loaders.evaluation, job.inputs.index, trainer.views, number)
+            self._sources.append(judge.features_of(loader, [loader.drawn_by, job.plugins]))
+        # Filled in place, since joining parts would double the largest thing that a run on the probe holds.
+        self._features = self._head.weight.new_empty(len(self._sources), len(self.rows), self._head.in_features)
+        self._is_read = np.zeros(len(self.rows), bool)
+
+    @torch.no_grad()
+    def take(self, stop: int) -> None:
+        """The images up to that one, or as many of them as there is time for."""
+        trainer = self._job.trainer
+        fewest, batch = FEWEST_PROBED * len(trainer.final_model.classes), trainer.inference_batch
+        for part in self._job.inputs.pace.rounds(self.taken, stop, fewest, batch * trainer.runtime.ranks.count):
+            rows, self._is_read[part], self.taken = self.rows[part], True, part.stop
+            for source, features in zip(self._sources, self._features, strict=True):
+                read, pooled = source(rows, self._head.in_features)
+                is_read = np.isin(rows, read)
+                self._is_read[part] &= is_read
+                features[part].zero_()[torch.from_numpy(is_read)] = self._head.prepare(pooled)
+
+    def fit(self, views: int) -> tuple[Tensor, Tensor]:
+        config, index, split = self._job.inputs.config, self._job.inputs.index, self._job.inputs.split
+        rows, is_read, data = self.rows[: self.taken], self._is_read[: self.taken], config.data
+        drawn = np.zeros(len(rows))
+        drawn[is_read] = chances(index, rows[is_read], data.balance == "classes", data.sampling == "domains")
+        features = self._features[: 1 + views, : self.taken]
+        shares = [WHOLE_SHARE, *[(1 - WHOLE_SHARE) / views] * views] if views else [1]
+        weights = torch.from_numpy(np.outer(shares, drawn)).to(features)
+        labels = torch.from_numpy(split.labels_of(rows)).to(features.device)
+        l2 = config.probe.views_l2 if views else config.probe.l2
+        return fit_probe(features, labels, weights, len(split.classes), l2, self._start)
+
 
 def probe(job: Job) -> None:
-    """Each image counts as much as it does in the steps. The images are whole, with no augmentation."""
-    config, index, split, trainer = job.inputs.config, job.inputs.index, job.inputs.split, job.trainer
+    config, trainer, pace = job.inputs.config, job.trainer, job.inputs.pace
     if not (config.probe.enabled and trainer.is_new):
         return
-    head = trainer.learners["label"].for_inference(averaged=False).head
-    rows = probed_rows(index, split, config.probe.images)
-    log.info("fitting a linear probe on %s images", f"{len(rows):,}")
-    rows, pooled = job.judge.pooled_features(rows)
-    drawn = chances(index, rows, config.data.balance == "classes", config.data.sampling == "domains")
-    labels, start = (
-        torch.from_numpy(split.labels_of(rows)).to(pooled.device),
-        head.linear() if config.model.init else None,
-    )
-    features, weights = head.prepare(pooled), torch.from_numpy(drawn).to(pooled)
-    trainer.start_from(*fit_probe(features, labels, weights, len(split.classes), config.probe.l2, start))
+    fitted, views, score = Probe(job), config.probe.views, None
+    log.info("fitting a linear probe on up to %s images, and on %d views of each", f"{len(fitted.rows):,}", views)
+    if pace.decides_at or not config.train.steps:
+        job.untrained.validate()  # its features are kept, so the probe can use all the time that is then left
+
+    fitted.take(pace.decides_at or len(fitted.rows))
+    if pace.decides_at:
+        trainer.start_from(*fitted.fit(views))
+        validation = job.untrained.validate()
+        score = validation.accuracy if config.train.select_by == "loss" else validation.score
+    steps, taken = pace.steps_after(score), fitted.taken
+    if pace.decides_at and not steps:
+        fitted.take(len(fitted.rows))
+    if score is None or fitted.taken > taken:
+        trainer.start_from(*fitted.fit(views))
+    if pace.may_replan:
+        job.replan(pace.keys_after_probe(fitted.taken, len(all_rows(job.inputs.split.train)), steps))
+    if score is not None:
+        _say_why(score, steps)
+
+    head = trainer.final_model.head.state_dict()
+    if not views:
+        trainer.plain_probe = deepcopy(head)
+        return
+    with_views, (weight, bias) = deepcopy(head), fitted.fit(views=0)
+    trainer.start_from(weight, bias)
+    accuracy = (job.judge if config.train.steps else job.untrained).validate().accuracy
+    trainer.plain_probe = deepcopy(head) | {"val_accuracy": torch.tensor(accuracy, dtype=torch.float64)}
+    trainer.start_from(with_views["weight"], with_views["bias"])
+
+
+def _say_why(score: float, steps: int) -> None:
+    has = f"the probe has {score:.1%} on source validation"
+    if steps:
+        log.info("%s, so the backbone is tuned", has)
+    elif score >= GOOD_PROBE:
+        log.info("%s, so the backbone stays as it is. To tune it all the same, set model.tune", has)
+    else:
+        log.warning("%s, and no time is left to tune the backbone. Raise train.minutes", has)
 
 
 def chances(index: Index, rows: Ints, is_balanced: bool, by_domain: bool = True) -> NDArray[np.float64]:
@@ -45,7 +121,5 @@ def chances(index: Index, rows: Ints, is_balanced: bool, by_domain: bool = True)
 
 
 def probed_rows(index: Index, split: Split, most: int | None) -> Ints:
-    rows = np.concatenate(list(split.train.values()))
-    if most is None or most >= len(rows):
-        return rows
-    return np.sort(in_turns(index, rows)[:most])
+    """In an order of which any first part is a stratified sample."""
+    return in_turns(index, all_rows(split.train))[:most]

@@ -13,7 +13,7 @@ from fastdg.common.errors import Diverged, Paused, TrainingError, UserError, is_
 from fastdg.config import Config
 from fastdg.config.checks import as_given
 from fastdg.config.plugins import imported_afresh
-from fastdg.config.sizing import with_keys
+from fastdg.config.sizing import STOP_KEY, with_keys
 from fastdg.data.loading.batches import Batch
 from fastdg.engine.output import Output, Progress
 from fastdg.evaluation import Evaluation
@@ -53,6 +53,8 @@ def train(
         with opened(inputs, others, ranks, signals, earlier) as job:
             announce(job)
             probe(job)
+            if not inputs.config.train.steps:
+                job = replace(job, judge=job.untrained)
             speed = fit(job, progress, math.inf if earlier else pause_at)
             averaged_steps = select(job)
             calibration = calibrate(job)
@@ -71,7 +73,7 @@ def train(
     with _naming_a_cure_for_memory(config), imported_afresh(config):
         _check_launch(config, ranks)
         inputs = find_inputs(config, ranks)
-        others = [] if inputs.finished else list(twins_among(twins, inputs))
+        others = [] if inputs.finished or inputs.pace.may_replan else list(twins_among(twins, inputs))
         if inputs.finished or not config.train.retrain:
             return run(inputs, others)
 
@@ -94,7 +96,8 @@ def fit(job: Job, show_progress: ShowProgress, pause_at: float) -> float:
         own = Output(inputs.config, data, trainer.record, folder, progress, validate, on_line, job.judge.record_target)
         outputs = [own, *outputs_of(job.twins, inputs, own, job.judge, loaders.skipped.bad)]
         try:
-            trainer.fit(_until(pause_at, batches), outputs)
+            in_time = inputs.pace.in_time(batches, lambda step: job.replan({STOP_KEY: step}))
+            trainer.fit(_until(pause_at, in_time), outputs)
         except Diverged as error:
             for each in outputs if error.in_training else [own]:
                 if each.folder:
@@ -130,7 +133,7 @@ def select(job: Job) -> list[int] | None:
             score = keep(span[-1] if span else selection.step)
     start_score, _ = job.at_start()
     if initial and start_score is not None and score < start_score:
-        start = "the probe" if job.inputs.config.probe.enabled else "model.init"
+        start = "the probe" if job.inputs.config.probe.enabled else "the model that the run began with"
         log.info("%s is better on source validation than the averaged model, so it is kept instead", start)
         set_weights(model, initial)
         keep(0)

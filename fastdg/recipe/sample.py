@@ -44,7 +44,7 @@ def data_of(config: Config) -> Data:
     config, split, seconds = inputs.config, inputs.split, time.perf_counter() - began
     measured = split.target | {name: rows for name, rows in split.wilds.items() if name not in split.validation}
     validation, target, training = (len(all_rows(each)) for each in (split.validation, measured, split.train))
-    probed = config.probe.enabled * min(training, config.probe.images or training)
+    probed = config.probe.enabled * min(training, config.probe.images or training) * (1 + config.probe.views)
     return Data(len(split.train), validation, target, probed, config.train.steps, config.train.eval_every, seconds)
 
 

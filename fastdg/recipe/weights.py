@@ -9,7 +9,7 @@ from fastdg.models.backbones import create_backbone
 from fastdg.models.classifier import domain_model_config
 from fastdg.models.needs import suited_name, suited_size
 from fastdg.models.small import SMALL_NETWORKS
-from fastdg.recipe.auto.for_device import BASE, SMALL
+from fastdg.recipe.auto.for_device import SMALL, STRONG
 
 log = logging.getLogger(__name__)
 
@@ -28,7 +28,7 @@ def fetch_weights(configs: Iterable[Config]) -> None:
 def _published(config: Config) -> Iterator[str]:
     if config.model.pretrained is True and not config.model.init:
         if "model.name" in config.unsized:
-            yield from (SMALL, BASE) if config.train.minutes else (SMALL,)
+            yield from (STRONG, SMALL) if config.train.minutes else (STRONG,)
         else:
             yield suited_name(config.model)
     if config.dcaug.needs_domains and (of_domains := domain_model_config(config)).pretrained is True:

@@ -13,7 +13,7 @@ from fastdg.report.study import RunGroup, Study
 from fastdg.run.stop import DIVERGED, HALVED
 from fastdg.sweep.search import GIVEN, OURS
 
-SHOWN_CHOICES = ("model.name", "model.tune", "train.steps", "probe.images")  # of those that `auto` makes
+SHOWN_CHOICES = ("model.name", "model.tune", "train.steps", "probe.images", "probe.views")  # of those that `auto` makes
 
 
 def of_seeds(study: Study) -> str:
@@ -66,7 +66,7 @@ def of_choices(group: RunGroup, targets: list[str], rule: str) -> Iterator[str]:
     if chosen := _chosen_by_auto(group):
         yield f"{group.name}: auto chose {chosen}."
     if untuned := sum(choice.step == 0 for choice in choices):
-        start = "the probe" if choices[0].run.keys["probe.enabled"] else "that of model.init"
+        start = "the probe" if choices[0].run.keys["probe.enabled"] else "the one that it began with"
         yield f"{group.name}: in {untuned} of {len(choices)} runs the model is {start}, with no tuning."
     if early := sum(0 < (choice.step or 0) <= choice.run.config.method_warmup for choice in choices):
         yield f"{group.name}: in {early} of {len(choices)} runs the chosen step is in the warm-up of the method."

@@ -6,7 +6,7 @@ from typing import Any
 from fastdg.config.checks import KEYS, build
 from fastdg.config.plugin_files import versions_of
 from fastdg.config.schema import Config
-from fastdg.config.sizing import AUTO, RANGE_KEY
+from fastdg.config.sizing import AUTO, SET_WHERE_NULL
 
 # These say where and how fast a run computes, not what. A resumed job may need others, on another node.
 MAY_CHANGE = frozenset(
@@ -17,7 +17,7 @@ MAY_CHANGE = frozenset(
 )
 
 # Runs that differ in these keys are separate experiments, so validation never chooses between them.
-ROW_KEYS = ["model.name", "model.pretrained", "model.tune", "probe.enabled", "train.minutes"]
+ROW_KEYS = ["model.name", "model.pretrained", "model.tune", "model.head", "probe.enabled", "train.minutes"]
 ROW_KEYS += ["data.image_size", "data.sources", "data.split", "data.copies", "data.holdout"]
 ROW_KEYS += ["data.pixels", "data.pixel_range", "data.rename", "data.columns", "data.parts", "data.legend"]
 ROW_KEYS += ["data.group_pattern", "data.min_domain_size", "data.small_domains", "data.uncertain"]
@@ -34,7 +34,7 @@ def edited_plugins(stored: Mapping[str, Any], config: Config) -> list[str]:
 
 def as_asked(chosen: Iterable[str]) -> dict[str, Any]:
     """What a command says where its run has chosen these keys."""
-    return {key: None if key == RANGE_KEY else AUTO for key in chosen}
+    return {key: None if key in SET_WHERE_NULL else AUTO for key in chosen}
 
 
 def changed_keys(old: Mapping[str, Any], new: Mapping[str, Any]) -> str:

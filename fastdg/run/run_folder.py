@@ -148,12 +148,15 @@ class RunFolder:
                 self.model.unlink(missing_ok=True)
         # A resume from config.yaml itself has no `auto` left, and is still the run that chose.
         chosen = list(config.chosen or (self._record().auto_chose if metrics or model else ()))
-        write_atomically(self.config, run_file_text(config, chosen, self.path).encode())
+        self.write_config(config, chosen)
         for name, content in plugins.items():
             write_atomically(self.path / COPIES / name, content)
         write_atomically(self.metrics, metrics)
         if model is not None:
             write_atomically(self.model, model)
+
+    def write_config(self, config: Config, chosen: list[str]) -> None:
+        write_atomically(self.config, run_file_text(config, chosen, self.path).encode())
 
     def add_metrics(self, line: bytes) -> None:
         with writing(self.metrics), self.metrics.open("ab") as file:

@@ -11,7 +11,7 @@ from typing import Any
 from fastdg.common.errors import TrainingError, UserError, listed, suggest
 from fastdg.config.checks import as_given, whole_key
 from fastdg.config.loading import load_quietly
-from fastdg.config.sizing import AUTO, FROM_SOURCES, OF_THE_WEIGHTS, RANGE_KEY, is_left_to_the_run
+from fastdg.config.sizing import AUTO, FROM_SOURCES, OF_THE_WEIGHTS, SET_WHERE_NULL, is_left_to_the_run
 from fastdg.data.index.building import build_index
 from fastdg.data.split import source_domains
 from fastdg.data.synthetic import data_root
@@ -165,8 +165,8 @@ def final_job(run: PlannedRun, grid: Grid, out: Path, backbone: str) -> Job:
         if not (there := Run(out / name)).exists:
             return True
         own = {*there.chosen, *(there.for_auto.keys() & to_choose)}
-        stored = there.keys | ({RANGE_KEY: None} if RANGE_KEY in own else {})
-        if to_choose != own - {RANGE_KEY, *keys}:  # a value that was given does not stand for `auto`
+        stored = there.keys | dict.fromkeys(own & {*SET_WHERE_NULL})
+        if to_choose != own - {*SET_WHERE_NULL, *keys}:  # a value that was given does not stand for `auto`
             return False
         return wanted.get("train.steps") in (None, stored["train.steps"]) and not changed_keys(stored, wanted)
 

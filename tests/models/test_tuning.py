@@ -144,7 +144,7 @@ def test_what_a_backbone_lacks_is_refused(name, how, message):
     [
         *((f"model.tune={how}", "unknown model.tune") for how in ("last", "last:0", "last:-1", "head:2", "Lora", "4")),
         ("model.tune=head method=miro", "miro needs a backbone that trains"),
-        ("wise.enabled=true", "blend in a random head"),
+        ("wise.enabled=true", "its first head is random"),
         ("train.steps=0", "trains nothing"),
         ("model.name=auto model.pretrained=false", "needs a model.name"),
         ("optim.lr=auto optim.name=sgd", "only Adam's rates"),

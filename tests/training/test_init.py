@@ -54,7 +54,7 @@ def test_classes_match_by_name(tmp_path, caplog):
 
 def test_a_probe_corrects_the_head_and_does_not_replace_it():
     start, features, labels = torch.nn.Linear(20, 3), torch.randn(6, 20), torch.arange(6) % 3
-    weight, bias = fit_probe(features, labels, torch.full((6,), 1 / 6), 3, 1e-3, start)
+    weight, bias = fit_probe(features[None], labels, torch.full((1, 6), 1 / 6), 3, 1e-3, start)
     assert torch.equal((features @ weight.T + bias).argmax(dim=1), labels)
     unseen = torch.linalg.svd(features).Vh[6:]  # the directions of which these images say nothing
     torch.testing.assert_close(weight @ unseen.T, start.weight @ unseen.T, atol=1e-4, rtol=0)

@@ -238,7 +238,7 @@ def test_a_sample_of_combinations_trains(digits, tmp_path, number, objective):
         ("objective.name=mixstyle sfa.layer=blocks.2.0", "is inside 'blocks.2'"),
         ("objective.name=mdsdi", "needs model.backbones=2"),
         ("model.backbones=2 model.tune=last:1", "needs the stages of one backbone"),
-        ("method=mmd_aae probe.enabled=true", "would discard a trained head"),
+        ("method=mmd_aae probe.enabled=true", "makes its own head"),
         ("method=metareg train.head_warmup=500", "beyond its own warm-up"),
         ("method=mldg model.name=test_resnet model.freeze_bn=false data.batch_per_domain=1", "on one image"),
         ("method=coral model.name=test_resnet model.freeze_bn=false train.micro_batch=4", "would change the result"),

@@ -42,7 +42,7 @@ REPLACED |= {"class_balanced": "data.balance", "data_augmentation": "the keys of
 _IN_THE_STEP = [name for name, addon in ADDONS.items() if addon.defines & {"loss", "gradient"}]
 DECIDED = {
     "makes its own optimisers": [key for key in KEYS if key.startswith("optim.")],
-    "makes its own head": ["model.feature_scale", "model.init", "probe.enabled"],
+    "makes its own head": ["model.feature_scale", "model.init", "model.head", "probe.enabled"],
     "decides what trains": ["model.tune", "model.backbones", "train.head_warmup"],
     "works out its own loss": ["sfa.enabled", "hooks.loss", *(f"{n}.{SWITCHES[n].name}" for n in _IN_THE_STEP)],
     "runs its own step": ["train.precision", "train.micro_batch", "train.compile", "train.cuda_graphs"],

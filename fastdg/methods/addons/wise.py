@@ -1,6 +1,6 @@
 """WiSE-FT (Wortsman et al., CVPR 2022): θ = (1 − α) · θ₀ + α · θ_trained, over every tensor.
 
-The paper's θ₀ has CLIP's zero-shot head. Here it is the probe, or else the model at the end of the head's warm-up.
+The paper's θ₀ has the zero-shot head of model.head=text. It may also be a probe, or the end of the head's warm-up.
 """
 
 import torch
@@ -16,8 +16,8 @@ class WiSE(Addon):
 
     needs = Needs(
         also={
-            "probe.enabled=true, model.init or a train.head_warmup, or it would blend in a random head": lambda run: (
-                run.starts_trained or run.train.head_warmup
+            "probe.enabled=true, model.init, model.head=text or a train.head_warmup, as its first head is random": (
+                lambda run: run.starts_trained or run.train.head_warmup
             )
         }
     )

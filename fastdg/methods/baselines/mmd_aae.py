@@ -34,7 +34,7 @@ class MMDAAE(Algorithm):
         domains=2,
         sampling="by_domain",
         also={
-            "probe.enabled=false and no model.init, since it would discard a trained head": lambda run: (
+            "probe.enabled=false, model.head=linear and no model.init, since it makes its own head": lambda run: (
                 not run.starts_trained
             )
         },

@@ -12,6 +12,7 @@ from fastdg.config.sizing import (
     FROM_SOURCES,
     INHERITED,
     RANGE_KEY,
+    SET_WHERE_NULL,
     is_left_to_the_run,
     sized_for,
     where_auto,
@@ -28,14 +29,15 @@ from fastdg.models.backbones import published_as
 from fastdg.models.needs import suited_name, suited_size
 from fastdg.recipe.auto.augmentation import augmentation_keys
 from fastdg.recipe.auto.for_data import balance_keys, batch_per_domain, split_keys
-from fastdg.recipe.auto.for_device import SMALL, model_and_length, with_backbone_rate
+from fastdg.recipe.auto.for_device import model_and_length, with_backbone_rate
+from fastdg.recipe.auto.pace import Pace
 from fastdg.run import ModelCard
 from fastdg.run.run_folder import Begun
 from fastdg.runtime.ranks import Ranks
 
 log = logging.getLogger(__name__)
 
-PLANNED_SHARE = 0.88  # of train.minutes. The rest is for starting Python, and for a device that slows down
+PLANNED_SHARE = 0.96  # of train.minutes. The rest is for starting Python and for saving the model
 
 
 def before_the_data(config: Config, begun: Begun | None) -> Config:
@@ -47,8 +49,9 @@ def before_the_data(config: Config, begun: Begun | None) -> Config:
     asked, earlier, is_left = config.unsized, begun.choices if begun else {}, is_left_to_the_run(config)
     chosen = tuple(key for key in asked if is_left or key in FROM_SOURCES)
     config = with_keys(config, {key: earlier[key] for key in chosen if key in earlier})
-    if RANGE_KEY in earlier and not config.data.pixel_range:
-        config, chosen = with_keys(config, {RANGE_KEY: earlier[RANGE_KEY]}), (*chosen, RANGE_KEY)
+    for key in SET_WHERE_NULL:
+        if key in earlier and flatten(asdict(config))[key] is None:
+            config, chosen = with_keys(config, {key: earlier[key]}), (*chosen, key)
     config.chosen = chosen or config.chosen
     if init := config.model.init:
         config = where_auto(config, {"model.name": ModelCard.read(init).name})
@@ -67,7 +70,7 @@ def _for_the_weights(config: Config, begun: Begun | None, inherits: bool) -> Set
     keys: Settings = {key: earlier[key] for key in INHERITED if key in earlier and key not in config.given}
     size = earlier["data.image_size"] if "data.image_size" in keys else config.data.image_size
     if "model.name" in config.unsized:
-        return keys | {"data.image_size": suited_size(SMALL, size)}
+        return keys
     name = config.model.name if begun and begun.keys["model.name"] == config.model.name else suited_name(config.model)
     return keys | {"model.name": name, "data.image_size": suited_size(name, size)}
 
@@ -82,13 +85,13 @@ def pixel_range_for(config: Config, index: Index) -> PixelRange:
 
 def settle(
     config: Config, index: Index, memory: Memory | None, begun: Begun | None, ranks: Ranks
-) -> tuple[Config, Split]:
+) -> tuple[Config, Split, Pace]:
     """`memory` is that of the model that the run starts from."""
     deadline = time.monotonic() + 60 * PLANNED_SHARE * (config.train.minutes or math.inf)
-    is_left, expected = is_left_to_the_run(config), None
+    is_left, pace = is_left_to_the_run(config), Pace()
     if config.train.minutes and not config.chosen:
         log.info("train.minutes has no effect, since no key is auto")
-    config = where_auto(config, split_keys(index, config))
+    config = where_auto(config, split_keys(index, config, ranks))
     split = ranks.from_first(lambda: split_index(index, config.data, config.seed, memory, begun and begun.split))
     if is_left:
         config = where_auto(config, {"data.batch_per_domain": batch_per_domain(config, split, ranks)})
@@ -99,12 +102,13 @@ def settle(
         log.info("sized for this data: %s", _shown(config, [key for key in unsized if key not in config.chosen]))
     config = where_auto(config, ranks.from_first(lambda: augmentation_keys(config, index, split)))
     if is_left:
-        config, expected = model_and_length(config, index, split, ranks, deadline)
+        config, pace = model_and_length(config, index, split, ranks, deadline)
     config = with_steps(with_backbone_rate(config), config.train.steps)
     if config.chosen:
         log.info("auto %s: %s", "chose earlier" if begun else "chose", _shown(config, list(config.chosen)))
-        _say_more(config, expected)
-    return config, split
+        _say_more(config, pace)
+    # Retraining repeats a first run, whose plan therefore has to stay.
+    return config, split, Pace() if config.train.retrain else pace
 
 
 def _shown(config: Config, names: list[str]) -> str:
@@ -113,13 +117,14 @@ def _shown(config: Config, names: list[str]) -> str:
     return " ".join(f"{key}={spelled(key, values[key])}" for key in names if not config.ignores(key))
 
 
-def _say_more(config: Config, seconds: float | None) -> None:
+def _say_more(config: Config, pace: Pace) -> None:
     published = published_as(config.model)
     if published and published.license:
         log.info("the licence of the weights of %s is %s", config.model.name, published.license)
-    if seconds is None or config.train.minutes is None:
+    if pace.end == math.inf or config.train.minutes is None:
         return
-    besides = "downloading, compiling and measuring on a target"
-    log.info("this should take about %.1f more minutes, apart from any %s", seconds / 60, besides)
+    seconds, besides = pace.expected_seconds, "downloading, compiling and measuring on a target"
+    if_tuned = f" (up to {config.train.minutes:g} if it tunes)" if pace.decides_at and config.train.steps else ""
+    log.info("this should take about %.1f more minutes%s, apart from any %s", seconds / 60, if_tuned, besides)
     if seconds > 60 * config.train.minutes:
         log.warning("that is more than train.minutes=%g, and no key that is auto can shorten it", config.train.minutes)

@@ -17,7 +17,7 @@ from fastdg.data.index import Index
 from fastdg.data.index.workers import for_each_file
 from fastdg.data.split import Split, all_rows
 from fastdg.data.stratified import in_turns
-from fastdg.recipe.auto.for_device import is_probe_alone
+from fastdg.recipe.auto.for_device import augments
 
 log = logging.getLogger(__name__)
 
@@ -36,7 +36,7 @@ def augmentation_keys(config: Config, index: Index, split: Split) -> Settings:
     }
     weak = {name: ops for name, ops in weak.items() if is_auto[name]}
     in_weak, in_pool = {}, {}
-    if (weak or pool) and not is_probe_alone(config) and (sample := _sample(index, split)):
+    if (weak or pool) and augments(config) and (sample := _sample(index, split)):
         of_weak = {op: span for ops in weak.values() for op, span in ops.items()}
         in_weak, in_pool = class_changes(sample, [of_weak, pool])
     if found := in_weak | in_pool:

@@ -5,6 +5,7 @@ import time
 from collections import deque
 from collections.abc import Callable
 from contextlib import ExitStack, closing
+from functools import partial
 
 import numpy as np
 import torch
@@ -23,17 +24,21 @@ from fastdg.engine.rehearsal import rehearse
 from fastdg.engine.start_up import start_up
 from fastdg.engine.trainer import Trainer
 from fastdg.engine.trials import trial_batch
+from fastdg.methods.probe import MOST_ITERATIONS, fit_probe
 from fastdg.models.inference import for_inference
 from fastdg.recipe.auto.budget import Costs
 from fastdg.runtime.device import Runtime, choose_runtime
 from fastdg.runtime.memory import spare_memory
 from fastdg.runtime.ranks import Ranks
 
+LONG_STEP = 4.0  # seconds. Timing a second one would cost more than it tells
 LEAST_SECONDS = 1.0  # for which each thing is timed
+TIMED_ON_CPU = 12  # images. A larger batch is no faster there
+FITTED_ROWS, FITTED_ITERATIONS = 2048, 5
 QUEUED = {"cpu": 1, "cuda": 4}  # batches that are timed together. On a GPU, the host works ahead
 
 THROWAWAY: Settings = {"model.pretrained": False, "dcaug.domain_pretrained": False}
-THROWAWAY |= {"sfa.warmup": 0, "train.head_warmup": 0, "model.init": None}
+THROWAWAY |= {"sfa.warmup": 0, "train.head_warmup": 0, "model.init": None, "model.head": "linear"}
 
 
 def measure_costs(config: Config, index: Index, split: Split, ranks: Ranks) -> Costs:
@@ -66,15 +71,17 @@ def _costs(config: Config, index: Index, split: Split, ranks: Ranks, stack: Exit
     decoding = _decoding(config, index, sources, trainer, choose_backend(config.data.backend), runtime.device)
     step = keeping = 0.0
     if config.train.steps:
-        trainer.train_step(batch)  # the first one allocates and tunes
-        step = _seconds(lambda: trainer.train_step(batch), runtime)
+        step = _seconds(lambda: trainer.train_step(batch), runtime, least=1e-9)
+        if step < LONG_STEP or not on_cpu or runtime.compiled:  # the first one allocates and tunes
+            step = _seconds(lambda: trainer.train_step(batch), runtime)
         if choose_resident(config.data, index, sources, runtime, for_step):
             keeping = len(sources) * _decoding(config, index, sources, trainer, "torch", torch.device("cpu"))
         else:
             step = with_decoding(step, decoding * len(batch.images))
 
     # The seconds that one more image adds, up to the end of the frozen part and above it. The ranks share the images.
-    count = trainer.inference_batch if runtime.compiled else min(trainer.inference_batch, len(batch.images))
+    count = min(trainer.inference_batch, len(batch.images), TIMED_ON_CPU if on_cpu else len(batch.images))
+    count = trainer.inference_batch if runtime.compiled else count
     images = batch.images[torch.arange(count) % len(batch.images)]  # a compiled network is used at one size
     at_once = count * ranks.count
     features = frozen(images) if frozen else images
@@ -87,10 +94,19 @@ def _costs(config: Config, index: Index, split: Split, ranks: Ranks, stack: Exit
     cached = min(held_out, ranks.count * room / features[0].nbytes)
     evaluation = cached * rest + (held_out - cached) * from_file
     once = (0 if runtime.compiled else starting) + keeping + cached * (from_file - rest) + evaluation
-    costs = Costs(once=once, probed_image=from_file, step=step, evaluation=evaluation)
-    if config.train.retrain:
-        costs = Costs(*(2 * cost for cost in costs))
-    return costs._replace(compiling=starting if runtime.compiled else 0)
+    costs = Costs(once, from_file, step, evaluation, _fitting(trainer) if config.probe.enabled else 0)
+    return costs.times(1 + config.train.retrain)._replace(compiling=starting if runtime.compiled else 0)
+
+
+def _fitting(trainer: Trainer) -> float:
+    """Seconds for one image, if the fit takes all its iterations. It needs about half, and a run fits twice."""
+    head, device = trainer.final_model.head, trainer.runtime.device
+    features = torch.randn(1, FITTED_ROWS, head.in_features, device=device)
+    labels = torch.arange(FITTED_ROWS, device=device) % head.out_features
+    weights = torch.full((1, FITTED_ROWS), 1 / FITTED_ROWS, device=device)
+    fit = partial(fit_probe, features, labels, weights, head.out_features, 1e-3, None, FITTED_ITERATIONS)
+    fit()
+    return _seconds(fit, trainer.runtime, least=0.2) * MOST_ITERATIONS / FITTED_ITERATIONS / FITTED_ROWS
 
 
 def _decoding(config: Config, index: Index, rows: Ints, trainer: Trainer, backend: str, device: torch.device) -> float:
@@ -105,13 +121,13 @@ def _decoding(config: Config, index: Index, rows: Ints, trainer: Trainer, backen
         return (time.perf_counter() - began) / len(rows)
 
 
-def _seconds(work: Callable[[], object], runtime: Runtime) -> float:
-    """The mean of as many calls as take LEAST_SECONDS, which is the same number on every rank."""
+def _seconds(work: Callable[[], object], runtime: Runtime, least: float = LEAST_SECONDS) -> float:
+    """The mean of as many calls as take `least` seconds, which is the same number on every rank."""
     runtime.synchronize()
     began = time.perf_counter()
     calls, seconds = 0, 0.0
     queued = QUEUED[runtime.device.type]
-    while seconds < LEAST_SECONDS:
+    while seconds < least:
         for _ in range(queued):
             work()
         runtime.synchronize()

@@ -47,6 +47,7 @@ LATER_RESULT_FIELDS: Fields = {
     "retrained": False,
     "selected_by": "accuracy",
     "probe_val_accuracy": None,
+    "plain_probe": None,
     "averaged_steps": None,
     "temperature": None,
     "val_by_class": {},
