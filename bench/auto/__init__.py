@@ -1,1 +1,1 @@
-"""`python -m bench.auto`: accuracy against time. docs/results.md has the figures."""
+"""`python -m bench.auto`: the recipe `auto` on several sets, with each domain left out in turn."""

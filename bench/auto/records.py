@@ -21,18 +21,21 @@ class Case:
     seed: int
 
     @property
-    def conditions(self) -> tuple[str, str, str]:
+    def conditions(self) -> tuple[str, str]:
         """Runs can share a table only if these are the same."""
-        return self.data, self.hardware, self.keys
+        return self.hardware, self.keys
 
 
 @dataclass(frozen=True)
 class Record(Case):
     accuracy: float  # on the target, in percent
+    probe_accuracy: float | None  # of the same run's plain probe
     val_accuracy: float
-    minutes: float  # from starting Python to the result
+    minutes: float | None  # from starting Python to the result. None with a shared cache, which saves time
     peak_gb: float
     model: str
+    probed: int | None  # probe.images
+    views: int
     steps: int
     selected_step: int
     loader: str

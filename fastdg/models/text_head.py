@@ -4,11 +4,13 @@ import re
 from typing import Any
 
 import torch
+from huggingface_hub import snapshot_download
 
 from fastdg.common.errors import UserError, first_line
 from fastdg.models.backbones import OPEN_CLIP_FILES, open_clip_repository, published_as
 from fastdg.models.classifier import Classifier
 
+FILES = ["open_clip_model.safetensors", "*.json", "merges.txt"]  # the weights are there as a pickle too
 NAMES_AT_ONCE = 64
 
 
@@ -33,7 +35,7 @@ def _download(repository: str) -> tuple[Any, Any]:
         raise UserError('model.head=text needs open_clip. Install it with `pip install "fastdg[text]"`.') from None
     try:
         with torch.random.fork_rng(devices=[]):
-            source = f"hf-hub:{repository}"
+            source = f"local-dir:{snapshot_download(repository, allow_patterns=FILES)}"
             return open_clip.create_model(source, require_pretrained=True).eval(), open_clip.get_tokenizer(source)
     except Exception as error:  # the hub, the network and open_clip share no error type
         raise UserError(f"model.head=text cannot download {repository}: {first_line(error)}.") from None

@@ -12,7 +12,7 @@ from fastdg.common.errors import Stopped
 from fastdg.config.checks import flatten
 from fastdg.config.plugin_files import files_of, versions_of
 from fastdg.config.presets import Settings
-from fastdg.config.sizing import set_keys
+from fastdg.config.sizing import FROM_STEPS, set_keys
 from fastdg.config.spelling import as_argument
 from fastdg.data.loading.loader import choose_backend
 from fastdg.engine.record import encode_lines
@@ -55,7 +55,8 @@ class Job:
         """Changes the config in place, for the trainer and the checkpoints too. No step so far may depend on `keys`."""
         config = self.inputs.config
         if changed := {key: value for key, value in keys.items() if flatten(asdict(config))[key] != value}:
-            log.info("auto now chose: %s", " ".join(as_argument(*each) for each in changed.items()))
+            shown = [as_argument(key, value) for key, value in changed.items() if key not in FROM_STEPS]
+            log.info("auto now chose: %s", " ".join(shown))
             set_keys(config, changed)
             config.chosen = tuple(dict.fromkeys([*config.chosen, *changed]))
             self.trainer.shorten()

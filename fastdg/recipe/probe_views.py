@@ -5,7 +5,7 @@ from importlib.metadata import version
 
 import numpy as np
 
-from fastdg.augment.stages import joined
+from fastdg.augment.stages import Stage, joined
 from fastdg.augment.views import Views
 from fastdg.data.frame import Frame
 from fastdg.data.index import Index
@@ -16,7 +16,10 @@ from fastdg.runtime.randomness import Purpose, generator
 
 
 class ViewLoader:
-    """Gives each image's view of that `number`, made as a step's are."""
+    """Gives each image's view of that `number`, made as a step's are, but with the policy applied twice.
+
+    A probe sees few views of an image, so each has to go further than a step's.
+    """
 
     def __init__(self, loader: Source, index: Index, views: Views, number: int) -> None:
         self.loader, self.device, self._index, self._views, self._number = loader, loader.device, index, views, number
@@ -25,9 +28,12 @@ class ViewLoader:
 
     def load(self, requests: Iterable[Request]) -> Iterator[Loaded]:
         for request, images, failed in self.loader.load(map(self._cropped, requests)):
-            drawn = [self._views.draw(self._number, 1, content) for content in self._contents(request)]
-            stages = zip(*([*weak, *wider] for weak, wider in drawn), strict=True)
+            stages = zip(*map(self._stages, self._contents(request)), strict=True)
             yield Loaded(request, self._views.apply(images, list(map(joined, stages))), failed)
+
+    def _stages(self, content: int) -> list[Stage]:
+        (weak, wider), (_, again) = (self._views.draw(2 * self._number + turn, 1, content) for turn in (0, 1))
+        return [*weak, *wider, *again]
 
     def _cropped(self, request: Request) -> Request:
         config = self._views.config
