@@ -42,7 +42,7 @@ def measure(case: Case, run: PlannedRun, cache: Path | None) -> Record:
     return Record(
         **asdict(case),
         accuracy=round(100 * result["target_accuracy"], 3),
-        probe_accuracy=probe and round(100 * probe["target_accuracy"], 3),
+        probe_accuracy=probe and round(100 * probe["target"], 3),
         val_accuracy=round(100 * result["val_accuracy"], 3),
         minutes=None if cache else round(cost.seconds / 60, 2),
         peak_gb=round(cost.peak_bytes / 1e9, 2),

@@ -116,8 +116,9 @@ def _what_selected(result: dict[str, Any]) -> dict[str, str | None]:
 
 
 def _plain_probe(result: dict[str, Any]) -> str:
-    sets, figures = {"val_accuracy": "source validation", "target_accuracy": "the target"}, result["plain_probe"] or {}
-    return ", ".join(f"{figure:.1%} on {sets[field]}" for field, figure in figures.items() if figure is not None)
+    sets, figures = {"validation": "source validation", "target": "the target"}, result["plain_probe"] or {}
+    unit = " mAP" if result["multilabel"] else ""
+    return ", ".join(f"{figure:.1%}{unit} on {sets[name]}" for name, figure in figures.items() if figure is not None)
 
 
 def _wilds_sets(wilds: dict[str, Any]) -> dict[str, str | None]:

@@ -136,7 +136,6 @@ class ProbeConfig:
     l2: float = positive(1e-3)
     images: int | None = at_least(2, default=None)
     views: int = between(0, 64, default=0)
-    views_l2: float = positive(1e-4)
 
 
 @dataclass
@@ -306,6 +305,8 @@ class Config:
         """The setting, if any, by which a longer run is not this one continued."""
         if self.optim.schedule == "cosine":
             return f"optim.schedule={self.optim.schedule}"
+        if self.train.stop_at:
+            return f"train.stop_at={self.train.stop_at}"
         return "train.retrain=true" if self.train.retrain else None
 
     @property

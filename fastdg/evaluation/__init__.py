@@ -40,6 +40,11 @@ class Evaluation:
         """Each domain counts the same, whatever its size."""
         return fmean(self.by_domain.values())
 
+    @property
+    def headline(self) -> float:
+        """With several labels, accuracy depends on thresholds, and the mean average precision does not."""
+        return self.figures.get("mean_average_precision", self.accuracy)
+
 
 @dataclass(frozen=True)
 class Evaluator:

@@ -12,7 +12,7 @@ from fastdg.common.errors import Stopped
 from fastdg.config.checks import flatten
 from fastdg.config.plugin_files import files_of, versions_of
 from fastdg.config.presets import Settings
-from fastdg.config.sizing import FROM_STEPS, set_keys
+from fastdg.config.sizing import FROM_STEPS, set_keys, with_keys
 from fastdg.config.spelling import as_argument
 from fastdg.data.loading.loader import choose_backend
 from fastdg.engine.record import encode_lines
@@ -60,8 +60,8 @@ class Job:
             set_keys(config, changed)
             config.chosen = tuple(dict.fromkeys([*config.chosen, *changed]))
             self.trainer.shorten()
-            if self.trainer.runtime.ranks.first:
-                self.inputs.folder.write_config(config, list(config.chosen))
+        if self.trainer.runtime.ranks.first:
+            self.inputs.folder.write_config(config, list(config.chosen))
 
     def save_model(self, file: bytes) -> None:
         if self.trainer.runtime.ranks.first:
@@ -96,7 +96,9 @@ def opened(
         if checkpoint := ranks.from_first(lambda: folder.resume_point(config, inputs.images)):
             trainer.resume(checkpoint)
         if ranks.first:
-            folder.begin(config, plugin_files, encode_lines(trainer.record.lines), trainer.selection.file or None)
+            # Until the probe has decided, its plan and the steps' would not both fit into the time.
+            planned = with_keys(config, {"train.steps": 0}) if inputs.pace.decides_at else config
+            folder.begin(planned, plugin_files, encode_lines(trainer.record.lines), trainer.selection.file or None)
             stack.callback(callbacks.close)
             callbacks.start(RunInfo(folder.path, flatten(asdict(config)), trainer.record.lines))
         twins = list(joined(twins, trainer, stack))
@@ -105,9 +107,11 @@ def opened(
             for_step = start_up(trainer, trainer.steps_left)
             stack.callback(trainer.graphs.clear)  # NCCL waits, when it shuts down, for every graph to be gone
             loaders = Loaders(inputs, trainer, backend, for_step, check_signals, stack)
-            judge = Judge(inputs, trainer, loaders)
+            job = Job(inputs, trainer, loaders, Judge(inputs, trainer, loaders), callbacks, versions, earlier, twins)
+            if config.probe.enabled and trainer.is_new:
+                _ = job.untrained  # it may compile
             inputs.pace.leave_out(time.monotonic() - began)
-            yield Job(inputs, trainer, loaders, judge, callbacks, versions, earlier, twins)
+            yield job
         except Stopped as stop:
             if loaders:
                 loaders.skipped.collect()

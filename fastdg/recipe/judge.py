@@ -2,8 +2,8 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from copy import copy
-from dataclasses import replace
-from typing import Any, NamedTuple
+from dataclasses import dataclass, replace
+from typing import Any
 
 from torch import Tensor
 
@@ -23,7 +23,8 @@ from fastdg.recipe.inputs import Inputs
 from fastdg.recipe.loaders import Loaders
 
 
-class _Head(NamedTuple):
+@dataclass
+class _Head:
     """What is left of a model whose pooled features are at hand."""
 
     head: Network

@@ -77,7 +77,7 @@ def measure(job: Job, speed: float, averaged_steps: list[int] | None, calibratio
     on_target = job.judge.measure(split.target, thresholds) if split.target else None
     wilds = {"wilds": _wilds(job, on_target)} if split.wilds else {}
     start_score, probe_accuracy = job.at_start()
-    plain_probe = _plain_probe(job, probe_accuracy, on_target)
+    plain_probe = _plain_probe(job, on_target)
     loaders.skipped.collect()
     result = {
         "method": config.method,
@@ -130,14 +130,18 @@ def measure(job: Job, speed: float, averaged_steps: list[int] | None, calibratio
     return result | {"caveats": as_json(caveats)}
 
 
-def _plain_probe(job: Job, at_start: float | None, on_target: Evaluation | None) -> dict[str, float | None] | None:
-    """The accuracies of the probe on whole images alone. `at_start` is step 0's, and `on_target` the run's own."""
+def _plain_probe(job: Job, on_target: Evaluation | None) -> dict[str, float | None] | None:
+    """The figures of the probe on whole images alone. `on_target` is the run's own."""
     trainer, target, weights = job.trainer, job.inputs.split.target, dict(job.trainer.plain_probe)
     if not weights:
         return None
-    on_validation = float(weights.pop("val_accuracy")) if "val_accuracy" in weights else at_start
     if job.earlier:
-        on_validation = (job.earlier.get("plain_probe") or {}).get("val_accuracy")
+        validation = (job.earlier.get("plain_probe") or {}).get("validation")
+    elif "validation" in weights:
+        validation = float(weights.pop("validation"))
+    else:
+        at_start = trainer.record.lines[0]
+        validation = at_start.get("val_mean_average_precision", at_start["val_accuracy"])
     if trainer.step and not trainer.start:  # it trained as the twin of a run with no target
         on_target = None
     if on_target and (trainer.selection.step or job.inputs.config.probe.views):
@@ -145,7 +149,7 @@ def _plain_probe(job: Job, at_start: float | None, on_target: Evaluation | None)
         head = deepcopy(model.head)
         head.load_state_dict(weights)
         on_target = job.judge.before_training(model).with_head(head).measure(target)
-    return {"val_accuracy": on_validation, "target_accuracy": on_target and on_target.accuracy}
+    return {"validation": validation, "target": on_target.headline if on_target else None}
 
 
 def _wilds(job: Job, on_target: Evaluation | None) -> dict[str, Any]:

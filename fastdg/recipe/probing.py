@@ -1,6 +1,8 @@
 """Fits a run's head to the frozen features of its training images and of their views, before the first step."""
 
 import logging
+import math
+from collections.abc import Callable
 from copy import deepcopy
 
 import numpy as np
@@ -20,6 +22,7 @@ from fastdg.recipe.probe_views import ViewLoader
 log = logging.getLogger(__name__)
 
 WHOLE_SHARE = 0.5  # of the weight. The rest is the views'
+L2_WITH_VIEWS = 0.3  # times probe.l2. Views hold the head back by themselves, and are harder to fit
 
 
 class Probe:
@@ -30,7 +33,7 @@ class Probe:
         self._job, self._head = job, trainer.learners["label"].for_inference(averaged=False).head
         self._start = deepcopy(self._head.linear()) if config.model.has_head else None
         self.rows, self.taken = probed_rows(job.inputs.index, job.inputs.split, config.probe.images), 0
-        self._sources = [judge.features]
+        self._sources: list[Callable[[Ints, int], tuple[Ints, Tensor]]] = [judge.features]
         for number in range(config.probe.views):
             loader = ViewLoader(job.loaders.evaluation, job.inputs.index, trainer.views, number)
             self._sources.append(judge.features_of(loader, [loader.drawn_by, job.plugins]))
@@ -43,7 +46,9 @@ class Probe:
         """The images up to that one, or as many of them as there is time for."""
         trainer = self._job.trainer
         fewest, batch = FEWEST_PROBED * len(trainer.final_model.classes), trainer.inference_batch
-        for part in self._job.inputs.pace.rounds(self.taken, stop, fewest, batch * trainer.runtime.ranks.count):
+        batch *= trainer.runtime.ranks.count
+        stop = min(len(self.rows), batch * math.ceil(stop / batch))
+        for part in self._job.inputs.pace.rounds(self.taken, stop, fewest, batch) if self.taken < stop else ():
             rows, self._is_read[part], self.taken = self.rows[part], True, part.stop
             for source, features in zip(self._sources, self._features, strict=True):
                 read, pooled = source(rows, self._head.in_features)
@@ -60,7 +65,7 @@ class Probe:
         shares = [WHOLE_SHARE, *[(1 - WHOLE_SHARE) / views] * views] if views else [1]
         weights = torch.from_numpy(np.outer(shares, drawn)).to(features)
         labels = torch.from_numpy(split.labels_of(rows)).to(features.device)
-        l2 = config.probe.views_l2 if views else config.probe.l2
+        l2 = config.probe.l2 * (L2_WITH_VIEWS if views else 1)
         return fit_probe(features, labels, weights, len(split.classes), l2, self._start)
 
 
@@ -70,7 +75,7 @@ def probe(job: Job) -> None:
         return
     fitted, views, score = Probe(job), config.probe.views, None
     log.info("fitting a linear probe on up to %s images, and on %d views of each", f"{len(fitted.rows):,}", views)
-    if pace.decides_at or not config.train.steps:
+    if pace.may_replan and (pace.decides_at or not config.train.steps):
         job.untrained.validate()  # its features are kept, so the probe can use all the time that is then left
 
     fitted.take(pace.decides_at or len(fitted.rows))
@@ -88,15 +93,20 @@ def probe(job: Job) -> None:
     if score is not None:
         _say_why(score, steps)
 
-    head = trainer.final_model.head.state_dict()
-    if not views:
-        trainer.plain_probe = deepcopy(head)
-        return
-    with_views, (weight, bias) = deepcopy(head), fitted.fit(views=0)
-    trainer.start_from(weight, bias)
-    accuracy = (job.judge if config.train.steps else job.untrained).validate().accuracy
-    trainer.plain_probe = deepcopy(head) | {"val_accuracy": torch.tensor(accuracy, dtype=torch.float64)}
-    trainer.start_from(with_views["weight"], with_views["bias"])
+    trainer.plain_probe = _plain(job, fitted) if views else deepcopy(trainer.final_model.head.state_dict())
+
+
+def _plain(job: Job, fitted: Probe) -> dict[str, Tensor]:
+    """The head that the whole images give by themselves, with its figure on source validation."""
+    trainer, head = job.trainer, job.trainer.final_model.head.state_dict()
+    with_views = head["weight"].clone(), head["bias"].clone()
+    trainer.start_from(*fitted.fit(views=0))
+    plain = deepcopy(head)
+    if not job.earlier:
+        validation = (job.judge if job.inputs.config.train.steps else job.untrained).validate()
+        plain["validation"] = torch.tensor(validation.headline, dtype=torch.float64)
+    trainer.start_from(*with_views)
+    return plain
 
 
 def _say_why(score: float, steps: int) -> None:

@@ -83,7 +83,7 @@ def twins_among(configs: Iterable[Config], leader: Inputs) -> Iterator[Inputs]:
                 inputs = find_inputs(config, ALONE)
         except UserError:
             continue
-        if inputs.finished:
+        if inputs.finished or inputs.pace.may_replan:
             continue
         if _training(inputs) == _training(leader):
             yield inputs

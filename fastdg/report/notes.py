@@ -13,7 +13,14 @@ from fastdg.report.study import RunGroup, Study
 from fastdg.run.stop import DIVERGED, HALVED
 from fastdg.sweep.search import GIVEN, OURS
 
-SHOWN_CHOICES = ("model.name", "model.tune", "train.steps", "probe.images", "probe.views")  # of those that `auto` makes
+SHOWN_CHOICES = (
+    "model.name",
+    "model.tune",
+    "train.steps",
+    "train.stop_at",
+    "probe.images",
+    "probe.views",
+)  # of those that `auto` makes
 
 
 def of_seeds(study: Study) -> str:

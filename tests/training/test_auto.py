@@ -3,6 +3,7 @@
 import json
 import shutil
 from dataclasses import asdict
+from types import SimpleNamespace
 
 import pytest
 
@@ -26,6 +27,7 @@ pytestmark = pytest.mark.usefixtures("cache")
 COSTS = Costs(once=10, probed_image=0.1, step=2, evaluation=5)
 NO_SEARCH = "augment.flip=0 augment.jitter=0 augment.gray=0 augment.exclude=null"  # searching takes seconds
 BOTH = ("train.steps", "probe.images")
+ALL = (*BOTH, "probe.views")
 
 
 @pytest.mark.parametrize(
@@ -41,30 +43,50 @@ BOTH = ("train.steps", "probe.images")
         (40, Work(1000, None, 9000), BOTH, Work(0, None, 250)),
         (1, Work(1000, None, 9000), BOTH, Work(0, None, 35)),
         (1, Work(1000, None, 0), BOTH, Work(10, None, 0)),
+        (500, Work(0, None, 900, 4), ALL, Work(0, None, 900, 4)),
+        (500, Work(0, None, 1500, 4), ALL, Work(0, None, 1500, 2)),  # views go first
+        (500, Work(0, None, 9000, 4), ALL, Work(0, None, 2425, 1)),  # and then images, but not the last view
+        (500, Work(0, None, 9000, 4), BOTH, Work(0, None, 970, 4)),
     ],
 )
 def test_the_work_that_fits(seconds, wanted, auto_keys, expected):
     assert fit_into(seconds, wanted, COSTS, auto_keys, classes=7) == expected
 
 
+def test_the_probe_s_fit_counts():
+    costs = COSTS._replace(fitted_image=0.1)
+    assert fit_into(500, Work(0, None, 9000), costs, BOTH, classes=7) == Work(0, None, 2425)
+
+
 def chosen(root, keys="", name="auto"):
     config = load_config(name, [f"data.root={root}", "data.image_size=28", "train.device=cpu", *keys.split()])
-    config, _ = auto.settle(auto.before_the_data(config, None), build_index(root, config.data), None, None, ALONE)
+    config, *_ = auto.settle(auto.before_the_data(config, None), build_index(root, config.data), None, None, ALONE)
     assert not config.unsized
     return config
 
 
 @pytest.mark.slow
-def test_a_fast_device_gets_the_larger_backbone_and_a_slow_one_fewer_steps(digits, tmp_path, monkeypatch):
-    def on_a_device_where_a_step_takes(seconds):
-        monkeypatch.setattr(for_device, "measure_costs", lambda *_: Costs(0, 1e-3, seconds, 0))
-        config = chosen(digits, NO_SEARCH)
-        return config.model.name, config.train.steps
+def test_the_strong_backbone_gets_a_sample_before_a_weak_one_gets_everything(digits, monkeypatch):
+    def on_a_device_where_an_image_takes(seconds):
+        def costs(config, *_):
+            return Costs(0, seconds if config.model.name == for_device.STRONG else seconds / 3, 1e3, 0)
 
-    assert on_a_device_where_a_step_takes(0.01) == (for_device.BASE, 600)  # 40 passes over 320 images, 24 at a time
-    assert on_a_device_where_a_step_takes(0.5) == (for_device.SMALL, 600)
-    name, steps = on_a_device_where_a_step_takes(100)
-    assert (name, steps) == (for_device.SMALL, 0)
+        monkeypatch.setattr(for_device, "measure_costs", costs)
+        config = chosen(digits, NO_SEARCH)
+        return config.model.name, config.data.image_size, config.probe.images, config.probe.views
+
+    monkeypatch.setattr(for_device, "time", SimpleNamespace(monotonic=lambda: 0))
+    monkeypatch.setattr(auto, "time", for_device.time)
+    assert on_a_device_where_an_image_takes(0.01) == (for_device.STRONG, 32, None, 4)
+    assert on_a_device_where_an_image_takes(2) == (for_device.STRONG, 32, 144, 1)  # in 576 seconds
+    assert on_a_device_where_an_image_takes(6) == (for_device.SMALL, 28, 144, 1)
+
+
+def test_a_probe_s_features_are_bounded_without_a_budget_too(digits, monkeypatch):
+    monkeypatch.setattr(for_device, "MOST_FEATURES", 400)
+    keys = f"{NO_SEARCH} train.minutes=null model.name=test_vit"
+    probes = [chosen(digits, f"{keys} {more}").probe for more in ("", "model.tune=head")]
+    assert [(probe.images, probe.views) for probe in probes] == [(200, 1), (None, 0)]
 
 
 @pytest.mark.slow
@@ -85,7 +107,7 @@ def test_the_target_has_no_say(digits, tmp_path):
         for copy in range(30):
             image.with_stem(f"{image.stem}-{copy}").symlink_to(image)
     assert chosen(root, keys) == before and before.data.holdout == 0.2
-    assert chosen(root, f"{keys} data.target=null").data.holdout == 0.18  # 600 of 3,400
+    assert chosen(root, f"{keys} data.target=null").data.holdout == 0.088  # 300 of 3,400
 
 
 @pytest.mark.parametrize(("keys", "every"), [("", 150), ("method=swad", 15), ("train.minutes=null", 15)])

@@ -2,6 +2,7 @@
 
 import shutil
 from collections import Counter
+from contextlib import closing
 
 import numpy as np
 import pytest
@@ -10,17 +11,25 @@ from safetensors.torch import load_file
 from sklearn.linear_model import LogisticRegression
 
 import fastdg
+from fastdg.augment.views import Views
 from fastdg.cli import main
 from fastdg.config.schema import DataConfig
 from fastdg.data.index.building import build_index
+from fastdg.data.loading.loader import Loader
+from fastdg.data.loading.requests import evaluation_requests
 from fastdg.data.split import split_index
 from fastdg.evaluation import features
 from fastdg.methods.probe import fit_probe
+from fastdg.recipe.probe_views import ViewLoader
 from fastdg.recipe.probing import probed_rows
+from fastdg.runtime.device import Runtime
+from fastdg.runtime.ranks import ALONE
 from tests.support.jobs import last_state
-from tests.support.runs import metrics, short_run, train
+from tests.support.runs import make_trainer, metrics, short_run, train
 
 pytestmark = pytest.mark.usefixtures("cache")
+
+CPU = torch.device("cpu")
 
 
 @pytest.fixture
@@ -38,7 +47,7 @@ def test_the_fit_is_scikit_learns(scale, at_once, monkeypatch):
     labels = torch.arange(90) % 3
     x = scale * (torch.randn(90, 6) + torch.eye(3, 6)[labels] + 2)
     weights = torch.rand(90).softmax(dim=0)
-    weight, bias = fit_probe(x, labels, weights, classes=3, l2=0.01)
+    weight, bias = fit_probe(x.view(2, 45, 6), labels[:45], weights.view(2, 45), classes=3, l2=0.01)
 
     variance = np.cov(x.T, aweights=weights, ddof=0).trace()
     theirs = LogisticRegression(C=1 / (0.01 * variance), tol=1e-10, max_iter=10_000)
@@ -72,6 +81,59 @@ def test_a_probe_alone_fits_whole_training_images_and_leaves_the_backbone(digits
         theirs.fit(pooled.double(), index.label[rows]).predict_proba(pooled.double()), abs=0.01
     )
     assert train(digits, tmp_path, f"{probe} train.steps=0 probe.l2=0.01") == result
+
+
+@pytest.mark.slow
+def test_views_take_half_of_the_weight(digits, tmp_path, probe):
+    """The views are mirror images here, so that the test can make them too."""
+    keys = "augment.crop=false augment.flip=1 augment.jitter=0 augment.gray=0 data.backend=torch"
+    result = train(digits, tmp_path, f"{probe} train.steps=0 probe.views=3 probe.l2=0.1 {keys}")
+    index, model = build_index(digits, DataConfig()), fastdg.load(tmp_path)
+    rows = np.concatenate(list(split_index(index, DataConfig(target=result["target"]), 0).train.values()))
+    images = torch.stack([fastdg.data.load_image(index.path(row)) for row in rows])
+    with torch.no_grad():
+        pooled = model.features(torch.cat([images, images.flip(3)]))
+        ours = model.head(pooled).softmax(dim=1).numpy()
+    theirs = LogisticRegression(C=1 / (0.03 * len(pooled) * pooled.var(dim=0, correction=0).sum().item()), tol=1e-8)
+    theirs.fit(pooled.double(), np.tile(index.label[rows], 2))
+    assert ours == pytest.approx(theirs.predict_proba(pooled.double()), abs=0.01)
+
+
+def test_a_view_follows_from_its_file_and_its_number(digits, backend):
+    config, _ = make_trainer(CPU, "method=trivial_wider")
+    index, views = build_index(digits, config.data), Views(config, Runtime(CPU, "fp32", False), ALONE.shard(4))
+    with closing(Loader(backend, index, config.data, 8, CPU)) as loader:
+
+        def made(number, rows):
+            (loaded,) = ViewLoader(loader, index, views, number).load(evaluation_requests(index, np.array(rows), 8))
+            return loaded.images.float()
+
+        first, shuffled, second = made(0, range(8)), made(0, [7, 200, 2]), made(1, range(8))
+    assert (first[[7, 2]] - shuffled[[0, 2]]).abs().max() <= 1
+    assert (first - second).abs().mean(dim=(1, 2, 3)).min() > 5
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("keys", ["probe.views=2 train.steps=0", "probe.views=1 model.tune=last:2", "optim.lr=1e-3"])
+def test_a_run_is_shown_beside_its_plain_probe(digits, tmp_path, probe, capsys, keys):
+    alone = train(digits, tmp_path / "alone", f"{probe} train.steps=0 model.tune=head")
+    figures = {"validation": alone["val_accuracy"], "target": alone["target_accuracy"]}
+    result = train(digits, tmp_path / "run", f"{probe} {keys}")
+    assert result["plain_probe"] == alone["plain_probe"] == figures
+    assert [*figures.values()] != [result["val_accuracy"], result["target_accuracy"]]
+    row = "a plain probe      {validation:.1%} on source validation, {target:.1%} on the target\n"
+    assert capsys.readouterr().out.count(row.format(**figures)) == 2
+
+
+@pytest.mark.slow
+def test_views_are_shared_by_targets_and_not_by_seeds_or_policies(digits, tmp_path, probe, computed):
+    keys = f"{probe} model.tune=head train.steps=0 probe.views=2 data.split=stratified data.copies=identical"
+    train(digits, tmp_path / "all", f"{keys} data.target=null")
+    assert sum(computed) == 400 + 2 * 320
+    for number, (other, count) in enumerate([("", 0), ("train.variant=1", 480), ("augment.policy=trivial", 480)]):
+        computed.clear()
+        train(digits, tmp_path / str(number), f"{keys} {other}")
+        assert sum(computed) == count, other
 
 
 @pytest.fixture

@@ -24,7 +24,7 @@ STRONG, SMALL = SIGLIP, "vit_small_patch14_dinov2.lvd142m"  # the second costs a
 TUNED_SHARE = 1 / 3  # of the blocks or stages
 VIEWS = 4
 MOST_FEATURES = 120_000  # images and views in one fit, which then stays under 1 GB
-ENOUGH_PER_CLASS = 50  # images. More help a poor probe less than tuning does
+ENOUGH_PER_CLASS = 100  # images. More hardly help a probe
 
 
 def model_and_length(config: Config, index: Index, split: Split, ranks: Ranks, end: float) -> tuple[Config, Pace]:
@@ -71,7 +71,7 @@ def model_and_length(config: Config, index: Index, split: Split, ranks: Ranks, e
 
 def _leaves_tuning_open(config: Config) -> bool:
     """Whoever names a method, a rate or what to tune wants the backbone tuned, however good its probe is."""
-    names_a_method = config.method != "trivial_wider" or config.objective.name != "erm" or config.hooks_in_use
+    names_a_method = config.method != "trivial_wider" or config.objective.name != "erm" or bool(config.hooks_in_use)
     names_a_method = names_a_method or config.dcaug.reward != "none" or any(map(config.has, ADDONS))
     asks_for_steps = config.sfa.enabled or config.teacher.final or config.train.retrain or config.train.head_warmup
     has_probe = config.probe.enabled and has_pretrained_weights(config.model)

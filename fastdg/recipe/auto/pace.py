@@ -16,7 +16,7 @@ from fastdg.runtime.ranks import ALONE, Ranks
 log = logging.getLogger(__name__)
 
 GOOD_PROBE = 0.9  # on source validation. From here on tuning gains little, and validation cannot show its harm
-ROUND_SHARE = 1 / 3  # of the time that is left, so a device may get three times as slow in the middle of a round
+ROUND_SHARE = 1 / 3  # of the time that is left, so that a device may slow down in the middle of a round
 
 
 @dataclass
@@ -47,23 +47,26 @@ class Pace:
         self.end += self.ranks.from_first(lambda: max(0, seconds - self.costs.once))
 
     def rounds(self, start: int, stop: int, fewest: int, batch: int) -> Iterator[slice]:
-        """Which of the probe's images to take next, for as long as there is time to fit it and to end the run."""
+        """Which of the probe's images to take next, for as long as there is time to fit it and to end the run.
+
+        All but the last round are of whole batches, so a run that is repeated in one round computes the very same.
+        """
         costs, each = self.costs, 1 + self.work.views
         if self.end == math.inf or "probe.images" not in self.auto_keys:
             yield slice(start, stop)
             return
         fixed = Work(0 if "train.steps" in self.auto_keys else self.work.steps, self.work.eval_every, 0)
         afterwards = costs.of(fixed) if self.work.steps and self.decides_at is None else 0
-        while start < stop:
+        while start < stop and not start % batch:
             began = self._now()
             seconds = (self.end - began) / self.slowdown - afterwards - start * each * costs.fitted_image
-            fitting = int(seconds / (each * (costs.probed_image + costs.fitted_image)))
-            whole_batches = batch * int(ROUND_SHARE * fitting / batch)
-            count = min(stop - start, max(fewest - start, whole_batches or math.ceil(ROUND_SHARE * fitting)))
+            fitting = max(fewest - start, int(seconds / (each * (costs.probed_image + costs.fitted_image))))
+            count = min(stop - start, fitting, batch * math.ceil(ROUND_SHARE * fitting / batch))
             if count <= 0:
                 return
             yield slice(start, start := start + count)
-            self.slowdown = max(1, (self._now() - began) / (count * each * costs.probed_image))
+            if count >= batch:
+                self.slowdown = max(1, (self._now() - began) / (count * each * costs.probed_image))
 
     def steps_after(self, score: float | None) -> int:
         """`score` is the probe's on source validation, if that decides."""
@@ -71,8 +74,8 @@ class Pace:
             return 0
         if "train.steps" not in self.auto_keys:
             return self.work.steps
-        costs = self.costs.times(self.slowdown)
-        return steps_within(self.end - self._now() - costs.evaluation, self.work._replace(probed=0, views=0), costs)
+        costs = self.costs.times(self.slowdown)._replace(probed_image=0, fitted_image=0)
+        return steps_within(self.end - self._now(), self.work, costs)
 
     def keys_after_probe(self, probed: int, images: int, steps: int) -> Settings:
         """The teacher and SFA are built by now, and keep what followed from the first plan."""

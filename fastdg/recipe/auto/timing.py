@@ -27,6 +27,7 @@ from fastdg.engine.trials import trial_batch
 from fastdg.methods.probe import MOST_ITERATIONS, fit_probe
 from fastdg.models.inference import for_inference
 from fastdg.recipe.auto.budget import Costs
+from fastdg.recipe.probe_views import ViewLoader
 from fastdg.runtime.device import Runtime, choose_runtime
 from fastdg.runtime.memory import spare_memory
 from fastdg.runtime.ranks import Ranks
@@ -68,7 +69,8 @@ def _costs(config: Config, index: Index, split: Split, ranks: Ranks, stack: Exit
         return computing + decoding if on_cpu else max(computing, decoding)  # a CPU's cores do both
 
     sources = np.concatenate(list(split.train.values()))
-    decoding = _decoding(config, index, sources, trainer, choose_backend(config.data.backend), runtime.device)
+    decode = partial(_decoding, config, index, sources, trainer, choose_backend(config.data.backend), runtime.device)
+    decoding = decode()
     step = keeping = 0.0
     if config.train.steps:
         step = _seconds(lambda: trainer.train_step(batch), runtime, least=1e-9)
@@ -94,7 +96,8 @@ def _costs(config: Config, index: Index, split: Split, ranks: Ranks, stack: Exit
     cached = min(held_out, ranks.count * room / features[0].nbytes)
     evaluation = cached * rest + (held_out - cached) * from_file
     once = (0 if runtime.compiled else starting) + keeping + cached * (from_file - rest) + evaluation
-    costs = Costs(once, from_file, step, evaluation, _fitting(trainer) if config.probe.enabled else 0)
+    probing = with_decoding(lower + rest, decode(as_views=True) / ranks.count) if config.probe.views else from_file
+    costs = Costs(once, probing, step, evaluation, _fitting(trainer) if config.probe.enabled else 0)
     return costs.times(1 + config.train.retrain)._replace(compiling=starting if runtime.compiled else 0)
 
 
@@ -109,14 +112,23 @@ def _fitting(trainer: Trainer) -> float:
     return _seconds(fit, trainer.runtime, least=0.2) * MOST_ITERATIONS / FITTED_ITERATIONS / FITTED_ROWS
 
 
-def _decoding(config: Config, index: Index, rows: Ints, trainer: Trainer, backend: str, device: torch.device) -> float:
+def _decoding(
+    config: Config,
+    index: Index,
+    rows: Ints,
+    trainer: Trainer,
+    backend: str,
+    device: torch.device,
+    as_views: bool = False,
+) -> float:
     """Seconds for one image in that loader. Large photos can cost more than the network does."""
     size = len(trainer.shard)
     rows = np.random.default_rng(0).choice(rows, QUEUED[device.type] * size)
     with closing(Loader(backend, index, config.data, size, device)) as loader:
-        deque(loader.load(evaluation_requests(index, rows[: len(rows) // 4 + 1], size)), 0)  # the decoder starts
+        source = ViewLoader(loader, index, trainer.views, 0) if as_views else loader
+        deque(source.load(evaluation_requests(index, rows[: len(rows) // 4 + 1], size)), 0)  # the decoder starts
         began = time.perf_counter()
-        deque(loader.load(evaluation_requests(index, rows, size)), 0)
+        deque(source.load(evaluation_requests(index, rows, size)), 0)
         trainer.runtime.synchronize()
         return (time.perf_counter() - began) / len(rows)
 
