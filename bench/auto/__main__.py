@@ -124,7 +124,7 @@ def main(argv: list[str] | None = None) -> int:
     parser.add_argument("--per-class", type=int, metavar="N", help="take N images of each class of each domain")
     parser.add_argument("--cache", type=Path, metavar="DIR", help="share frozen features there, and record no times")
     parser.add_argument("--out", type=Path, default=Path("runs/auto.jsonl"), help="default: %(default)s")
-    arguments = parser.parse_args(argv)
+    arguments = parser.parse_intermixed_args(argv)
     try:
         grid, out = parse_grid(arguments.settings), arguments.out
         if out.suffix != ".jsonl":

@@ -86,7 +86,8 @@ def _default_layer(model: Classifier) -> Layer:
         )
     names = list(model.stages)
     # A ViT's last block reaches the head through its class token alone, so its input is the last map that counts.
-    if names and hasattr(model.backbone.get_submodule(names[-1]), "norm1"):
+    pools_patches = getattr(model.backbone, "global_pool", None) == "map"  # as SigLIP does, which has no such token
+    if names and hasattr(model.backbone.get_submodule(names[-1]), "norm1") and not pools_patches:
         names[-1] += ".norm1"
     usable = []
     for name in reversed(names):

@@ -10,6 +10,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from fastdg.common.errors import counted
 from fastdg.data.index import Index, Ints
 from fastdg.data.split import Split, all_rows
 from fastdg.data.stratified import in_turns
@@ -74,7 +75,8 @@ def probe(job: Job) -> None:
     if not (config.probe.enabled and trainer.is_new):
         return
     fitted, views, score = Probe(job), config.probe.views, None
-    log.info("fitting a linear probe on up to %s images, and on %d views of each", f"{len(fitted.rows):,}", views)
+    with_views = f", and on {counted(views, 'view')} of each" if views else ""
+    log.info("fitting a linear probe on up to %s images%s", f"{len(fitted.rows):,}", with_views)
     if pace.may_replan and (pace.decides_at or not config.train.steps):
         job.untrained.validate()  # its features are kept, so the probe can use all the time that is then left
 

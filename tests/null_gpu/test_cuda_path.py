@@ -129,6 +129,7 @@ def test_combinations_are_captured(measure):
         "adapters": "model.name=test_vit model.tune=lora:2 optim.layer_decay=0.8 miro.enabled=true",
         "frozen-stages": f"{RESNET} model.tune=last:2 sam.kind=sagm train.precision=fp16",
         "probe": "model.tune=head probe.enabled=true wise.enabled=true",
+        "views": "model.name=test_vit model.tune=last:2 probe.enabled=true probe.views=2",
         "padded": "data.image_size=[24,40] data.fit=pad data.balance=classes",
         "multilabel": "data.multilabel=true sfa.adaptive=false",
     }

@@ -37,7 +37,9 @@ from fastdg.runtime.ranks import Ranks
 
 log = logging.getLogger(__name__)
 
-PLANNED_SHARE = 0.96  # of train.minutes. The rest is for starting Python and for saving the model
+# Of train.minutes. The rest is for starting Python and for saving the model, which take as long in a short run.
+PLANNED_SHARE, LEAST_SHARE = 0.96, 0.9
+ENDS = 15  # seconds for those two
 
 
 def before_the_data(config: Config, begun: Begun | None) -> Config:
@@ -87,7 +89,8 @@ def settle(
     config: Config, index: Index, memory: Memory | None, begun: Begun | None, ranks: Ranks
 ) -> tuple[Config, Split, Pace]:
     """`memory` is that of the model that the run starts from."""
-    deadline = time.monotonic() + 60 * PLANNED_SHARE * (config.train.minutes or math.inf)
+    budget = 60 * (config.train.minutes or math.inf)
+    deadline = time.monotonic() + min(PLANNED_SHARE * budget, max(LEAST_SHARE * budget, budget - ENDS))
     is_left, pace = is_left_to_the_run(config), Pace()
     if config.train.minutes and not config.chosen:
         log.info("train.minutes has no effect, since no key is auto")
