@@ -239,8 +239,8 @@ def _check_text_head(config: Config) -> None:
             "model.head=text fits only the backbone as it was published. Set model.pretrained=true, model.init=null, "
             "model.backbones=1 and model.standardize=false."
         )
-    if "{}" not in model.prompt:
-        raise UserError(f"model.prompt={model.prompt} needs {{}} where the class's name goes.")
+    if "CLASS" not in model.prompt:
+        raise UserError(f"model.prompt={model.prompt} needs the word CLASS where the class's name goes.")
 
 
 def _check_data(data: DataConfig) -> None:

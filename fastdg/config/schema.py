@@ -112,7 +112,7 @@ class ModelConfig:
     backbones: int = between(1, 2, default=1)
     standardize: bool = False
     head: str = one_of("linear", "text")
-    prompt: str = only_with("head", "text", field(default="a photo of a {}."))
+    prompt: str = only_with("head", "text", field(default="a photo of a CLASS."))
 
     @property
     def has_head(self) -> bool:

@@ -47,7 +47,7 @@ def set_head(model: Classifier, clip: Any, tokenizer: Any) -> None:
 
     That changes the confidence a little, and no label.
     """
-    prompts = [model.config.prompt.replace("{}", re.sub(r"[_\s]+", " ", name)) for name in model.classes]
+    prompts = [model.config.prompt.replace("CLASS", re.sub(r"[_\s]+", " ", name)) for name in model.classes]
     texts = torch.cat([clip.encode_text(part, normalize=True) for part in tokenizer(prompts).split(NAMES_AT_ONCE)])
     with model.in_eval_mode():
         features = model.head.prepare(model.features(model.trial_input(2)))

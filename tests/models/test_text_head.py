@@ -28,7 +28,7 @@ def test_clip_s_projection_is_folded_into_the_head(tmp_path):
     from timm.models.vision_transformer import checkpoint_filter_fn
 
     save_file({k: v.contiguous() for k, v in checkpoint_filter_fn(clip.state_dict(), backbone).items()}, tmp_path / "w")
-    config = ModelConfig("vit_xsmall_patch16_clip_224", str(tmp_path / "w"), prompt="{} or {x}")
+    config = ModelConfig("vit_xsmall_patch16_clip_224", str(tmp_path / "w"), prompt="CLASS or {x}")
     model = Classifier(config, ["red_fox", "owl", "{0}"], 32).eval()
     text_head.set_head(model, clip, open_clip.tokenize)
 
@@ -62,7 +62,8 @@ def test_a_zero_shot_run_of_siglip_and_wise_ft_from_it(pacs_mini, tmp_path, caps
         texts = clip.encode_text(tokenizer(["a photo of a dog.", "a photo of a guitar."]), normalize=True)
         theirs = clip.logit_scale.exp() * clip.encode_image(image / 127.5 - 1, normalize=True) @ texts.T
         ratios = (model(image) - clip.logit_bias) / theirs
-    assert ratios[0, 0] == pytest.approx(ratios[0, 1], rel=0.02) and ratios == pytest.approx(1, abs=0.3)
+    dog, guitar = ratios[0].tolist()
+    assert dog == pytest.approx(guitar, rel=0.02) and dog == pytest.approx(1, abs=0.3)
 
     wise = ["model.tune=head", "train.steps=1", "optim.lr=0.1", "wise.enabled=true", "wise.alpha=0"]
     assert main(["train", *keys, *wise, f"out={tmp_path}/wise"]) == 0
@@ -74,7 +75,7 @@ def test_a_zero_shot_run_of_siglip_and_wise_ft_from_it(pacs_mini, tmp_path, caps
     ("keys", "message"),
     [
         ("model.pretrained=false", "fits only the backbone as it was published"),
-        ("model.pretrained=true model.prompt=animal", "needs {} where the class's name goes"),
+        ("model.pretrained=true model.prompt=animal", "needs the word CLASS where the class's name goes"),
         ("model.pretrained=true", "knows none for digits_cnn"),
     ],
 )
