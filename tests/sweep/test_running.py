@@ -269,4 +269,4 @@ def test_the_weights_that_are_fetched_for_nodes_without_a_network():
 
     assert names("pacs", "method=dcaug_domain") == ["resnet50.tv_in1k", "resnet18.tv_in1k"]
     assert names("pacs", "model.pretrained=false") == []
-    assert [name.split("_")[1] for name in names("auto", "train.minutes=5")] == ["small", "base"]
+    assert [name.split("_")[1] for name in names("auto", "train.minutes=5")] == ["base", "small"]
