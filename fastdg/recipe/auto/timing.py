@@ -102,7 +102,7 @@ def _costs(config: Config, index: Index, split: Split, ranks: Ranks, stack: Exit
 
 
 def _fitting(trainer: Trainer) -> float:
-    """Seconds for one image, if the fit takes all its iterations. It needs about half, and a run fits twice."""
+    """Seconds for one image, if the fit takes all its iterations. The plain probe and any refit are not counted."""
     head, device = trainer.final_model.head, trainer.runtime.device
     features = torch.randn(1, FITTED_ROWS, head.in_features, device=device)
     labels = torch.arange(FITTED_ROWS, device=device) % head.out_features
