@@ -224,6 +224,8 @@ def _check_tuning(config: Config) -> None:
         raise UserError("model.init and model.pretrained each name the weights to start from. Keep one.")
     if config.model.head == "text":
         _check_text_head(config)
+    if "CLASS" not in config.model.prompt and (config.model.head == "text" or "model.head" in config.unsized):
+        raise UserError(f"model.prompt={config.model.prompt} needs the word CLASS where the class's name goes.")
     if not (config.train.steps or config.probe.enabled or config.model.head == "text"):
         raise UserError("train.steps=0 trains nothing. Raise it, or set probe.enabled=true for a linear probe alone.")
     if "model.name" in config.unsized and config.model.pretrained is not True and not config.model.init:
@@ -239,8 +241,6 @@ def _check_text_head(config: Config) -> None:
             "model.head=text fits only the backbone as it was published. Set model.pretrained=true, model.init=null, "
             "model.backbones=1 and model.standardize=false."
         )
-    if "CLASS" not in model.prompt:
-        raise UserError(f"model.prompt={model.prompt} needs the word CLASS where the class's name goes.")
 
 
 def _check_data(data: DataConfig) -> None:

@@ -301,6 +301,11 @@ class Config:
         return self.probe.enabled or self.model.has_head
 
     @property
+    def has_plain_probe(self) -> bool:
+        """Whether its probe, if it has one, goes by whole images alone."""
+        return not (self.probe.views or self.model.head == "text")
+
+    @property
     def tied_to_length(self) -> str | None:
         """The setting, if any, by which a longer run is not this one continued."""
         if self.optim.schedule == "cosine":

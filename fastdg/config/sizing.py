@@ -19,7 +19,7 @@ FROM_STEPS: dict[str, Callable[[int], float]] = {
     "optim.warmup": lambda steps: steps // 10,
 }
 # With one of these, or with a time budget, it is the run that settles every `auto`, on its own device.
-LEFT_TO_THE_RUN = ["model.name", "model.tune", "optim.lr", "probe.images", "probe.views"]
+LEFT_TO_THE_RUN = ["model.name", "model.tune", "model.head", "optim.lr", "probe.images", "probe.views"]
 LEFT_TO_THE_RUN += ["data.split", "data.holdout", "data.batch_per_domain"]
 LEFT_TO_THE_RUN += ["data.balance", "train.select_by", "train.full_weight_at", "data.added"]
 # The run settles these too, from its sources and its backbone. Its length does not depend on them.

@@ -144,7 +144,7 @@ def _plain_probe(job: Job, on_target: Evaluation | None) -> dict[str, float | No
         validation = at_start.get("val_mean_average_precision", at_start["val_accuracy"])
     if trainer.step and not trainer.start:  # it trained as the twin of a run with no target
         on_target = None
-    if on_target and (trainer.selection.step or job.inputs.config.probe.views):
+    if on_target and (trainer.selection.step or not job.inputs.config.has_plain_probe):
         model = trainer.final_model.with_state(trainer.start) if trainer.step else trainer.final_model
         head = deepcopy(model.head)
         head.load_state_dict(weights)

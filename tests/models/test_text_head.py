@@ -1,10 +1,12 @@
 """A head from the classes' names gives open_clip's own zero-shot answers."""
 
 import shutil
+from itertools import product
 
 import pytest
 import torch
 from huggingface_hub import snapshot_download
+from PIL import Image
 from safetensors.torch import load_file, save_file
 
 import fastdg
@@ -13,7 +15,9 @@ from fastdg.config.schema import ModelConfig
 from fastdg.models import text_head
 from fastdg.models.backbones import OPEN_CLIP_FILES, SIGLIP
 from fastdg.models.classifier import Classifier
+from fastdg.recipe import probing
 from fastdg.run import Run
+from tests.support.images import picture
 
 pytestmark = pytest.mark.usefixtures("cache")
 
@@ -30,7 +34,7 @@ def test_clip_s_projection_is_folded_into_the_head(tmp_path):
     save_file({k: v.contiguous() for k, v in checkpoint_filter_fn(clip.state_dict(), backbone).items()}, tmp_path / "w")
     config = ModelConfig("vit_xsmall_patch16_clip_224", str(tmp_path / "w"), prompt="CLASS or {x}")
     model = Classifier(config, ["red_fox", "owl", "{0}"], 32).eval()
-    text_head.set_head(model, clip, open_clip.tokenize)
+    model.head.weight.data, model.head.bias.data = text_head.head_by(clip, open_clip.tokenize, model)
 
     images = torch.randint(256, (4, 3, 32, 32), dtype=torch.uint8)
     with torch.no_grad():
@@ -69,6 +73,36 @@ def test_a_zero_shot_run_of_siglip_and_wise_ft_from_it(pacs_mini, tmp_path, caps
     assert main(["train", *keys, *wise, f"out={tmp_path}/wise"]) == 0
     heads = [load_file(tmp_path / name / "model.safetensors")["head.weight"] for name in ("zero", "wise")]
     assert torch.equal(*heads)
+
+
+@pytest.mark.slow
+def test_auto_starts_from_the_names_only_if_they_are_right(vit_weights, tmp_path, capsys, monkeypatch):
+    """A head that was fitted to all the images stands in for good names, and with its classes swapped for bad ones."""
+    for number, (domain, name) in enumerate(product(("rain", "snow", "sun"), ("blue", "red"))):
+        (folder := tmp_path / "data" / domain / name).mkdir(parents=True)
+        for n in range(10):
+            Image.blend(picture(10 * number + n), Image.new("RGB", (48, 40), name), 0.7).save(folder / f"{n}.png")
+    keys = f"auto data.root={tmp_path}/data model.name=test_vit model.pretrained={vit_weights} data.image_size=16"
+    keys = f"{keys} train.minutes=null data.copies=identical train.device=cpu data.backend=torch".split()
+    assert main(["train", *keys, "model.tune=head", f"out={tmp_path}/all"]) == 0
+    weight, bias = (each.detach() for each in fastdg.load(tmp_path / "all").head.parameters())
+    monkeypatch.setattr(probing, "text_encoder_of", lambda _: "known")
+
+    def trained(out, names):
+        monkeypatch.setattr(probing, "head_from_names", names)
+        assert main(["train", *keys, "data.target=sun", f"out={tmp_path / out}"]) == 0
+        return Run(tmp_path / out), fastdg.load(tmp_path / out).head.weight
+
+    def missing(_):
+        raise fastdg.UserError("needs open_clip")
+
+    good, from_names = trained("good", lambda _: (weight + 1, bias))  # no fit moves what all classes share
+    bad, from_zero = trained("bad", lambda _: (weight.flip(0), bias.flip(0)))
+    without, usual = trained("without", missing)
+    assert "the classes' names are not tried" in capsys.readouterr().err
+    assert [run.chosen["model.head"] for run in (good, bad, without)] == ["text", "linear", "linear"]
+    assert torch.equal(from_zero, usual) and torch.allclose((from_names - usual).mean(dim=0), torch.ones(1), atol=0.01)
+    assert good.result["plain_probe"] == bad.result["plain_probe"]
 
 
 @pytest.mark.parametrize(

@@ -92,7 +92,7 @@ def _with_model(config: Config, name: str) -> Config:
         config = with_keys(config, {"model.tune": tune})
     config = with_backbone_rate(config)
     scale = 1 if config.model.tune == "head" else config.optim.backbone_lr_scale or 1
-    return where_auto(config, {"optim.lr": suited_rate(config.model) / scale})
+    return where_auto(config, {"optim.lr": suited_rate(config.model) / scale, "model.head": "linear"})
 
 
 def with_backbone_rate(config: Config) -> Config:
