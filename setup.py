@@ -12,6 +12,6 @@ setup(
         "fastdg": ["py.typed"],
         "fastdg.data.loading": ["blank.png"],
         "fastdg.configs": ["*.yaml", "search/*.yaml", "sweeps/*.yaml"],
-        "fastdg.report": ["*.css", "*.html"],
+        "fastdg.report": ["*.css", "*.html", "*.md"],
     },
 )

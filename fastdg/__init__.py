@@ -5,13 +5,15 @@ from typing import TYPE_CHECKING, Any
 
 __version__ = "0.1.0"
 __all__ = ["Run", "TrainingError", "UserError", "fit", "fit_many", "load", "open_run"]
+__all__ += ["adapt", "audit", "distill", "export"]
 __all__ += ["SFA", "Algorithm", "Needs", "Objective", "augment", "data", "select_views"]
 
 if TYPE_CHECKING:
     from fastdg import augment, data
-    from fastdg.api import fit, fit_many, open_run
+    from fastdg.api import distill, fit, fit_many, open_run
     from fastdg.common.errors import TrainingError, UserError
     from fastdg.config.fields import Needs
+    from fastdg.deploy import adapt, audit, export
     from fastdg.methods.algorithm import Algorithm
     from fastdg.methods.dcaug import select_views
     from fastdg.methods.objective import Objective
@@ -23,6 +25,10 @@ _HOMES = {
     "fit": "api",
     "fit_many": "api",
     "open_run": "api",
+    "distill": "api",
+    "audit": "deploy",
+    "adapt": "deploy",
+    "export": "deploy",
     "Run": "run",
     "UserError": "common.errors",
     "TrainingError": "common.errors",

@@ -15,11 +15,11 @@ from fastdg.common.errors import Stopped, TrainingError, UserError, check_range,
 from fastdg.common.paths import CACHE_VARIABLE, user_path
 from fastdg.common.tracking import tracked_by
 from fastdg.config import Config, load_config
-from fastdg.config.checks import as_given
+from fastdg.config.checks import as_given, flatten
 from fastdg.config.loading import load_quietly
 from fastdg.config.python_values import as_arguments, as_grid
 from fastdg.progress import hide_progress, show_messages, show_progress, show_work
-from fastdg.run import Run
+from fastdg.run import ModelCard, Run
 
 if TYPE_CHECKING:
     from fastdg.runtime.ranks import Ranks
@@ -27,6 +27,8 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 STORED_DATA = "data"  # in `out`
+OF_ONE_TRAINING = {"data.batch_per_domain", "data.sampling", "data.domains_per_step", "data.replacement"}
+OF_ONE_TRAINING |= {"data.backend", "data.threads", "data.cache_gb", "data.resident"}
 
 _one_at_a_time = threading.RLock()  # two runs in one process would draw from one generator
 
@@ -137,6 +139,38 @@ def fit_many(
         sweep = prepare(runs, user_path(folders[0]), halving=halving, keep_checkpoints=keep_checkpoints)
         sweep.train(per_gpu)
     return [Run(job.folder) for job in sweep.jobs if job.name in sweep.schedule.done]
+
+
+def distill(
+    run: str | Path | Run,
+    unlabelled: Any = (),
+    keys: Mapping[str, Any] | None = None,
+    *,
+    out: str | Path,
+    progress: bool = True,
+) -> Run:
+    """Trains a small model to answer as a large one does, as `fastdg distill` does. It resumes as `fit` does.
+
+    Args:
+        run: The teacher: a run, its folder or its model file. Its data must be at hand.
+        unlabelled: The path of a folder of further images, or a list of paths. The student will have seen their domain.
+        keys: Keys that win over the config `distill`, such as `{"model.name": "resnet18", "train.minutes": 30}`.
+        out: The student's folder.
+        progress: As for `fit`.
+
+    Returns:
+        The student's finished run.
+    """
+    return fit("distill", student_keys(run, unlabelled) | flatten(keys or {}), out=out, progress=progress)
+
+
+def student_keys(run: str | Path | Run, unlabelled: Any) -> dict[str, Any]:
+    """With the teacher's data and seed, the student has the same split."""
+    teacher = _path("run", run.path if isinstance(run, Run) else run)
+    paths = [unlabelled] if isinstance(unlabelled, str | os.PathLike) else unlabelled
+    keys = {key: value for key, value in ModelCard.read(teacher).keys.items() if key not in OF_ONE_TRAINING}
+    keys["distill.unlabelled"] = [str(user_path(_path("unlabelled", path)).absolute()) for path in paths] or None
+    return keys | {"distill.teacher": teacher}
 
 
 def open_run(path: str | Path) -> Run:

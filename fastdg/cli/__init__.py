@@ -8,9 +8,9 @@ import sys
 from collections.abc import Callable, Sequence
 
 from fastdg import __version__
-from fastdg.cli import data, derive, doctor, evaluate, explain, forecast, predict, preview, report, sweep, train
+from fastdg.cli import audit, data, derive, doctor, evaluate, explain, forecast, predict, preview, report, sweep, train
 from fastdg.cli.torchrun import is_first_rank, report_mistake
-from fastdg.common.errors import Stopped, TrainingError, UserError, exit_status
+from fastdg.common.errors import Drifted, Stopped, TrainingError, UserError, exit_status
 from fastdg.common.tracking import tracked_by
 from fastdg.progress import print_message, show_work
 
@@ -25,7 +25,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser("fastdg", description="Train image classifiers that work on unseen domains.")
     parser.add_argument("--version", action="version", version=f"fastdg {__version__}")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
-    for command in (train, forecast, sweep, report, evaluate, explain, predict, derive, data, preview, doctor):
+    for command in (train, forecast, sweep, report, evaluate, explain, predict, audit, derive, data, preview, doctor):
         command.register(commands.add_parser)
     arguments, rest = parser.parse_known_args(argv)
     if rest and (not hasattr(arguments, "settings") or any(word.startswith("-") for word in rest)):
@@ -50,7 +50,7 @@ def status_of(work: Callable[[], None]) -> int:
     except (UserError, TrainingError) as error:
         report_mistake(str(error))
         return exit_status(error)
-    except Stopped as stop:
+    except (Stopped, Drifted) as stop:
         return exit_status(stop)
     except BrokenPipeError:  # as in `| head`
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

@@ -2,6 +2,7 @@
 
 import argparse
 import io
+import os
 import sys
 from collections.abc import Callable, Iterable
 from pathlib import Path
@@ -35,15 +36,19 @@ def model_command(add_parser: AddParser, name: str, run: Handler, about: str) ->
     return parser
 
 
-def add_paths(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("paths", metavar="PATH", type=user_path, nargs="+", help="images, or folders of them")
+def add_paths(parser: argparse.ArgumentParser, nargs: str = "+") -> None:
+    parser.add_argument("paths", metavar="PATH", type=user_path, nargs=nargs, help="images, or folders of them")
+    add_reading(parser)
+
+
+def add_reading(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--device", default="auto", help="as train.device")
     about = "as data.pixel_range, for images of more than 8 bits (default: the model's own)"
     parser.add_argument("--pixel-range", metavar="BLACK,WHITE", help=about)
 
 
 def served(arguments: argparse.Namespace, precision: str) -> "Model":
-    """The model, as the flags of `add_paths` ask for it."""
+    """The model, as the flags of `add_reading` ask for it."""
     keys = [f"train.device={arguments.device}", f"train.precision={precision}"]
     given = parse_arguments([*keys, f"data.pixel_range={arguments.pixel_range or 'null'}"])
     from fastdg.model.trained import serve
@@ -51,6 +56,12 @@ def served(arguments: argparse.Namespace, precision: str) -> "Model":
     model = serve(arguments.model, given)
     model.read_with(given["data.pixel_range"])
     return model
+
+
+def paths_and_keys(words: list[str]) -> tuple[list[Path], list[str]]:
+    """A word with = in it is a key, unless there is such a file."""
+    keys = [word for word in words if "=" in word and not os.path.lexists(user_path(word))]
+    return [user_path(word) for word in words if word not in keys], keys
 
 
 def add_force(parser: argparse.ArgumentParser) -> None:

@@ -4,7 +4,7 @@ import argparse
 import logging
 
 from fastdg.cli.arguments import AddParser, add_paths, command, model_command, served
-from fastdg.common.errors import check_range
+from fastdg.common.errors import UserError, check_range, counted
 from fastdg.common.paths import user_path
 from fastdg.config.checks import KEYS
 from fastdg.config.loading import parse_arguments
@@ -12,11 +12,16 @@ from fastdg.config.loading import parse_arguments
 log = logging.getLogger(__name__)
 
 MOST_AT_ONCE = 4096  # images
+VERDICTS = {"better": "The new model is better", "worse": "The new model is worse, so keep the original"}
+VERDICTS["unclear"] = "These images cannot show which model is better"
 
 
 def register(add_parser: AddParser) -> None:
-    parser = model_command(add_parser, "adapt", run_adapt, "fit a model to unlabelled images of a new domain")
-    add_paths(parser)
+    parser = model_command(
+        add_parser, "adapt", run_adapt, "fit a model to a new domain, by unlabelled images or a few labels"
+    )
+    add_paths(parser, "*")
+    parser.add_argument("--labels", metavar="FILE", type=user_path, help="the to_label.csv of `audit`, filled in")
     parser.add_argument("--out", metavar="RUN2", type=user_path, required=True, help="the new model's folder")
     about = "the default is made for any mix of classes. The others follow their papers, and need an even mix"
     parser.add_argument("--method", choices=("auto", "bn", "tent", "t3a"), default="auto", help=about)
@@ -40,6 +45,10 @@ def register(add_parser: AddParser) -> None:
 
 
 def run_adapt(arguments: argparse.Namespace) -> None:
+    if bool(arguments.paths) == bool(arguments.labels):
+        raise UserError("adapt takes either a PATH of unlabelled images, or --labels FILE. Give one of them.")
+    if arguments.labels:
+        return _adapt_to_labels(arguments)
     check_range("--batch", arguments.batch, 2, MOST_AT_ONCE)
     check_range("--seed", arguments.seed, 0)
     check_range("--lr", arguments.lr, 1e-12)
@@ -58,6 +67,24 @@ def run_adapt(arguments: argparse.Namespace) -> None:
     print(
         "Adapting can also do harm. Check it on some labelled images, with which `fastdg calibrate` can calibrate it."
     )
+
+
+def _adapt_to_labels(arguments: argparse.Namespace) -> None:
+    if arguments.method != "auto" or arguments.lr or arguments.supports:
+        raise UserError("--method, --lr and --supports are for unlabelled images. Leave them out with --labels.")
+    from fastdg.deploy import adapt
+
+    record = adapt(served(arguments, arguments.precision), arguments.labels, out=arguments.out, force=arguments.force)
+    print(f"{arguments.out}: taught with {counted(record['images'], 'labelled image')}")
+    if not (measured := record["measured"]):
+        print("No image to measure has a label, so it is not known whether the new model is better.")
+        return
+    print(f"The accuracy on {counted(measured['images'], 'other image')}, with its 95% interval:")
+    for name in ("before", "after"):
+        (low, high), accuracy = measured[name]["interval"], measured[name]["accuracy"]
+        print(f"  {name:<7}{accuracy:6.1%} ({100 * low:.1f} to {100 * high:.1f})")
+    changes = f"It corrects {measured['gained']} of them and spoils {measured['lost']} (p = {measured['p_value']:.2g})"
+    print(f"{VERDICTS[measured['verdict']]}. {changes}.")
 
 
 def run_calibrate(arguments: argparse.Namespace) -> None:

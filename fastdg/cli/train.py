@@ -6,12 +6,14 @@ from collections.abc import Callable
 from textwrap import fill
 from typing import Any
 
-from fastdg.api import run_config
+from fastdg.api import run_config, student_keys
+from fastdg.cli.arguments import paths_and_keys
 from fastdg.cli.torchrun import end_rank
 from fastdg.common.errors import counted, listed
-from fastdg.config import load_config
+from fastdg.config import Config, load_config
 from fastdg.config.loading import shipped_names
 from fastdg.config.presets import PRESETS
+from fastdg.config.python_values import as_arguments
 from fastdg.data.wilds import ACCURACY, SET_TITLES, WILDS
 
 NO_FORECAST = "Source validation is no forecast: a new domain may do far worse. `fastdg forecast` shows what to expect."
@@ -36,11 +38,23 @@ def register(add_parser: Callable[..., argparse.ArgumentParser]) -> None:
     )
     parser.add_argument("config", metavar="CONFIG", help="a YAML file, or the name of a shipped config")
     parser.add_argument("settings", metavar="key=value", nargs="*", default=[], help="keys that win over the config")
-    parser.set_defaults(run=run)
+    parser.set_defaults(run=lambda arguments: run(load_config(arguments.config, arguments.settings)))
+
+    about = "train a small model to answer as a large one does"
+    more = " PATH names unlabelled images to learn from too. The keys are those of `train`, such as model.name."
+    parser = add_parser("distill", help=about, description=f"{about.capitalize()}.{more}")
+    parser.add_argument("model", metavar="RUN", help="the teacher's folder, or its model.safetensors")
+    parser.add_argument("settings", metavar="PATH|key=value", nargs="*", default=[])
+    parser.add_argument("--out", metavar="RUN2", required=True, help="the student's folder")
+    parser.set_defaults(run=run_distill)
 
 
-def run(arguments: argparse.Namespace) -> None:
-    config = load_config(arguments.config, arguments.settings)
+def run_distill(arguments: argparse.Namespace) -> None:
+    paths, keys = paths_and_keys(arguments.settings)
+    run(load_config("distill", [*as_arguments(student_keys(arguments.model, paths)), *keys, f"out={arguments.out}"]))
+
+
+def run(config: Config) -> None:
     # Imported late, so that --help and a misspelt key are answered without waiting for torch.
     from fastdg.runtime.allocator import keep_freed_memory
     from fastdg.runtime.driver import has_gpu
@@ -63,7 +77,9 @@ def summary(result: dict[str, Any], folder: str, is_forecast: bool = False) -> s
     if result["world_size"] > 1:
         how += f", {result['world_size']} processes"
     method = result["method"]
-    if result["tune"] != "all":
+    if "bank" in result:
+        method = f"distillation into {result['model']}"
+    elif result["tune"] != "all":
         method += f" on {result['model']} ({result['tune'] if result['steps'] else 'frozen'})"
     if result["objective"] not in ("erm", method):
         method += f" with {result['objective']}"

@@ -38,6 +38,10 @@ class Paused(Exception):
     """The run has reached the step at which a sweep wants to judge it, and can be resumed."""
 
 
+class Drifted(Exception):
+    """`audit --fail-on-drift` has found drift, and has said so."""
+
+
 class Stopped(Exception):
     """A signal has asked the run to stop where it can be resumed."""
 
@@ -49,7 +53,7 @@ class Stopped(Exception):
 def exit_status(error: Exception) -> int:
     if isinstance(error, Stopped):
         return 128 + error.signal
-    return 2 if isinstance(error, UserError) else 1
+    return 3 if isinstance(error, Drifted) else 2 if isinstance(error, UserError) else 1
 
 
 def check_format(path: Path, found: int, newest_known: int) -> None:

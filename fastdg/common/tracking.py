@@ -36,3 +36,8 @@ def tracked_by(tracker: Tracker) -> Iterator[None]:
         yield
     finally:
         _trackers.pop()
+
+
+def untracked() -> AbstractContextManager[None]:
+    """For the parts of work that is tracked as a whole."""
+    return tracked_by(_trackers[0])

@@ -182,6 +182,7 @@ def check_combination(config: Config) -> None:
     _check_data(config.data)
     _check_tuning(config)
     _check_labels(config)
+    _check_distilling(config)
     check_methods(config)
     if augment.quarter_turns and len(set(as_shape(config.data.image_size))) > 1:
         raise UserError(
@@ -217,6 +218,26 @@ def _check_labels(config: Config) -> None:
             f"train.select_by={select_by} needs one class for each image, and data.multilabel=true allows any number. "
             "Select by mean_average_precision or macro_f1."
         )
+
+
+def _check_distilling(config: Config) -> None:
+    """A step has the teacher's answers in place of labels and domains."""
+    if not config.distill.teacher:
+        if config.distill.unlabelled:
+            raise UserError("distill.unlabelled needs a distill.teacher to label those images.")
+        return
+    at_odds = {
+        f"objective.name={config.objective.name}": config.objective.name != "erm",
+        f"dcaug.reward={config.dcaug.reward}": config.dcaug.reward != "none",
+        "sfa.enabled=true": config.sfa.enabled,
+        "hooks.loss": config.hooks.loss,
+        "probe.enabled=true": config.probe.enabled,
+        "model.init": config.model.init,
+        "train.retrain=true": config.train.retrain,
+        "data.sampling=domains": config.data.sampling == "domains",
+    }
+    if odd := [name for name, is_set in at_odds.items() if is_set]:
+        raise UserError(f"a student learns from its teacher's answers alone, so it cannot have {odd[0]}.")
 
 
 def _check_tuning(config: Config) -> None:

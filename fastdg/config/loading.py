@@ -48,7 +48,7 @@ from fastdg.config.spelling import named
 log = logging.getLogger(__name__)
 
 SHIPPED = Path(__file__).parents[1] / "configs"
-PATH_KEYS = {"data.root", "model.init", "model.pretrained", "dcaug.domain_pretrained"}
+PATH_KEYS = {"data.root", "model.init", "model.pretrained", "dcaug.domain_pretrained", "distill.teacher"}
 LIST_KEYS = {*NAME_KEYS, RANGE_KEY}
 
 

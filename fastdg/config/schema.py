@@ -139,6 +139,14 @@ class ProbeConfig:
 
 
 @dataclass
+class DistillConfig:
+    teacher: str | None = None
+    unlabelled: list[str] | None = None
+    answers: int = between(1, 10**8, default=10_000)
+    temperature: float = positive(1.0)
+
+
+@dataclass
 class TrainConfig:
     steps: int = between(0, 10**9, default=5000)
     head_warmup: int = at_least(0, default=0)
@@ -270,6 +278,7 @@ class Config:
     model: ModelConfig = field(default_factory=ModelConfig)
     lora: LoRAConfig = field(default_factory=LoRAConfig, kw_only=True)
     probe: ProbeConfig = field(default_factory=ProbeConfig, kw_only=True)
+    distill: DistillConfig = field(default_factory=DistillConfig, kw_only=True)
     train: TrainConfig = field(default_factory=TrainConfig)
     optim: OptimConfig = field(default_factory=OptimConfig)
     dcaug: DCAugConfig = field(default_factory=DCAugConfig)
@@ -364,6 +373,7 @@ class Config:
             "sfa": self.sfa.enabled,
             "lora": self.model.tuning.kind == "lora",
             "probe": self.probe.enabled,
+            "distill": bool(self.distill.teacher),
             "objective": self.objective.is_own,
             "hooks.operations": self.augment.policy in ("trivial", "randaugment"),
             "hooks.reward": has_dcaug,

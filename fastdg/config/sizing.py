@@ -21,7 +21,7 @@ FROM_STEPS: dict[str, Callable[[int], float]] = {
 # With one of these, or with a time budget, it is the run that settles every `auto`, on its own device.
 LEFT_TO_THE_RUN = ["model.name", "model.tune", "model.head", "optim.lr", "probe.images", "probe.views"]
 LEFT_TO_THE_RUN += ["data.split", "data.holdout", "data.batch_per_domain"]
-LEFT_TO_THE_RUN += ["data.balance", "train.select_by", "train.full_weight_at", "data.added"]
+LEFT_TO_THE_RUN += ["data.balance", "train.select_by", "train.full_weight_at", "data.added", "distill.answers"]
 # The run settles these too, from its sources and its backbone. Its length does not depend on them.
 AUGMENTATION = ["augment.flip", "augment.jitter", "augment.gray", "augment.exclude"]
 FROM_SOURCES = ["data.copies", *AUGMENTATION, "optim.backbone_lr_scale"]

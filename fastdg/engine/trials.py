@@ -32,7 +32,7 @@ def trial_batch(trainer: Trainer, step: int) -> Batch:
     images = trial_images(shard.total, config.data.image_size, seed=step)[shard.rows]
     classes = min(len(trainer.final_model.classes), max(2, shard.total // 4))  # few, so that each has a covariance
     labels = torch.randint(classes, (shard.total,), generator=torch.Generator().manual_seed(step))
-    if config.data.multilabel:
+    if config.data.multilabel or config.distill.teacher:
         labels = torch.nn.functional.one_hot(labels, len(trainer.final_model.classes)).float()
     domains = torch.arange(shard.total) // config.data.batch_per_domain
     return Batch(step, images.contiguous().to(trainer.runtime.device), labels[shard.rows], domains[shard.rows], shard)

@@ -2,7 +2,7 @@
 
 import base64
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -17,6 +17,7 @@ from fastdg.evaluation import Evaluator
 from fastdg.evaluation.features import Network
 from fastdg.evaluation.metrics import coverage_curve
 from fastdg.evaluation.novelty import fit_novelty
+from fastdg.evaluation.reference import Reference
 from fastdg.evaluation.rejection import MOST_IMAGES, Cut
 from fastdg.models.classifier import Head
 from fastdg.models.task import task_for
@@ -39,6 +40,7 @@ class Calibration:
     thresholds: list[float] | None  # with several labels, the logit from which each class is present
     novelty: dict[str, Any]
     mean_logits: str | None = None  # with one label, of each class's images: [C, C] as float16 in Base64
+    reference: dict[str, str] | None = None  # as `Reference.as_json`
 
     @staticmethod
     def of_json(stored: dict[str, Any]) -> "Calibration":
@@ -62,7 +64,16 @@ def calibrate(evaluator: Evaluator, network: Network, head: Head, rows: Ints, fi
     if not len(rows):
         raise TrainingError("none of the images to calibrate on can be read any more.")
     labels = torch.from_numpy(evaluator.split.labels_of(rows))
-    return fit_calibration(features.cpu(), head(features).cpu(), labels, fitted_on)
+    features, logits = features.cpu(), head(features).cpu()
+    reference = reference_of(features, logits, labels, evaluator.index.domain[rows])
+    return replace(fit_calibration(features, logits, labels, fitted_on), reference=reference.as_json())
+
+
+def reference_of(features: Tensor, logits: Tensor, labels: Tensor, domains: Ints) -> Reference:
+    predicted = task_for(labels.ndim == 2).counts(logits).numpy() / len(logits)
+    first = (labels.argmax(dim=1) if labels.ndim == 2 else labels).numpy()
+    is_known = first != UNSEEN
+    return Reference(features.numpy()[is_known], first[is_known], domains[is_known], predicted)
 
 
 def fit_calibration(features: Tensor, logits: Tensor, labels: Tensor, fitted_on: str) -> Calibration:

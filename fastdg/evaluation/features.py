@@ -12,10 +12,12 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from fastdg.common.paths import cache_folder
+from fastdg.config.schema import DataConfig, ModelConfig
 from fastdg.data.index import Index
 from fastdg.data.index.storage import load_arrays, save_arrays
 from fastdg.data.loading.loader import Loaded, Source
 from fastdg.data.loading.requests import Request
+from fastdg.runtime.device import Runtime
 from fastdg.runtime.transfer import upload
 
 log = logging.getLogger(__name__)
@@ -23,6 +25,12 @@ log = logging.getLogger(__name__)
 Network = Callable[[Tensor], Tensor]
 
 IMAGES_IN_A_FILE = 4096  # so a job that is killed loses no more than that
+
+
+def made_by(model: ModelConfig, digest: str, decoder: str, runtime: Runtime, data: DataConfig) -> list[object]:
+    """For `StoredFeatures` of whole images. `digest` is that of the backbone's weights."""
+    how = [decoder, runtime.precision, runtime.device_name()]
+    return [model.name, model.standardize, digest, *how, data.image_size, data.fit, data.pixels, data.pixel_range]
 
 
 class FeatureLoader:
@@ -40,11 +48,11 @@ class FeatureLoader:
 class StoredFeatures:
     """Keeps whole images' pooled features on disk, by each file's content, so that a sweep computes each one once."""
 
-    def __init__(self, loader: Source, index: Index, width: int, made_by: object) -> None:
-        """`made_by` holds all that the features depend on, other than the files and the libraries."""
+    def __init__(self, loader: Source, index: Index, width: int, key: object) -> None:
+        """`key` holds all that the features depend on, other than the files and the libraries."""
         self.loader, self.device, self._contents = loader, loader.device, index.headers["content"]
-        key = ascii([str(index.root), made_by, version("torch"), version("timm")])
-        self._folder = cache_folder() / "features" / hashlib.sha256(key.encode()).hexdigest()[:24]
+        name = ascii([str(index.root), key, version("torch"), version("timm")])
+        self._folder = cache_folder() / "features" / hashlib.sha256(name.encode()).hexdigest()[:24]
         self._blank = np.zeros(width, np.float32)
         self._known: dict[int, NDArray[np.float32]] = {}
         self._unsaved: list[int] = []

@@ -28,9 +28,11 @@ class Novelty(nn.Module):
         self.register_buffer("quantiles", torch.tensor(stored["quantiles"]))
 
     def forward(self, features: Tensor) -> Tensor:
-        distance = 1 - (F.normalize(features.float() - self.centre, dim=1) @ self.directions.T).amax(dim=1)
-        low, high = self.quantiles[:-1], self.quantiles[1:]
+        distance, low, high = self.distance(features), self.quantiles[:-1], self.quantiles[1:]
         return ((distance[:, None] - low) / (high - low).clamp(min=1e-6)).clamp(0, 1).mean(dim=1)
+
+    def distance(self, features: Tensor) -> Tensor:
+        return 1 - (F.normalize(features.float() - self.centre, dim=1) @ self.directions.T).amax(dim=1)
 
 
 def fit_novelty(features: Tensor, members: Tensor) -> dict[str, Any]:

@@ -24,8 +24,12 @@ def fit_probe(
     l2: float,
     start: nn.Linear | None = None,
     iterations: int = MOST_ITERATIONS,
+    holds_bias: bool = False,
 ) -> tuple[Tensor, Tensor]:
-    """W and b, by L-BFGS. `features` are [views, images, width], and `weights` [views, images] add up to 1."""
+    """W and b, by L-BFGS. `features` are [views, images, width], and `weights` [views, images] add up to 1.
+
+    With `holds_bias`, the penalty covers b too. Otherwise a class that has no image could never be predicted.
+    """
     w0, b0 = (start.weight.detach(), start.bias.detach()) if start else (0, 0)
     width = features.shape[-1]
     rows = max(1, MOST_VALUES // max(classes, width))
@@ -45,7 +49,7 @@ def fit_probe(
 
     def loss() -> Tensor:
         optimizer.zero_grad()
-        total = l2 / 2 * w.square().sum()
+        total = l2 / 2 * (w.square().sum() + (b.square().sum() if holds_bias else 0))
         total.backward()
         for part, truth, shares in parts:
             logits = F.linear((part - mean) / s, w, b) + (start(part).detach() if start else 0)

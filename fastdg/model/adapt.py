@@ -83,7 +83,7 @@ def adapt(model: Model, paths: list[Path], out: DerivedFolder, recipe: Recipe) -
     record = {"format": ADAPTATION_FORMAT, **adapted, "paths": [str(path.absolute()) for path in paths]}
     for name, counts in (("predicted_before", before), ("predicted_after", after)):
         record[name] = dict(zip(model.classes, counts.tolist(), strict=True))
-    record["on_target"] = _on_target(model, out.path)
+    record["on_target"] = on_target(model, out.path)
     out.files().record.write(json.dumps(record, indent=2).encode())
     return record
 
@@ -190,7 +190,7 @@ def _refuse_collapse(model: Model, before: Tensor, after: Tensor) -> None:
     raise TrainingError(f"the adapted model has collapsed: {sign}. Nothing is written. {cure}.")
 
 
-def _on_target(model: Model, out: Path) -> dict[str, Any] | None:
+def on_target(model: Model, out: Path) -> dict[str, Any] | None:
     """The accuracy on the original run's labelled target, if it had one. The new model is already written."""
     with suppress(OSError, ValueError, KeyError, TypeError):  # a bare model has no result, and data may have moved
         original = Run(model.card.path.parent)

@@ -11,6 +11,7 @@ from fastdg.config.sizing import RANGE_KEY
 from fastdg.data.split import UNSEEN, all_rows
 from fastdg.data.wilds import VAL
 from fastdg.evaluation.calibration import IMAGES_OF, SOURCE_VALIDATION, Calibration, calibrate
+from fastdg.evaluation.reference import Reference
 from fastdg.model.labelled import ALL_IMAGES, TRAINED, labelled
 from fastdg.run.derived import DerivedFolder, save_derived
 from fastdg.run.model_file import SavedClassifier
@@ -58,4 +59,19 @@ def _without_forgetting(new: Calibration, model: SavedClassifier, absent: list[i
     if new.thresholds and earlier.thresholds:
         both = enumerate(zip(earlier.thresholds, new.thresholds, strict=True))
         new = replace(new, thresholds=[old if number in absent else own for number, (old, own) in both])
-    return replace(new, novelty=earlier.novelty)
+    return replace(new, novelty=earlier.novelty, reference=earlier.reference or new.reference)
+
+
+def known_images(model: SavedClassifier) -> tuple[Calibration, Reference]:
+    """If the model's file keeps no reference, its data may still be at hand."""
+    calibration = model.card.calibration
+    if not (calibration and calibration.reference):
+        try:
+            calibration = fit_anew(model, {})
+        except UserError as error:
+            raise UserError(
+                f"{model.run} keeps no features of images that it knows. `fastdg calibrate {model.run} "
+                f"data.root=LABELLED --out DIR` stores some. Its own data cannot serve: {error}"
+            ) from None
+    assert calibration.reference
+    return calibration, Reference.of_json(calibration.reference)

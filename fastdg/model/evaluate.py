@@ -119,7 +119,9 @@ def evaluate(model: SavedClassifier, given: Settings) -> Figures:
 
 def _of_what_it_saw(card: ModelCard) -> Iterator[Caveat]:
     if card.saw_unlabelled:
-        text = "The model was adapted to unlabelled images. On their domain, its figures do not show generalization."
+        text = (
+            "The model has learnt from images of a new domain. On that domain, its figures do not show generalization."
+        )
         yield Caveat("adapted", text)
     if card.calibration and not (images := card.calibration.fitted_on).startswith(SOURCE_VALIDATION):
         text = f"The model was calibrated on {images}. On those, whatever follows from that is optimistic."

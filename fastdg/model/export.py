@@ -3,41 +3,63 @@
 import json
 import logging
 import warnings
+from dataclasses import dataclass
+from pathlib import Path
 
-import onnxruntime
 import torch
 from onnxscript.ir.passes.common import ClearMetadataAndDocStringPass
 from torch import Tensor, nn
 
 from fastdg.common.errors import TrainingError, UserError, first_line
-from fastdg.common.outputs import OutputFile
 from fastdg.model.decision import Decider, Options
+from fastdg.model.int8 import Int8
+from fastdg.model.quantize import session_of
 from fastdg.run.formats import MODEL_FORMAT
 from fastdg.run.model_file import SavedClassifier
 from fastdg.runtime.checks import trial_images
 
 DESCRIBED = "classes", "image_size", "pixels", "fit", "multilabel", "pixel_range", "temperature", "thresholds"
-TOLERANCES = {"logits": 1e-3, "confidences": 1e-2, "novelty": 5e-2}  # of the largest value, or of 1
+TOLERANCES = {"logits": 1e-3, "features": 1e-3, "confidences": 1e-2, "novelty": 5e-2}  # of the largest value, or of 1
 LARGEST = 2**31 - 2**24  # bytes of weights: protobuf holds 2 GB in all
 
 
+@dataclass(frozen=True)
+class Export:
+    """What was written.
+
+    Attributes:
+        path: The ONNX file.
+        card: Its model card.
+        outputs: Each output's shape for one image.
+        difference: The largest difference of onnxruntime's fp32 logits from the model's.
+        int8: What 8 bits have changed, or `None` without them.
+    """
+
+    path: Path
+    card: Path
+    outputs: dict[str, list[int]]
+    difference: float
+    int8: Int8 | None
+
+
 class _Exported(nn.Module):
-    def __init__(self, model: SavedClassifier, options: Options) -> None:
+    def __init__(self, model: SavedClassifier, options: Options, embed: bool) -> None:
         super().__init__()
-        self.model, self.decider = model, Decider(model, options)
+        self.model, self.decider, self.embed = model, Decider(model, options), embed
         self.is_plain = options._replace(are_flags=False) == Options() and not model.multilabel
 
     def forward(self, images: Tensor) -> dict[str, Tensor]:
-        outputs: dict[str, Tensor] = self.decider(self.model.features(images))
+        outputs: dict[str, Tensor] = self.decider(features := self.model.features(images))
         del outputs["probabilities"]
-        return {"logits": outputs["logits"]} if self.is_plain else outputs
+        outputs = {"logits": outputs["logits"]} if self.is_plain else outputs
+        return outputs | {"features": features} if self.embed else outputs
 
 
-def export_onnx(model: SavedClassifier, out: OutputFile, options: Options) -> tuple[dict[str, list[int]], float]:
-    """Gives each output's shape for one image, and the largest difference of onnxruntime's logits from the model's."""
+def to_onnx(model: SavedClassifier, options: Options, embed: bool) -> tuple[bytes, dict[str, list[int]], float]:
+    """Gives the file, and the `outputs` and the `difference` of `Export`."""
     if sum(tensor.nbytes for tensor in model.state_dict().values()) > LARGEST:
         raise UserError(f"{model.config.name} does not fit one ONNX file, which holds 2 GB.")
-    network = _Exported(model, options).eval()
+    network = _Exported(model, options, embed).eval()
     shapes = {name: list(value.shape[1:]) for name, value in network(model.dummy_input()).items()}
     logging.getLogger("torch.onnx").setLevel(logging.ERROR)
     try:
@@ -61,15 +83,13 @@ def export_onnx(model: SavedClassifier, out: OutputFile, options: Options) -> tu
     described |= {"fastdg_format": MODEL_FORMAT, "input_range": [0, 1], "reject_below": network.decider.reject_below}
     program.model.metadata_props.update({name: json.dumps(own) for name, own in described.items() if own is not None})
     content = program.model_proto.SerializeToString()
-    difference = _compare(network, content)
-    out.write(content)
-    return shapes, difference
+    return content, shapes, _compare(network, content)
 
 
 @torch.no_grad()
 def _compare(network: _Exported, content: bytes) -> float:
     """Compares at batch sizes other than the traced one. Labels and flags may differ at a tie, so they are left out."""
-    session = onnxruntime.InferenceSession(content, providers=["CPUExecutionProvider"])
+    session = session_of(content)
     names = [output.name for output in session.get_outputs() if output.name in TOLERANCES]
     worst = 0.0
     for count in (1, 3):

@@ -15,6 +15,7 @@ from fastdg.config.checks import build, check_combination
 from fastdg.config.presets import Settings
 from fastdg.config.schema import DataConfig
 from fastdg.config.sizing import RANGE_KEY
+from fastdg.data.copies.memory import Memory
 from fastdg.data.index import Index, Ints
 from fastdg.data.index.building import build_index
 from fastdg.data.index.vetting import refuse_doubts, vet
@@ -22,7 +23,7 @@ from fastdg.data.loading.bad_files import BadFiles
 from fastdg.data.loading.loader import Loader, choose_backend
 from fastdg.data.pixels import misreading
 from fastdg.data.spelling import fold
-from fastdg.data.split import Split, by_domain, fate_of_unseen, split_index
+from fastdg.data.split import Split, all_rows, by_domain, fate_of_unseen, split_index
 from fastdg.data.synthetic import data_root
 from fastdg.data.wilds import TEST
 from fastdg.data.wilds_split import wants_wilds_split
@@ -100,7 +101,20 @@ def _own_data(card: ModelCard, stored: Settings, given: Settings) -> tuple[Confi
     elif card.retrained:
         log.info("the model was retrained on its validation images, so they are not measured")
         del sets[SOURCE_VALIDATION]
+    if card.training.get("saw_labels") and (memory := memory_of(card, index)):
+        sets = _with_taught_apart(sets, index, memory, config.data.copies)
     return config, index, split, sets
+
+
+def _with_taught_apart(sets: Sets, index: Index, memory: Memory, copies: str | None) -> Sets:
+    """`adapt --labels` may have taught the model some of the images that its run held out."""
+    held_out = all_rows({name: all_rows(parts) for name, parts in sets.items()})
+    taught = held_out[memory.has_trained_on(index, held_out, copies)]
+    others = {
+        name: {domain: left for domain, rows in parts.items() if len(left := rows[~np.isin(rows, taught)])}
+        for name, parts in sets.items()
+    }
+    return {**others, TRAINED: by_domain(index, taught)}
 
 
 def _other_data(model: SavedClassifier, stored: Settings, given: Settings) -> tuple[Config, Index, Split, Sets]:

@@ -67,13 +67,19 @@ class Predictions:
 
 
 def answers(
-    model: SavedClassifier, images: Any, options: Options, batch_size: int, pixel_range: Any
+    model: SavedClassifier,
+    images: Any,
+    options: Options,
+    batch_size: int,
+    pixel_range: Any,
+    with_features: bool = False,
 ) -> Iterator[Columns]:
     """For `ranked`."""
     decider = Decider(model, options)
 
     def kept(features: Tensor) -> dict[str, Tensor]:
-        return {name: own for name, own in decider(features).items() if name not in ("logits", "labels", "confidences")}
+        said = decider(features) | ({"features": features} if with_features else {})
+        return {name: own for name, own in said.items() if name not in ("logits", "labels", "confidences")}
 
     return outputs(model, images, kept, batch_size, pixel_range)
 

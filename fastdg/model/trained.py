@@ -79,14 +79,14 @@ class Model(SavedClassifier):
         Returns:
             The `labels`, `confidences` and `probabilities`, with a row for each image even if there is only one.
         """
-        batches = answers(self._placed(), images, Options.of(options), batch_size, pixel_range)
+        batches = answers(self.placed(), images, Options.of(options), batch_size, pixel_range)
         return ranked(joined(batches, "predicting", progress), self, options.get("top") or 1)
 
     def predict_batches(
         self, images: Any, *, batch_size: int = 64, pixel_range: Any = None, **options: Any
     ) -> Iterator[Predictions]:
         """As `predict`, but gives one batch's answers at a time. It reads up to 16 batches ahead."""
-        batches = answers(self._placed(), images, Options.of(options), batch_size, pixel_range)
+        batches = answers(self.placed(), images, Options.of(options), batch_size, pixel_range)
         return (ranked(columns, self, options.get("top") or 1) for columns in batches)
 
     def embed(
@@ -96,7 +96,7 @@ class Model(SavedClassifier):
 
         A file that cannot be read is named in a warning, and its row is NaN.
         """
-        batches = outputs(self._placed(), images, lambda features: {"features": features}, batch_size, pixel_range)
+        batches = outputs(self.placed(), images, lambda features: {"features": features}, batch_size, pixel_range)
         return joined(batches, "embedding", progress)["features"]
 
     def evaluate(self, data: Any = None, keys: Mapping[str, Any] | None = None, *, progress: bool = True) -> Figures:
@@ -113,7 +113,7 @@ class Model(SavedClassifier):
             The figures. Images that the model was trained on are measured apart, as the set `trained`.
         """
         with tracked_by(show_work) if progress else nullcontext():
-            return evaluate_any(self._placed(), data, keys or {})
+            return evaluate_any(self.placed(), data, keys or {})
 
     def features(self, images: Tensor) -> Tensor:
         if isinstance(images, np.ndarray | Image) or (isinstance(images, Tensor) and images.ndim != 4):
@@ -122,7 +122,7 @@ class Model(SavedClassifier):
             _check_scale(images)
         return super().features(images)
 
-    def _placed(self) -> Self:
+    def placed(self) -> Self:
         """The module itself stays on the CPU, where a caller's own tensors are."""
         if not (self.seeks_gpu and self.head.weight.is_cpu and has_gpu()):
             return self

@@ -18,6 +18,7 @@ from fastdg.data.split import Split, all_rows, say_which
 from fastdg.data.synthetic import data_root
 from fastdg.recipe.auto import before_the_data, pixel_range_for, settle
 from fastdg.recipe.auto.pace import Pace
+from fastdg.recipe.bank import Bank
 from fastdg.run import Run
 from fastdg.run.images import Images, with_lost_files
 from fastdg.run.lineage import memory_of, of_start, starting_model
@@ -40,10 +41,11 @@ class Inputs:
     inherited: Memory | None  # what the model that it starts from has seen
     finished: Result | None  # if its folder already holds this very run
     pace: Pace
+    bank: Bank | None  # if it has a teacher
 
     @property
     def for_checkpoints(self) -> dict[str, Any]:
-        return self.images.digests | {"split": self.split.record}
+        return self.images.digests | {"split": self.split.record} | ({"bank": self.bank.digest} if self.bank else {})
 
     def seen(self) -> dict[str, Any]:
         """What the model will have been trained on, for its file."""
@@ -53,9 +55,15 @@ class Inputs:
         seen["memory"] = (memory.after(self.inherited) if self.inherited else memory).as_json()
         if not misreading(self.index, bool(self.config.data.pixel_range)):  # a run of an earlier release may have
             seen["dimmest"] = dimmest_of(self.index, all_rows(split.train))
-        if start := starting_model(self.config.model):
+        model = self.config.model
+        seen["published"] = [model.name] if model.pretrained is True and not model.init else []
+        if start := starting_model(self.config):
+            seen["published"] = (
+                None if start.published is None else [*dict.fromkeys(seen["published"] + start.published)]
+            )
             seen["domains_seen"] = sorted({*split.train, *start.domains_seen})
-            seen["saw_unlabelled"] = start.saw_unlabelled
+            seen["saw_unlabelled"] = start.saw_unlabelled or bool(self.config.distill.unlabelled)
+            seen["teacher"] = start.name if self.bank else None
             seen["init_caveats"] = {each.kind: each.text for each in self.caveats if each.kind.startswith("init_")}
         return seen
 
@@ -71,12 +79,14 @@ def find_inputs(config: Config, ranks: Ranks) -> Inputs:
     if index.pixel_range != config.data.pixel_range:
         config = with_keys(config, {RANGE_KEY: index.pixel_range})
         config.chosen = (*config.chosen, RANGE_KEY)
-    start = ranks.from_first(lambda: starting_model(config.model))
+    start = ranks.from_first(lambda: starting_model(config))
     memory = ranks.from_first(lambda: memory_of(start, index) if start else None)
-    config, split, pace = settle(config, index, memory, begun, ranks)
+    if bank := Bank(config, index, ranks) if config.distill.teacher else None:
+        ranks.from_first(lambda: folder.check_bank(bank.digest))
+    config, split, pace = settle(config, index, memory, begun, ranks, bank)
     _check_selection(config, index, split)
     images = Images(index, config.data)
-    caveats = of_data(index, split)
+    caveats = of_data(index, split) + (bank.caveats() if bank else [])
     caveats += ranks.from_first(lambda: list(of_start(start, memory, index, split) if start else ()))
     warn_of(caveats)
     if config.train.record_target and not split.target:
@@ -90,7 +100,7 @@ def find_inputs(config: Config, ranks: Ranks) -> Inputs:
             )
     elif config.data.split == "official":
         say_which(split)
-    return Inputs(config, folder, index, split, images, caveats, memory, finished, pace)
+    return Inputs(config, folder, index, split, images, caveats, memory, finished, pace, bank)
 
 
 def _check_selection(config: Config, index: Index, split: Split) -> None:

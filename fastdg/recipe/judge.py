@@ -15,7 +15,7 @@ from fastdg.engine.trainer import Trainer
 from fastdg.evaluation import Evaluation, Evaluator
 from fastdg.evaluation.calibration import SOURCE_VALIDATION, Calibration, calibrate
 from fastdg.evaluation.criterion import Criterion
-from fastdg.evaluation.features import Network, StoredFeatures
+from fastdg.evaluation.features import Network, StoredFeatures, made_by
 from fastdg.models.classifier import Classifier
 from fastdg.models.inference import Plain, for_inference
 from fastdg.models.transforms.cutting import POOLED
@@ -105,15 +105,13 @@ class Judge:
         """Of one that `before_training` gave: the rows that can be read, and their pooled features."""
         return self._once.features(rows, width)
 
-    def features_of(self, loader: Source, made_by: object) -> Callable[[Ints, int], tuple[Ints, Tensor]]:
-        """The same for the images of another loader. `made_by` is all that sets those apart."""
-        return self._stored(replace(self._of_images, loader=loader), made_by).features
+    def features_of(self, loader: Source, drawn_by: object) -> Callable[[Ints, int], tuple[Ints, Tensor]]:
+        """The same for the images of another loader. `drawn_by` is all that sets those apart."""
+        return self._stored(replace(self._of_images, loader=loader), drawn_by).features
 
     def _stored(self, of_images: Evaluator, *more: object) -> Evaluator:
         assert self._backbone is not None
-        trainer, model, data = self._trainer, self._inputs.config.model, self._inputs.config.data
-        made_by: list[object] = [model.name, model.standardize, trainer.pretrained, self._decoder.name]
-        made_by += [trainer.runtime.precision, trainer.runtime.device_name()]
-        made_by += [data.image_size, data.fit, data.pixels, data.pixel_range, *more]
+        trainer, config = self._trainer, self._inputs.config
+        key = [*made_by(config.model, trainer.pretrained, self._decoder.name, trainer.runtime, config.data), *more]
         computing, width = of_images.through(self._backbone), trainer.final_model.head.in_features
-        return replace(computing, loader=StoredFeatures(computing.loader, self._inputs.index, width, made_by))
+        return replace(computing, loader=StoredFeatures(computing.loader, self._inputs.index, width, key))

@@ -29,7 +29,7 @@ class Loaders:
         """`for_step` is the bytes to leave free for a step, `check` looks for a signal, and `stack` closes them."""
         config, index, runtime = inputs.config.data, inputs.index, trainer.runtime
         self._inputs, self._ranks, self._sources = inputs, runtime.ranks, all_rows(inputs.split.train)
-        self.for_step, self.check_signals = for_step, check
+        self.for_step, self.check_signals, self._views = for_step, check, trainer.views
         bad = BadFiles(index, config)
         self.skipped = SkippedFiles(bad, runtime.ranks, inputs.folder if runtime.ranks.first else None)
         stack.callback(self.skipped.write)  # when there are too many, the list is what the user needs
@@ -41,6 +41,10 @@ class Loaders:
         self._training: TrainingLoader
         if not trainer.steps_left:
             self._training = self.evaluation
+        elif inputs.bank:
+            inputs.bank.fill(inputs.config, inputs.split)
+            loader = Loader(self.evaluation.name, inputs.bank.index, config, len(trainer.shard), runtime.device)
+            self._training = stack.enter_context(closing(loader))
         elif choose_resident(config, index, self._sources, runtime, for_step):
             self._training = ResidentLoader(self.evaluation, self._sources, check)
         else:
@@ -65,7 +69,11 @@ class Loaders:
     def batches(self, steps: range) -> Iterator[Batch]:
         """Between two steps is where a signal can stop the run."""
         inputs = self._inputs
-        for batch in training_batches(inputs.config, inputs.index, inputs.split, self._training, steps, self._ranks):
+        if inputs.bank and steps:
+            batches = inputs.bank.batches(inputs.config, self._training, self._views, steps)
+        else:
+            batches = training_batches(inputs.config, inputs.index, inputs.split, self._training, steps, self._ranks)
+        for batch in batches:
             yield batch
             self.check_signals()
 

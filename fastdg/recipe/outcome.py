@@ -119,6 +119,7 @@ def measure(job: Job, speed: float, averaged_steps: list[int] | None, calibratio
         "averaged_steps": averaged_steps,
         "temperature": calibration and calibration.temperature,
         **wilds,
+        **({"bank": inputs.bank.digest} if inputs.bank else {}),
         "decoded_on": loaders.decoded_on(),
         "ways": trainer.runtime.ways.taken,
         "given_up": list(trainer.runtime.ways.given_up),

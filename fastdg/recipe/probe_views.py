@@ -1,18 +1,23 @@
-"""The views that a probe is fitted on. Each follows from its file's content, so runs with other targets share it."""
+"""The views that a probe or a student learns from. Each follows from its file's content, so other runs share it."""
 
 from collections.abc import Iterable, Iterator
 from importlib.metadata import version
+from itertools import starmap, tee
 
 import numpy as np
 
 from fastdg.augment.stages import Stage, joined
 from fastdg.augment.views import Views
 from fastdg.data.frame import Frame
-from fastdg.data.index import Index
+from fastdg.data.index import Index, Ints
 from fastdg.data.loading.loader import Loaded, Source
 from fastdg.data.loading.requests import Request
 from fastdg.data.loading.sampling import random_boxes
 from fastdg.runtime.randomness import Purpose, generator
+from fastdg.runtime.transfer import upload
+
+WHOLE = -1  # as a view's number
+WHOLE_SHARE = 0.5  # of an image's weight. The rest is its views'
 
 
 class ViewLoader:
@@ -27,23 +32,33 @@ class ViewLoader:
         self.drawn_by = [number, config.training_seed, config.augment, config.hooks, version("kornia")]
 
     def load(self, requests: Iterable[Request]) -> Iterator[Loaded]:
-        for request, images, failed in self.loader.load(map(self._cropped, requests)):
-            stages = zip(*map(self._stages, self._contents(request)), strict=True)
-            yield Loaded(request, self._views.apply(images, list(map(joined, stages))), failed)
+        return self.load_numbered((request, np.full(len(request.rows), self._number)) for request in requests)
 
-    def _stages(self, content: int) -> list[Stage]:
-        (weak, wider), (_, again) = (self._views.draw(2 * self._number + turn, 1, content) for turn in (0, 1))
+    def load_numbered(self, requests: Iterable[tuple[Request, Ints]]) -> Iterator[Loaded]:
+        """With a number for each image. One that is `WHOLE` stays as it was requested."""
+        ahead, behind = tee(requests)
+        for (request, images, failed), (_, numbers) in zip(
+            self.loader.load(starmap(self._cropped, ahead)), behind, strict=True
+        ):
+            if viewed := np.flatnonzero(numbers != WHOLE).tolist():
+                stages = zip(*(self._stages(request.rows[at], int(numbers[at])) for at in viewed), strict=True)
+                at = upload(np.array(viewed), images.device)
+                images = images.index_copy(0, at, self._views.apply(images[at], list(map(joined, stages))))
+            yield Loaded(request, images, failed)
+
+    def _stages(self, row: int, number: int) -> list[Stage]:
+        (weak, wider), (_, again) = (self._views.draw(2 * number + turn, 1, self._content(row)) for turn in (0, 1))
         return [*weak, *wider, *again]
 
-    def _cropped(self, request: Request) -> Request:
-        config = self._views.config
-        if not config.augment.crop:
-            return request
-        frame, boxes = Frame.of(config.data.image_size, config.data.fit), []
-        for size, content in zip(self._index.size[request.rows], self._contents(request), strict=True):
-            rng = generator(config.training_seed, self._number, Purpose.CROPS, content)
-            boxes.append(random_boxes(size[None], config.augment.crop_area, rng, frame))
-        return Request(request.rows, np.concatenate(boxes))
+    def _cropped(self, request: Request, numbers: Ints) -> Request:
+        config, boxes = self._views.config, request.boxes.copy()
+        frame = Frame.of(config.data.image_size, config.data.fit)
+        for at in np.flatnonzero(numbers != WHOLE) if config.augment.crop else ():
+            rng = generator(
+                config.training_seed, int(numbers[at]), Purpose.CROPS, self._content(row := request.rows[at])
+            )
+            boxes[at] = random_boxes(self._index.size[row][None], config.augment.crop_area, rng, frame)[0]
+        return Request(request.rows, boxes)
 
-    def _contents(self, request: Request) -> list[int]:
-        return [content % 2**64 for content in self._index.headers["content"][request.rows].tolist()]
+    def _content(self, row: int) -> int:
+        return int(self._index.headers["content"][row]) % 2**64

@@ -7,11 +7,11 @@ from copy import deepcopy
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
 from fastdg.common.errors import UserError, counted
 from fastdg.data.index import Index, Ints
+from fastdg.data.loading.sampling import chances
 from fastdg.data.split import Split, all_rows
 from fastdg.data.stratified import in_turns
 from fastdg.methods.probe import fit_probe
@@ -19,11 +19,10 @@ from fastdg.models.text_head import head_from_names, text_encoder_of
 from fastdg.recipe.auto.budget import FEWEST_PROBED
 from fastdg.recipe.auto.pace import GOOD_PROBE
 from fastdg.recipe.job import Job
-from fastdg.recipe.probe_views import ViewLoader
+from fastdg.recipe.probe_views import WHOLE_SHARE, ViewLoader
 
 log = logging.getLogger(__name__)
 
-WHOLE_SHARE = 0.5  # of the weight. The rest is the views'
 L2_WITH_VIEWS = 0.3  # times probe.l2. Views hold the head back by themselves, and are harder to fit
 
 
@@ -154,17 +153,6 @@ def _say_why(score: float, steps: int) -> None:
         log.info("%s, so the backbone stays as it is. To tune it all the same, set model.tune", has)
     else:
         log.warning("%s, and no time is left to tune the backbone. Raise train.minutes", has)
-
-
-def chances(index: Index, rows: Ints, is_balanced: bool, by_domain: bool = True) -> NDArray[np.float64]:
-    """How likely a step is to draw each image: first its domain, then its class if those are balanced, then itself."""
-    domain, chance = index.domain[rows] if by_domain else np.zeros(len(rows), int), np.zeros(len(rows))
-    for number in (domains := np.unique(domain)):
-        own = rows[domain == number]
-        classes = index.rarest_class(own) if is_balanced else np.zeros(len(own), int)
-        _, which, sizes = np.unique(classes, return_inverse=True, return_counts=True)
-        chance[domain == number] = 1 / (len(domains) * len(sizes) * sizes[which])
-    return chance
 
 
 def probed_rows(index: Index, split: Split, most: int | None) -> Ints:

@@ -148,7 +148,7 @@ def calibrate(job: Job) -> Calibration | None:
     if not job.earlier:
         calibration = job.judge.calibrate()
     elif first := job.trainer.runtime.ranks.from_first(lambda: Run(first_run).card.calibration):
-        calibration = replace(first, fitted_on=f"{SOURCE_VALIDATION}, before retraining")
+        calibration = replace(first, fitted_on=f"{SOURCE_VALIDATION}, before retraining", reference=None)
     else:
         return None
     job.save_model(selection.with_calibration(calibration))

@@ -16,7 +16,7 @@ from fastdg.run.upgrade.corrections import OUTDATED
 
 log = logging.getLogger(__name__)
 
-MEASURE = "adapted to unlabelled images, which is not generalization"
+MEASURE = "adapted to images of a new domain, which is not generalization"
 NOTE = "Percent. These models may have seen the target's images, so they do not compare with those of other tables."
 
 Cells = dict[tuple[str, int], float]  # by target and seed

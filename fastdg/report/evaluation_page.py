@@ -5,17 +5,14 @@ from typing import Any
 
 import numpy as np
 from matplotlib.figure import Figure
-from PIL import Image
 
 from fastdg.data.depth import PixelRange
-from fastdg.data.images import Unreadable, open_rgb
 from fastdg.evaluation.calibration import IMAGES_OF
 from fastdg.report import evaluation_tables as tables
 from fastdg.report.drawing import WIDTH, Chart, colour, short, styled
-from fastdg.report.html import template
+from fastdg.report.html import template, thumbnail
 from fastdg.report.machine_paths import shortener
 
-THUMBNAIL = 200  # pixels
 SHOWN_ROWS = 25  # of a table, until its reader asks for the rest
 MOST_NAMED, MOST_NUMBERED = 60, 25  # classes in the matrix
 
@@ -23,15 +20,6 @@ MOST_NAMED, MOST_NUMBERED = 60, 25  # classes in the matrix
 @styled()
 def render(title: str, found: dict[str, Any], pixels: str, pixel_range: PixelRange) -> str:
     """`pixels` and `pixel_range` say how the model's images are read."""
-
-    def thumbnail(path: str) -> Image.Image | None:
-        try:
-            picture = open_rgb(path, pixels, pixel_range)
-        except Unreadable:  # it has gone since it was measured
-            return None
-        picture.thumbnail((THUMBNAIL, THUMBNAIL))
-        return picture
-
     makers = tables.overall, tables.by_region, tables.by_domain, tables.by_class, tables.confusions, tables.rejection
     sections = [
         {
@@ -39,7 +27,7 @@ def render(title: str, found: dict[str, Any], pixels: str, pixel_range: PixelRan
             "images": own["images"],
             "tables": [table for make in makers if len((table := make(own)).rows) > 1],
             "charts": list(_charts(own, found)),
-            "mistakes": [(mistake, thumbnail(mistake["path"])) for mistake in own["mistakes"]],
+            "mistakes": [(mistake, thumbnail(mistake["path"], pixels, pixel_range)) for mistake in own["mistakes"]],
         }
         for name, own in found["sets"].items()
     ]

@@ -21,6 +21,8 @@ from fastdg.sweep.jobs import Draw
 
 Item = TypeVar("Item")
 
+SAW_UNLABELLED = ", with images of a new domain, which is not generalization"
+
 
 @dataclass(frozen=True, eq=False)
 class RunGroup:
@@ -174,9 +176,14 @@ def saw_other_images(*groups: RunGroup) -> bool:
 
 
 def studies(runs: list[Entry], split_by: list[str]) -> list[Study]:
-    """One study for each data set."""
-    by_data = grouped(runs, lambda run: data_name(run.keys))
+    """One study for each data set. Students that may have seen their targets get another."""
+    by_data = grouped(runs, lambda run: data_name(run.keys) + SAW_UNLABELLED * _saw_unlabelled(run))
     return [_study(name, _with_sole_sources(their_runs), split_by) for name, their_runs in by_data.items()]
+
+
+def _saw_unlabelled(run: Entry) -> bool:
+    caveats = run.result.get("caveats", ())
+    return bool(run.keys["distill.unlabelled"]) or any(caveat["kind"] == "saw_unlabelled" for caveat in caveats)
 
 
 def _study(name: str, runs: list[Entry], split_by: list[str]) -> Study:

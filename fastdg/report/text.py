@@ -35,11 +35,13 @@ def cells(table: Table) -> TextTable:
     return TextTable(rows, styles=styles)
 
 
-def markdown(tables: list[Table]) -> str:
-    def escaped(text: str) -> str:
-        text = re.sub(r"[\\`*\[\]|~$]|(?<![^\W_])_|_(?![^\W_])", r"\\\g<0>", " ".join(text.splitlines()))
-        return text.replace("&", "&amp;").replace("<", "&lt;")
+def escaped(text: str) -> str:
+    """For Markdown."""
+    text = re.sub(r"[\\`*\[\]|~$]|(?<![^\W_])_|_(?![^\W_])", r"\\\g<0>", " ".join(text.splitlines()))
+    return text.replace("&", "&amp;").replace("<", "&lt;")
 
+
+def markdown(tables: list[Table]) -> str:
     blocks = []
     for table in tables:
         blocks += [f"### {escaped(table.title)}", cells(table).in_markup(escaped, "**{}**").markdown()]

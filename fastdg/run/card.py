@@ -40,7 +40,7 @@ class ModelCard:
         precision: What it was trained and measured in.
         retrained: Whether it was trained on its validation images too.
         domains_seen: The domains that it was trained on, or that a model which it started from was.
-        saw_unlabelled: Whether it, or a model which it started from, was adapted to unlabelled images.
+        saw_unlabelled: Whether it, or a model which it started from, has learnt from images of a new domain.
         derived_by: The command that made it from other models, or `None` if it was trained.
     """
 
@@ -68,6 +68,8 @@ class ModelCard:
     training: dict[str, Any]  # the metadata's field of that name, whole. A derived model carries it on
     saw_unlabelled: bool = False
     derived_by: str | None = None
+    published: list[str] | None = None  # the timm weights that it, or its teacher, began from. None if unknown
+    teacher: str | None = None  # its backbone
     adapted: dict[str, Any] | None = None
     initial_weights: str | None = None  # a digest
     init_caveats: dict[str, str] = field(default_factory=dict)

@@ -22,6 +22,7 @@ ROW_KEYS += ["data.image_size", "data.sources", "data.split", "data.copies", "da
 ROW_KEYS += ["data.pixels", "data.pixel_range", "data.rename", "data.columns", "data.parts", "data.legend"]
 ROW_KEYS += ["data.group_pattern", "data.min_domain_size", "data.small_domains", "data.uncertain"]
 ROW_KEYS += ["data.fit", "data.multilabel", "data.separator", "model.init", "train.select_by", "train.full_weight_at"]
+ROW_KEYS += ["distill.teacher", "distill.unlabelled"]
 NO_SETTING = (MAY_CHANGE - {"train.steps"}) | {"seed", "data.target", "train.log_every", "train.record_target"}
 SAVING_KEYS = ("teacher.final", "wise.alpha")  # they only say which weights a run saves
 

@@ -2,8 +2,8 @@
 
 from collections.abc import Iterator
 
-from fastdg.common.errors import listed
-from fastdg.config.schema import ModelConfig
+from fastdg.common.errors import UserError, listed
+from fastdg.config.schema import Config
 from fastdg.data.caveats import Caveat
 from fastdg.data.copies.memory import Memory
 from fastdg.data.index import Index
@@ -12,11 +12,14 @@ from fastdg.run.card import ModelCard, is_fastdg_model
 from fastdg.run.upgrade.memory import remade_memory
 
 
-def starting_model(model: ModelConfig) -> ModelCard | None:
-    """The model of fastdg's own that a run starts from, in whole or with its backbone alone."""
+def starting_model(config: Config) -> ModelCard | None:
+    """The model of fastdg's own that a run starts from, in whole or with its backbone alone, or that teaches it."""
+    model, teacher = config.model, config.distill.teacher
     if isinstance(model.pretrained, str) and is_fastdg_model(model.pretrained):
+        if teacher:
+            raise UserError("a student cannot start from another of fastdg's models. Leave model.pretrained out.")
         return ModelCard.read(model.pretrained)
-    return ModelCard.read(model.init) if model.init else None
+    return ModelCard.read(start) if (start := model.init or teacher) else None
 
 
 def memory_of(card: ModelCard, at_hand: Index) -> Memory | None:
@@ -34,7 +37,7 @@ def of_start(card: ModelCard, memory: Memory | None, index: Index, split: Split)
     elif memory and memory.has_trained_on(index, target, None).any():
         how = "trained on images of the target, under another name"
     elif split.target and card.saw_unlabelled:
-        how = "adapted to unlabelled images, which may be the target's"
+        how = "adapted to images of a new domain, which may be the target's"
     if how:
         yield Caveat("init_saw_target", f"The starting model was {how}.")
 

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 from safetensors.torch import load as deserialize
-from safetensors.torch import save
+from safetensors.torch import load_file, save
 from torch import Tensor
 
 from fastdg.common.paths import user_path
@@ -42,6 +42,10 @@ def origin(untrained: Classifier, config: Config, seen: Mapping[str, Any], preci
 def pretrained_digest(untrained: Classifier) -> str:
     """Of the backbone alone. It is the same whatever is to be tuned."""
     return _digest(value for _, value in sorted(merged_state(untrained.backbone).items()))
+
+
+def weights_digest(path: Path) -> str:
+    return _digest(value for _, value in sorted(load_file(path).items()))
 
 
 def _digest(tensors: Iterable[Tensor]) -> str:

@@ -101,6 +101,11 @@ class RunFolder:
             split = run.card.split
         return Begun(run.keys, run.for_auto, split)
 
+    def check_bank(self, digest: str) -> None:
+        """Refuses a student that began with other lessons."""
+        if (self._saved() or self._read_result() or {}).get("bank", digest) != digest:
+            raise self._taken("its teacher or its unlabelled images have changed")
+
     def precision(self) -> str | None:
         """The precision that the run in this folder began in."""
         return saved["precision"] if (saved := self._saved()) else None

@@ -9,9 +9,8 @@ from fastdg.common.errors import UserError
 from fastdg.config import load_config
 from fastdg.config.sizing import steps_for
 from fastdg.data.index.building import build_index
-from fastdg.data.loading.sampling import Sampler
+from fastdg.data.loading.sampling import Sampler, chances
 from fastdg.data.split import split_index
-from fastdg.recipe.probing import chances
 from tests.support.wilds import write_wilds
 
 

@@ -1,4 +1,4 @@
-"""The pages of `evaluate` and `explain`, in Chromium."""
+"""The pages of `evaluate`, `explain` and `audit`, in Chromium."""
 
 import shutil
 
@@ -53,3 +53,20 @@ def test_the_pages(browser, classes, tmp_path, capsys):
         assert rows.count() == 2 * classes and MARKUP in page.inner_text("body")
         page = opened(browser, tmp_path / "maps.html", width)
         assert page.locator("img").count() == 2 and MARKUP in page.inner_text("figcaption")
+
+
+def test_the_pages_of_an_audit(browser, tmp_path, capsys):
+    names = [MARKUP, *(f"class {number}" for number in range(1, 30))]
+    files = [f"{domain}/{name}/{n}.png" for domain in ("collage", "pen") for name in names for n in range(2)]
+    root, run = write_tree(tmp_path / "data", files), tmp_path / "run"
+    train(root, run, "method=erm train.steps=1 data.split=stratified data.image_size=16 data.backend=torch")
+    printed(capsys, "audit", run, root / "pen", "--out", tmp_path, "--label", 10)
+    printed(capsys, "audit", run, "--out", tmp_path)
+    for width in (1200, 380):
+        page = opened(browser, tmp_path / "audit.html", width)
+        assert [each.locator("img").count() for each in page.locator(".gallery").all()] == [12, 12, 10]
+        page.locator("summary").click()
+        assert page.locator("tr:has(td):visible").count() == 30 and MARKUP in page.inner_text("body")
+        assert str(tmp_path) not in page.content()
+        page = opened(browser, tmp_path / "wrong_labels.html", width)
+        assert page.locator(".gallery img").count() == 6 and str(tmp_path) not in page.content()

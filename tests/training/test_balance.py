@@ -9,10 +9,9 @@ import pytest
 from fastdg.cli import main
 from fastdg.config import load_config
 from fastdg.data.index.building import build_index
-from fastdg.data.loading.sampling import Sampler
+from fastdg.data.loading.sampling import Sampler, chances
 from fastdg.data.split import split_index
 from fastdg.recipe.auto.for_data import balance_keys
-from fastdg.recipe.probing import chances
 from tests.support.images import write_tree
 from tests.support.runs import metrics, short_run, train
 from tests.support.using import printed

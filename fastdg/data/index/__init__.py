@@ -164,6 +164,21 @@ class Index:
             skipped=self.skipped + skipped,
         )
 
+    def with_unlabelled(self, paths: list[str], headers: Headers) -> "Index":
+        """As one more domain, after the other rows. Their label means nothing."""
+        zeros = np.zeros(len(paths), np.int32)
+        return replace(
+            self,
+            domains=[*self.domains, "the unlabelled images"],
+            files=Files.of([*self.files, *paths]),
+            domain=np.append(self.domain, zeros + len(self.domains)),
+            label=np.append(self.label, zeros),
+            part=np.append(self.part, zeros),
+            group=np.append(self.group, zeros),
+            region=None,
+            headers=np.concatenate([self.headers, headers]),
+        )
+
     def place_of(self, row: int) -> dict[str, Any]:
         """All that `with_places` needs to keep this row when its file has gone."""
         names = {"domain": self.domains[self.domain[row]], "class": self.classes[self.label[row]]}

@@ -3,6 +3,7 @@
 from functools import lru_cache
 
 import numpy as np
+from numpy.typing import NDArray
 
 from fastdg.config import Config
 from fastdg.data.frame import Frame
@@ -91,6 +92,17 @@ class Sampler:
         if self.least_area is None:
             return Request(rows, whole_boxes(sizes))
         return Request(rows, random_boxes(sizes, self.least_area, rng, self.frame))
+
+
+def chances(index: Index, rows: Ints, is_balanced: bool, by_domain: bool = True) -> NDArray[np.float64]:
+    """How likely a step is to draw each image: first its domain, then its class if those are balanced, then itself."""
+    domain, chance = index.domain[rows] if by_domain else np.zeros(len(rows), int), np.zeros(len(rows))
+    for number in (domains := np.unique(domain)):
+        own = rows[domain == number]
+        classes = index.rarest_class(own) if is_balanced else np.zeros(len(own), int)
+        _, which, sizes = np.unique(classes, return_inverse=True, return_counts=True)
+        chance[domain == number] = 1 / (len(domains) * len(sizes) * sizes[which])
+    return chance
 
 
 def random_boxes(sizes: Ints, least_area: float, rng: np.random.Generator, frame: Frame = SQUARE) -> Ints:

@@ -3,6 +3,7 @@
 import logging
 from collections import Counter
 from collections.abc import Generator, Iterable, Iterator, Sized
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from itertools import compress, islice
 from pathlib import Path
@@ -74,6 +75,18 @@ class Stream:
             self.skipped.update(compress(given, errors))
             if rows := [row for row, error in enumerate(errors) if not error]:
                 yield [str(given[row]) for row in rows], images[rows] if any(errors) else images
+
+    def index_of(self, paths: Iterable[str]) -> Index:
+        """Of those files that can be read, under their absolute paths. It names the others."""
+        files = [str(Path(path).absolute()) for path in paths]
+        with ThreadPoolExecutor() as pool:
+            found = dict(zip(files, pool.map(self._examined, files, files), strict=True))
+        for path, (_, why) in found.items():
+            if why:
+                log.warning("skipped %s: %s", path, why)
+        if not (headers := {path: header for path, (header, why) in found.items() if not why}):
+            raise UserError("there is no image that can be read in those paths.")
+        return self._index(list(headers), headers.values())
 
     def _batches(self, images: Iterator[Any], size: int) -> Iterator[Streamed]:
         backend, done = choose_backend(self.config.backend), 0

@@ -31,6 +31,7 @@ from fastdg.recipe.auto.augmentation import augmentation_keys
 from fastdg.recipe.auto.for_data import balance_keys, batch_per_domain, split_keys
 from fastdg.recipe.auto.for_device import model_and_length, with_backbone_rate
 from fastdg.recipe.auto.pace import Pace
+from fastdg.recipe.bank import Bank
 from fastdg.run import ModelCard
 from fastdg.run.run_folder import Begun
 from fastdg.runtime.ranks import Ranks
@@ -86,7 +87,7 @@ def pixel_range_for(config: Config, index: Index) -> PixelRange:
 
 
 def settle(
-    config: Config, index: Index, memory: Memory | None, begun: Begun | None, ranks: Ranks
+    config: Config, index: Index, memory: Memory | None, begun: Begun | None, ranks: Ranks, bank: Bank | None = None
 ) -> tuple[Config, Split, Pace]:
     """`memory` is that of the model that the run starts from."""
     budget = 60 * (config.train.minutes or math.inf)
@@ -104,6 +105,9 @@ def settle(
         unsized, config = config.unsized, sized_for(config, sizes)
         log.info("sized for this data: %s", _shown(config, [key for key in unsized if key not in config.chosen]))
     config = where_auto(config, ranks.from_first(lambda: augmentation_keys(config, index, split)))
+    if bank and not begun:
+        config = where_auto(config, {"distill.answers": bank.fill(config, split, deadline)})
+    config = where_auto(config, {"distill.answers": config.distill.answers})
     if is_left:
         config, pace = model_and_length(config, index, split, ranks, deadline)
     config = with_steps(with_backbone_rate(config), config.train.steps)

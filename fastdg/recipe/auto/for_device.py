@@ -122,7 +122,8 @@ def augments(config: Config) -> bool:
 def _wanted_work(config: Config, split: Split) -> Work:
     """What the run would do if it had all the time that it could use."""
     sizes = [len(rows) for rows in split.train.values()]
-    steps = steps_for(config, sizes) * _takes_steps(config) if "train.steps" in config.unsized else config.train.steps
+    passed = [config.distill.answers] if config.distill.teacher else sizes
+    steps = steps_for(config, passed) * _takes_steps(config) if "train.steps" in config.unsized else config.train.steps
     every = None if "train.eval_every" in config.unsized else config.train.eval_every
     probed = min(sum(sizes), config.probe.images or sum(sizes)) if config.probe.enabled else 0
     has_few = config.train.minutes is not None and not config.addons_with("after_evaluation")

@@ -76,7 +76,9 @@ def _costs(config: Config, index: Index, split: Split, ranks: Ranks, stack: Exit
         step = _seconds(lambda: trainer.train_step(batch), runtime, least=1e-9)
         if step < LONG_STEP or not on_cpu or runtime.compiled:  # the first one allocates and tunes
             step = _seconds(lambda: trainer.train_step(batch), runtime)
-        if choose_resident(config.data, index, sources, runtime, for_step):
+        if config.distill.teacher:
+            step = with_decoding(step, (decoding + decode(as_views=True)) / 2 * len(batch.images))
+        elif choose_resident(config.data, index, sources, runtime, for_step):
             keeping = len(sources) * _decoding(config, index, sources, trainer, "torch", torch.device("cpu"))
         else:
             step = with_decoding(step, decoding * len(batch.images))

@@ -143,6 +143,10 @@ def model(stored: Stored, path: Path, folder: "Run") -> Fields:
     training = stored.get("training", {})
     if {"keys", "precision", "live_bn", "retrained", "domains_seen"} - training.keys():
         training = _training_by_folder(path, folder, preprocessing["image_size"], "keys" in training) | training
+    if "published" not in training and path.name == MODEL_FILE:
+        with suppress(UserError):
+            if folder.keys["model.pretrained"] is True and not folder.keys["model.init"]:
+                training = training | {"published": [folder.keys["model.name"]]}
     training = training | {"keys": {key: value for key, value in training["keys"].items() if key in DEFAULT_KEYS}}
     return {"backbones": 1, "multilabel": False, **stored, "preprocessing": preprocessing, "training": training}
 
