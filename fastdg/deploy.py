@@ -131,6 +131,8 @@ def export(
     path, given = user_path(onnx), python_settings(keys)
     if given and not int8:
         raise UserError(f"{min(given)} is for the images that check --int8. Add that, or leave the key out.")
+    if int8 and options.get("wanted_precision") is not None:
+        raise UserError("--wanted-precision holds only for the model in floats. With --int8, give --reject-below.")
     file, card = OutputFile(path, "onnx", force), OutputFile(path.with_name(f"{path.stem}.card.md"), "markdown", force)
     from fastdg.model.export import Export, to_onnx  # ONNX is slow to import
     from fastdg.model.int8 import in_8_bits

@@ -21,6 +21,7 @@ def register(add_parser: AddParser) -> None:
         add_parser, "adapt", run_adapt, "fit a model to a new domain, by unlabelled images or a few labels"
     )
     add_paths(parser, "*")
+    parser.set_defaults(settings=[])  # for the paths that follow an option
     parser.add_argument("--labels", metavar="FILE", type=user_path, help="the to_label.csv of `audit`, filled in")
     parser.add_argument("--out", metavar="RUN2", type=user_path, required=True, help="the new model's folder")
     about = "the default is made for any mix of classes. The others follow their papers, and need an even mix"
@@ -45,6 +46,7 @@ def register(add_parser: AddParser) -> None:
 
 
 def run_adapt(arguments: argparse.Namespace) -> None:
+    arguments.paths += map(user_path, arguments.settings)
     if bool(arguments.paths) == bool(arguments.labels):
         raise UserError("adapt takes either a PATH of unlabelled images, or --labels FILE. Give one of them.")
     if arguments.labels:

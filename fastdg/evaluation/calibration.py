@@ -65,15 +65,17 @@ def calibrate(evaluator: Evaluator, network: Network, head: Head, rows: Ints, fi
         raise TrainingError("none of the images to calibrate on can be read any more.")
     labels = torch.from_numpy(evaluator.split.labels_of(rows))
     features, logits = features.cpu(), head(features).cpu()
-    reference = reference_of(features, logits, labels, evaluator.index.domain[rows])
+    reference = reference_of(
+        features, logits, labels, evaluator.index.domain[rows], evaluator.index.headers["content"][rows]
+    )
     return replace(fit_calibration(features, logits, labels, fitted_on), reference=reference.as_json())
 
 
-def reference_of(features: Tensor, logits: Tensor, labels: Tensor, domains: Ints) -> Reference:
+def reference_of(features: Tensor, logits: Tensor, labels: Tensor, domains: Ints, contents: Ints) -> Reference:
     predicted = task_for(labels.ndim == 2).counts(logits).numpy() / len(logits)
     first = (labels.argmax(dim=1) if labels.ndim == 2 else labels).numpy()
     is_known = first != UNSEEN
-    return Reference(features.numpy()[is_known], first[is_known], domains[is_known], predicted)
+    return Reference(features.numpy()[is_known], first[is_known], domains[is_known], contents[is_known], predicted)
 
 
 def fit_calibration(features: Tensor, logits: Tensor, labels: Tensor, fitted_on: str) -> Calibration:

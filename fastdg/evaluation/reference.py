@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from fastdg.data.index import Ints
 
 MOST_IMAGES, MOST_VALUES = 512, 2**20
-TYPES = {"features": "<f2", "labels": "<i4", "domains": "<i4", "predicted": "<f8"}
+TYPES = {"features": "<f2", "labels": "<i4", "domains": "<i4", "contents": "<i8", "predicted": "<f8"}
 LARGEST = float(np.finfo(np.float16).max)
 
 Features = NDArray[np.float32]  # [N, F]
@@ -21,6 +21,7 @@ class Reference:
     features: Features
     labels: Ints  # of several, the first
     domains: Ints
+    contents: Ints  # the hashes of their files
     predicted: NDArray[np.float64]  # for each class, the share of all the images that got it, kept or not
 
     @staticmethod
@@ -37,7 +38,13 @@ class Reference:
         turn = np.arange(len(order)) - np.searchsorted(cells[order], cells[order])
         most = min(MOST_IMAGES, MOST_VALUES // self.features.shape[1])
         kept = np.sort(order[np.lexsort([np.random.default_rng(1).random(len(order)), turn])][:most])
-        arrays = self.features[kept].clip(-LARGEST, LARGEST), self.labels[kept], self.domains[kept], self.predicted
+        arrays = (
+            self.features[kept].clip(-LARGEST, LARGEST),
+            self.labels[kept],
+            self.domains[kept],
+            self.contents[kept],
+            self.predicted,
+        )
         return {
             name: base64.b64encode(array.astype(kind).tobytes()).decode()
             for (name, kind), array in zip(TYPES.items(), arrays, strict=True)

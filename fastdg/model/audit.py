@@ -15,7 +15,7 @@ from torch import Tensor
 
 from fastdg.common.tracking import tracked
 from fastdg.data.index import Ints
-from fastdg.evaluation.drift import find_drift
+from fastdg.evaluation.drift import by_outliers, find_drift
 from fastdg.evaluation.novelty import Novelty
 from fastdg.evaluation.reference import Features
 from fastdg.model.calibrate import known_images
@@ -95,6 +95,7 @@ def compare(model: SavedClassifier, paths: Iterable[str], teach: int, measure: i
 
     sample, counts, unusual, skipped = _Sample(model.head.pooled, rng), np.zeros(len(model.classes)), 0, 0
     strangest: list[Seen] = []
+    beyond = 0
     with tracked("auditing", unit="files") as advance:
         for batch in outputs(model, paths, described, BATCH, None):
             for row in (read := np.flatnonzero(~batch["errors"].astype(bool))):
@@ -105,6 +106,7 @@ def compare(model: SavedClassifier, paths: Iterable[str], teach: int, measure: i
                 (heapq.heappush if len(strangest) < SHOWN else heapq.heappushpop)(strangest, seen)
             counts += model.task.counts(torch.from_numpy(batch["logits"][read])).numpy()
             unusual += int((batch["novelty"][read] > UNUSUAL).sum())
+            beyond += int((batch["distance"][read] > calibration.novelty["quantiles"][-1]).sum())
             skipped += len(batch["paths"]) - len(read)
             advance(len(batch["paths"]))
 
@@ -112,13 +114,14 @@ def compare(model: SavedClassifier, paths: Iterable[str], teach: int, measure: i
     with torch.no_grad():
         both = torch.from_numpy(np.concatenate([known.features, features])).to(model.head.weight.device)
         drift = find_drift(known, features, model.head(both).argmax(dim=1).cpu().numpy())
+    drift = drift if drift.is_testable else by_outliers(beyond, sample.count)
     to_teach, to_measure = choose_to_label(features, teach, measure, rng)
     shares = zip(model.classes, known.predicted.tolist(), (counts / sample.count).tolist(), strict=True)
     return Audit(
         images=sample.count,
         skipped_files=skipped,
         drift=drift.is_found if drift.is_testable else None,
-        separation=drift.separation if drift.is_testable else None,
+        separation=drift.separation if drift.is_testable and not math.isnan(drift.separation) else None,
         p_value=drift.p_value if drift.is_testable else None,
         unusual=unusual / sample.count,
         classes={name: {"known": before, "new": now} for name, before, now in shares},

@@ -53,7 +53,7 @@ def _check(runs: list[Path], given: Settings) -> None:
 
 
 def _facts(run: Path, card: ModelCard) -> dict[str, object]:
-    if card.adapted:
+    if card.adapted or (card.teacher and card.saw_unlabelled):
         raise UserError(f"{run} has been adapted, which an average would hide. Name the original runs.")
     if not card.initial_weights:
         raise UserError(f"{run} does not record its initial weights, so it cannot be averaged. Train it again.")

@@ -29,7 +29,7 @@ def calibrate_run(model: SavedClassifier, out: DerivedFolder, given: Settings) -
 
 
 def fit_anew(model: SavedClassifier, given: Settings) -> Calibration:
-    with labelled(model, given, "calibrate") as data:
+    with labelled(model, given, "calibrate", sources_only=not given) as data:
         sets, split = data.sets, data.evaluator.split
         if not (parts := sets.get(SOURCE_VALIDATION) or sets.get(VAL) or sets.get(ALL_IMAGES)):
             seen = "all these images" if TRAINED in sets else "its validation images"

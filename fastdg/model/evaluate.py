@@ -123,6 +123,9 @@ def _of_what_it_saw(card: ModelCard) -> Iterator[Caveat]:
             "The model has learnt from images of a new domain. On that domain, its figures do not show generalization."
         )
         yield Caveat("adapted", text)
+    if card.training.get("saw_labels"):
+        text = "It was held to its earlier answers on source validation, so other images show better what it forgot."
+        yield Caveat("held_to_validation", text)
     if card.calibration and not (images := card.calibration.fitted_on).startswith(SOURCE_VALIDATION):
         text = f"The model was calibrated on {images}. On those, whatever follows from that is optimistic."
         yield Caveat("calibrated_elsewhere", text)

@@ -96,7 +96,7 @@ def _scores(model: SavedClassifier, content: bytes, labels: Labels) -> Tensor:
 
 def _images(model: SavedClassifier, given: Settings) -> tuple[Images, dict[str, Labels]]:
     """Those that set the layers' ranges, and those that judge. The run's target is neither."""
-    with labelled(model, given, "export") as data:
+    with labelled(model, given, "export", sources_only=True) as data:
         index, split, sets = data.evaluator.index, data.evaluator.split, data.sets
         rows = all_rows(sets.get(SOURCE_VALIDATION) or sets.get(VAL) or sets.get(ALL_IMAGES) or {})
         if len(rows := rows[split.label[rows] != UNSEEN]) < FEWEST_IMAGES:

@@ -60,7 +60,8 @@ class Labelled(NamedTuple):
 
 
 @contextmanager
-def labelled(model: SavedClassifier, given: Settings, command: str) -> Iterator[Labelled]:
+def labelled(model: SavedClassifier, given: Settings, command: str, sources_only: bool = False) -> Iterator[Labelled]:
+    """With `sources_only`, a run whose data has changed still keeps its target out, unless other data is named."""
     for key in given:
         if not (key.startswith("data.") or key in HOW_TO_RUN) or key in OF_THE_MODEL:
             allowed = ", ".join(HOW_TO_RUN)
@@ -68,6 +69,9 @@ def labelled(model: SavedClassifier, given: Settings, command: str) -> Iterator[
     # This machine may lack the run's loader.
     stored = {key: value for key, value in model.card.keys.items() if (key, value) != ("data.backend", "dali")}
     config, index, split, sets = _own_data(model.card, stored, given) or _other_data(model, stored, given)
+    if sources_only and "data.root" not in given and ALL_IMAGES in sets:
+        is_source = np.isin(index.domains, model.card.domains_seen)[index.domain]
+        sets = {name: by_domain(index, (rows := all_rows(own))[is_source[rows]]) for name, own in sets.items()}
     data, runtime = config.data, runtime_of(model, config.train.precision)
     size = 2 * (config.train.micro_batch or data.batch_per_domain * data.domains_in_step(max(1, len(split.train))))
     with in_use(model), closing(Loader(choose_backend(data.backend), index, data, size, runtime.device)) as loader:

@@ -53,7 +53,7 @@ def quantize(content: bytes, calibration: Images, is_good: Callable[[bytes], boo
     """Bisects the ladder. Whatever it gives has passed `is_good`, or else is the fp32 model."""
     graph = onnx.load_from_string(content).graph
     weights = {tensor.name: tensor for tensor in graph.initializer if math.prod(tensor.dims) >= SMALLEST}
-    nodes = [node for node in graph.node if node.op_type in KINDS and node.input[1] in weights]
+    nodes = [node for node in _behind_logits(graph) if node.op_type in KINDS and node.input[1] in weights]
     layers = [Layer(node, numpy_helper.to_array(weights[node.input[1]])) for node in nodes]
     by_inputs = _worst_inputs_first(content, layers, calibration[:RANKING_IMAGES])
     by_size = sorted(layers, key=lambda layer: layer.weight.size)  # a small layer averages out few rounding errors
@@ -86,6 +86,16 @@ def latency(content: bytes, image: Images) -> float:
         session.run(None, as_input(image))
         seconds.append(time.perf_counter() - began)
     return statistics.median(seconds)
+
+
+def _behind_logits(graph: onnx.GraphProto) -> list[onnx.NodeProto]:
+    """Nothing would check the others, such as novelty's."""
+    needed, nodes = {"logits"}, []
+    for node in reversed(graph.node):
+        if needed.intersection(node.output):
+            needed.update(node.input)
+            nodes.append(node)
+    return nodes[::-1]
 
 
 def _worst_inputs_first(content: bytes, layers: list[Layer], images: Images) -> list[Layer]:

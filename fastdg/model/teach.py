@@ -2,9 +2,10 @@
 
 import json
 import logging
+from copy import deepcopy
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -13,16 +14,17 @@ from torch import Tensor, nn
 
 from fastdg.common.errors import UserError, counted
 from fastdg.data.copies.memory import Memory
+from fastdg.data.index import Index, Ints, Mask
 from fastdg.data.label_table import Labels, read_labels
 from fastdg.evaluation.calibration import IMAGES_OF, Calibration, fit_calibration, reference_of
 from fastdg.evaluation.intervals import of_share
 from fastdg.evaluation.novelty import fit_novelty
-from fastdg.evaluation.reference import Reference
 from fastdg.methods.probe import fit_probe
 from fastdg.model.adapt import on_target
 from fastdg.model.calibrate import FEWEST_IMAGES, known_images
 from fastdg.model.serving import stream_for
 from fastdg.model.trained import Model
+from fastdg.models.classifier import Head
 from fastdg.run.derived import DerivedFolder, save_derived
 from fastdg.run.formats import ADAPTATION_FORMAT
 from fastdg.run.lineage import memory_of
@@ -34,44 +36,58 @@ NEW_SHARE = 0.5  # of the weight. The known images have the rest, so that their 
 LEVEL = 0.05
 
 
+class Images(NamedTuple):
+    features: Tensor
+    labels: Tensor
+    contents: Ints
+
+    def without(self, contents: Ints) -> "Images":
+        rows = np.flatnonzero(~np.isin(self.contents, contents))
+        return Images(self.features[rows], self.labels[rows], self.contents[rows])
+
+
 def teach(model: Model, table: Path, out: DerivedFolder) -> dict[str, Any]:
     """Changes the model, and writes it. Gives what adaptation.json holds."""
     if model.multilabel:
         raise UserError("--labels needs one class for each image. With several, train on them with model.init.")
     to_teach, to_measure = read_labels(table, model.classes)
-    _, known = known_images(model)
-    memory, to_measure = _remembered(model, to_teach, to_measure)
-    (features, labels), (held_out, truth) = _features(model, to_teach), _features(model, to_measure)
-    log.info("learning from %s. The new model will have seen their domain", counted(len(labels), "labelled image"))
+    calibration, reference = known_images(model)
+    index = _index_of(model, to_teach | to_measure)
+    is_taught = np.array([file in to_teach for file in index.files])
+    memory, others = _remembered(model, index, is_taught)
+    taught, held_out = _images(model, index, np.flatnonzero(is_taught)), _images(model, index, others)
+    if not len(taught.labels):
+        raise UserError("none of the images to teach can be read.")
+    log.info("learning from %s. The model will have seen their domain", counted(len(taught.labels), "labelled image"))
 
-    with torch.no_grad():
-        before = model.head(held_out).argmax(dim=1) == truth
-        old = model.head.prepare(torch.from_numpy(known.features).to(features.device))
-        new = model.head.prepare(features)
-        weight, bias = corrected(model.head.linear(), old, torch.tensor(known.labels).to(labels), new, labels)
-        model.head.weight.copy_(weight)
-        model.head.bias.copy_(bias)
-        measured = compared(before, model.head(held_out).argmax(dim=1) == truth) if len(truth) else None
-        recalibrated = _calibrated(model, known, held_out, truth, table) if len(truth) >= FEWEST_IMAGES else None
+    head = deepcopy(model.head).cpu().requires_grad_(False)
+    known = Images(torch.from_numpy(reference.features), torch.tensor(reference.labels).long(), reference.contents)
+    before = head(held_out.features).argmax(dim=1) == held_out.labels
+    # An earlier round may have made the images to measure known ones.
+    old, new = (head.prepare(each.features) for each in (known.without(held_out.contents), taught))
+    head.weight.data, head.bias.data = corrected(head.linear(), old, new, taught.labels)
+    model.head.load_state_dict(head.state_dict())
+    after = head(held_out.features).argmax(dim=1) == held_out.labels
 
-    adapted = {"from": str(model.run.absolute()), "method": "labels", "images": len(labels), "settings": {}}
-    origin = model.card.training | {"adapted": adapted, "saw_unlabelled": True, "saw_labels": True}
-    if not recalibrated:
-        log.info("with fewer than %d images to measure, the new model is not calibrated", FEWEST_IMAGES)
-    save_derived(model, out, origin | {"memory": memory.as_json()}, recalibrated)
-    record = {"format": ADAPTATION_FORMAT, **adapted, "paths": [str(table.absolute())], "measured": measured}
+    has_enough = len(held_out.labels) >= FEWEST_IMAGES
+    fitted, fitted_on = (held_out, f"{IMAGES_OF}{table.absolute()}") if has_enough else (known, calibration.fitted_on)
+    calibration = fit_calibration(fitted.features, head(fitted.features), fitted.labels, fitted_on)
+    calibration = _knowing(calibration, head, known, reference.domains, [taught, held_out])
+    adapted = {"from": str(model.run.absolute()), "method": "labels", "images": len(taught.labels), "settings": {}}
+    origin = {"adapted": adapted, "saw_unlabelled": True, "saw_labels": True, "memory": memory.as_json()}
+    save_derived(model, out, model.card.training | origin, calibration)
+    record = {"format": ADAPTATION_FORMAT, **adapted, "paths": [str(table.absolute())]}
+    record["measured"] = compared(before, after) if len(before) else None
     record["on_target"] = on_target(model, out.path)
     out.files().record.write(json.dumps(record, indent=2).encode())
     return record
 
 
-def corrected(
-    head: nn.Linear, known: Tensor, known_labels: Tensor, new: Tensor, labels: Tensor
-) -> tuple[Tensor, Tensor]:
-    """A probe that is held near `head`."""
+def corrected(head: nn.Linear, known: Tensor, new: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
+    """A probe that is held near `head`. The known images keep its answers, since their own labels still validate."""
     shares = [(len(known), 1 - NEW_SHARE), (len(new), NEW_SHARE)]
-    weights = torch.cat([new.new_full((count,), share / count) for count, share in shares])
-    features, truth = torch.cat([known, new]), torch.cat([known_labels, labels])
+    weights = torch.cat([new.new_full((count,), share / count) for count, share in shares if count])
+    features, truth = torch.cat([known, new]), torch.cat([head(known).argmax(dim=1), labels])
     return fit_probe(features[None], truth, weights[None], head.out_features, L2, head, holds_bias=True)
 
 
@@ -86,36 +102,33 @@ def compared(before: Tensor, after: Tensor) -> dict[str, Any]:
     return found | {"verdict": "unclear" if p_value >= LEVEL else "better" if gained > lost else "worse"}
 
 
-def _remembered(model: Model, to_teach: Labels, to_measure: Labels) -> tuple[Memory, Labels]:
-    """What the new model will have been trained on, and the images to measure that are not among that."""
-    index, copies = stream_for(model).index_of([*to_teach, *to_measure]), model.card.keys.get("data.copies")
-    files = np.array(list(index.files), object)
-    index = replace(index, classes=model.classes, label=np.array([(to_teach | to_measure)[file] for file in files]))
-    is_taught = np.array([file in to_teach for file in files])
-    if not is_taught.any():
-        raise UserError("none of the images to teach can be read.")
-    earlier, others = memory_of(model.card, index) or Memory(), np.flatnonzero(~is_taught)
+def _index_of(model: Model, labels: Labels) -> Index:
+    index = stream_for(model).index_of(labels)
+    return replace(index, classes=model.classes, label=np.array([labels[file] for file in index.files]))
+
+
+def _remembered(model: Model, index: Index, is_taught: Mask) -> tuple[Memory, Ints]:
+    """What the new model will have been trained on, and the rows to measure that are not among that."""
+    earlier, copies = memory_of(model.card, index) or Memory(), model.card.keys.get("data.copies")
+    others = np.flatnonzero(~is_taught)
     memory = Memory.of(index, np.flatnonzero(is_taught), others[:0], with_signatures=copies == "near").after(earlier)
-    is_seen = memory.has_trained_on(index, others, copies) if len(others) else np.zeros(0, bool)
-    if is_seen.any():
+    if (is_seen := memory.has_trained_on(index, others, copies)).any():
         log.warning("left out %s to measure, as copies of what the model learns from", counted(is_seen.sum(), "image"))
-    return replace(memory, validated=earlier.validated), {file: to_measure[file] for file in files[others[~is_seen]]}
+    return replace(memory, validated=earlier.validated), others[~is_seen]
 
 
-def _features(model: Model, labels: Labels) -> tuple[Tensor, Tensor]:
-    features, device = torch.from_numpy(model.embed(list(labels))), model.head.weight.device
-    is_read = ~features.isnan().any(dim=1)
-    return features[is_read].to(device), torch.tensor(list(labels.values()), dtype=torch.long)[is_read].to(device)
+def _images(model: Model, index: Index, rows: Ints) -> Images:
+    features = model.embed([index.files[row] for row in rows])
+    rows, features = rows[is_read := ~np.isnan(features).any(axis=1)], features[is_read]
+    return Images(torch.from_numpy(features), torch.from_numpy(index.label[rows]), index.headers["content"][rows])
 
 
-def _calibrated(model: Model, known: Reference, features: Tensor, labels: Tensor, table: Path) -> Calibration:
-    """Its confidence is fitted to the new domain. That domain is now a known one, beside the earlier ones."""
-    every = torch.cat([torch.from_numpy(known.features).to(features.device), features])
-    logits, every, count = model.head(every).cpu(), every.cpu(), len(known.labels)
-    classes = torch.cat([torch.tensor(known.labels), labels.cpu()])
-    domains = np.concatenate([known.domains, np.full(len(labels), known.domains.max() + 1)])
-    return replace(
-        fit_calibration(every[count:], logits[count:], classes[count:], f"{IMAGES_OF}{table.absolute()}"),
-        novelty=fit_novelty(every, nn.functional.one_hot(classes, len(model.classes)).float()),
-        reference=reference_of(every, logits, classes, domains).as_json(),
-    )
+def _knowing(calibration: Calibration, head: Head, known: Images, domains: Ints, new: list[Images]) -> Calibration:
+    """The new domain joins the known ones, so that it is no longer drift, and a later round does not forget it."""
+    new = [each.without(known.contents) for each in new]
+    features, labels, contents = zip(known, *new, strict=True)
+    every, classes = torch.cat(features), torch.cat(labels)
+    domains = np.append(domains, np.full(len(every) - len(domains), domains.max() + 1))
+    reference = reference_of(every, head(every), classes, domains, np.concatenate(contents))
+    novelty = fit_novelty(every, nn.functional.one_hot(classes, head.out_features).float())
+    return replace(calibration, novelty=novelty, reference=reference.as_json())

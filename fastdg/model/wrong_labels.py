@@ -51,10 +51,10 @@ def find_wrong_labels(model: SavedClassifier, given: Settings) -> LabelAudit:
     """A run's target is left out: labels that were corrected to suit a model would flatter it."""
     if model.multilabel:
         raise UserError("looking for wrong labels needs one class for each image, and this model allows several.")
-    with labelled(model, given, "audit") as data:
+    with labelled(model, given, "audit", sources_only=True) as data:
         index, split = data.evaluator.index, data.evaluator.split
         parts = [split.train, split.validation] if split.train else data.sets.values()
-        rows = np.unique(np.concatenate(list(map(all_rows, parts))))
+        rows = np.unique(np.concatenate([all_rows({}), *map(all_rows, parts)]))
         rows = rows[split.label[rows] != UNSEEN]
         if len(rows) < FEWEST_IMAGES:
             raise UserError(f"looking for wrong labels needs {FEWEST_IMAGES} images, and there are {len(rows)}.")

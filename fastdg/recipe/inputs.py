@@ -4,6 +4,8 @@ import logging
 from dataclasses import dataclass, replace
 from typing import Any
 
+import numpy as np
+
 from fastdg.common.errors import UserError
 from fastdg.common.paths import user_path
 from fastdg.config import Config
@@ -50,7 +52,10 @@ class Inputs:
     def seen(self) -> dict[str, Any]:
         """What the model will have been trained on, for its file."""
         split, near = self.split, self.config.data.copies == "near"
-        memory = Memory.of(self.index, all_rows(split.train), all_rows(split.validation), with_signatures=near)
+        index, trained = self.index, all_rows(split.train)
+        if self.bank:
+            index, trained = self.bank.index, np.append(trained, self.bank.unlabelled)
+        memory = Memory.of(index, trained, all_rows(split.validation), with_signatures=near)
         seen: dict[str, Any] = {**self.images.fingerprints, "domains_seen": list(split.train), "split": split.record}
         seen["memory"] = (memory.after(self.inherited) if self.inherited else memory).as_json()
         if not misreading(self.index, bool(self.config.data.pixel_range)):  # a run of an earlier release may have

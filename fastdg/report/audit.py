@@ -21,10 +21,12 @@ NO_ACCURACY = "Drift does not say whether the model is still right. Only labels 
 
 def in_words(found: "Audit") -> list[str]:
     verdict = "There are too few images, new or known, to test for drift."
+    if found.drift is not None:
+        verdict = f"{'The images have drifted' if found.drift else 'No drift is found'} (p = {found.p_value:.1g})."
     if found.separation is not None:
-        verdict = "The images have drifted" if found.drift else "No drift is found"
-        verdict += f" (p = {found.p_value:.1g}). Their separation from the known ones is {found.separation:.2f}"
-        verdict += ", where 0.5 is none and 1 is complete."
+        verdict += (
+            f" Their separation from the known ones is {found.separation:.2f}, where 0.5 is none and 1 is complete."
+        )
     return [verdict, f"{found.unusual:.0%} of them are unlike every class, against 5% of the known images."]
 
 

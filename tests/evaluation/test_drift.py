@@ -14,7 +14,7 @@ MEANS = np.random.default_rng(0).normal(size=(CLASSES + 3, WIDTH))  # of each cl
 def drawn(rng, count, classes=range(CLASSES), cameras=(0, 1)):
     labels, domains = rng.choice(classes, count), rng.choice(cameras, count)
     features = MEANS[labels] + MEANS[CLASSES + domains] + rng.normal(size=(count, WIDTH))
-    return Reference(features.astype(np.float32), labels, domains, np.zeros(CLASSES))
+    return Reference(features.astype(np.float32), labels, domains, np.arange(count), np.zeros(CLASSES))
 
 
 def outcome(seed, count=200, **new):

@@ -13,7 +13,9 @@ from scipy.stats import binom, binomtest
 
 import fastdg
 from fastdg.data.label_table import read_labels
-from fastdg.model import audit
+from fastdg.evaluation import drift
+from fastdg.model import audit, teach
+from fastdg.model.calibrate import known_images
 from fastdg.model.teach import compared, corrected
 from tests.support.images import picture
 from tests.support.using import NAMES, by_hand, evaluated, printed, refused
@@ -22,12 +24,12 @@ pytestmark = pytest.mark.usefixtures("cache")
 
 
 def shoot(root, first, count, cast=0.0):
-    """`cast` is how red the camera makes everything."""
+    """`cast` is how much magenta the camera adds."""
     for number, (colour, name) in enumerate(NAMES.items()):
         (root / name).mkdir(parents=True)
         for n in range(count):
             image = Image.blend(picture(first + 100 * number + n), Image.new("RGB", (48, 40), colour), 0.4)
-            Image.blend(image, Image.new("RGB", (48, 40), "red"), cast).save(root / name / f"{n}.png")
+            Image.blend(image, Image.new("RGB", (48, 40), "magenta"), cast).save(root / name / f"{n}.png")
     return root
 
 
@@ -46,7 +48,7 @@ def world(tmp_path_factory, vit_weights):
         out=folder / "run",
         progress=False,
     )
-    assert run.result.val_accuracy > 0.9 > 0.5 > run.result.target_accuracy
+    assert run.result.val_accuracy > 0.9 > 0.7 > run.result.target_accuracy
     return run.path, folder / "data/new", shoot(folder / "same", 5000, 30)
 
 
@@ -171,7 +173,7 @@ def test_mcnemar(gained, lost, verdict):
 def test_a_class_without_an_image_is_not_forgotten():
     head, features = torch.nn.Linear(3, 3).requires_grad_(False), torch.eye(3)
     head.weight.copy_(8 * features)
-    weight, bias = corrected(head, features[:2], torch.arange(2), features[:1], torch.arange(1))
+    weight, bias = corrected(head, features[:2], features[:1], torch.arange(1))
     assert (features @ weight.T + bias).softmax(dim=1).diag().min() > 0.9
 
 
@@ -221,3 +223,33 @@ def test_planted_labels_are_found(world, tmp_path, capsys):
 
     own = fastdg.audit(run, new.parent, out=tmp_path)
     assert own.images == 240 and not any(new in Path(each.path).parents for each in own.suspects)
+
+
+def test_black_frames_are_drift_although_no_known_image_is_like_them(world, tmp_path, monkeypatch):
+    monkeypatch.setattr(drift, "TOLERATED", 0.99)  # as if too few known images had their class
+    for number in range(20):
+        Image.new("RGB", (48, 40), (number, 0, number)).save(tmp_path / f"{number}.png")
+    found = fastdg.audit(world[0], tmp_path, out=tmp_path / "out", label=0)
+    assert (found.drift, found.separation) == (True, None) and not (tmp_path / "out/to_label.csv").exists()
+    assert fastdg.audit(world[0], world[2], out=tmp_path / "out", label=0).drift is None
+
+
+def test_a_second_round_does_not_learn_from_what_measures(world, tmp_path, monkeypatch):
+    run, new, _ = world
+    fastdg.audit(run, new, out=tmp_path, label=12, measure=4)
+    fastdg.adapt(run, table := filled_in(tmp_path / "to_label.csv"), out=tmp_path / "first")
+    fitted, fit = [], teach.fit_probe
+    monkeypatch.setattr(teach, "fit_probe", lambda *given, **more: fitted.append(given[0][0]) or fit(*given, **more))
+    assert fastdg.adapt(tmp_path / "first", table, out=tmp_path / "second")["measured"]["images"] == 4
+    features = torch.from_numpy(fastdg.load(run).embed([row["path"] for row in rows_of(table)]))
+    nearest = (features[:, None] - fitted[0]).norm(dim=2).amin(dim=1)
+    assert nearest[:8].max() < 1e-4 and nearest[8:].min() > 0.01
+
+
+def test_the_target_stays_out_when_the_data_has_changed(world, tmp_path):
+    root, model = shutil.copytree(world[1].parent, tmp_path / "data"), fastdg.load(world[0])
+    (root / "a/-1/0.png").unlink()
+    model.card.keys["data.root"] = str(root)
+    object.__setattr__(model.card.calibration, "reference", None)
+    assert fastdg.audit(model, out=tmp_path).images == 239
+    assert len(known_images(model)[1].labels) <= 48

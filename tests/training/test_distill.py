@@ -22,7 +22,7 @@ from fastdg.recipe.inputs import find_inputs
 from fastdg.recipe.run import train
 from fastdg.runtime.device import Runtime
 from fastdg.runtime.ranks import ALONE
-from tests.support.using import printed, refused
+from tests.support.using import evaluated, printed, refused
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("cache")]
 
@@ -98,6 +98,7 @@ def test_a_student_that_has_seen_the_target_is_kept_apart(teacher, digits, tmp_p
     apart = [each for each in tables if "not generalization" in each.splitlines()[0]]
     assert apart and not any("test_vit" in each for each in apart) and any("test_vit" in each for each in tables)
     assert not any(str(digits / "pen") in each or "unlabelled" in each for each in tables if each not in apart)
+    assert set(evaluated(capsys, tmp_path / "seen", f"data.root={digits / 'pen'}")) == {"trained"}
     caveats = json.loads(printed(capsys, "evaluate", tmp_path / "seen", "--json"))["caveats"]
     assert "adapted" in [each["kind"] for each in caveats]
 

@@ -96,7 +96,8 @@ def settle(
     if config.train.minutes and not config.chosen:
         log.info("train.minutes has no effect, since no key is auto")
     config = where_auto(config, split_keys(index, config, ranks))
-    split = ranks.from_first(lambda: split_index(index, config.data, config.seed, memory, begun and begun.split))
+    record = begun.split if begun else bank.card.split if bank else None
+    split = ranks.from_first(lambda: split_index(index, config.data, config.seed, memory, record))
     if is_left:
         config = where_auto(config, {"data.batch_per_domain": batch_per_domain(config, split, ranks)})
         config = where_auto(config, balance_keys(config, split))
