@@ -1,4 +1,4 @@
-"""The peak memory of predict, evaluate and adapt, for many images and for ten times as many."""
+"""The peak memory of predict, evaluate, adapt and audit, for many images and for ten times as many."""
 
 from collections.abc import Iterator
 from itertools import cycle, islice
@@ -27,6 +27,7 @@ def measure(setting: Setting) -> Iterator[Row]:
             "predict": [root, "--novelty", "--out", f"{root}.csv"],
             "evaluate": [f"data.root={root}", "--json"],
             "adapt": [root, "--out", f"{root} adapted"],
+            "audit": [root, "--out", f"{root} audited"],
         }
         for name, arguments in commands.items():
             peaks.setdefault(name, []).append(Figure(f"{images:,} images", [_peak(name, run, *arguments)], "MB"))
