@@ -48,8 +48,13 @@ def images_of(model: Model) -> tuple[Images, Images]:
         evaluator, index, split = data.evaluator, data.evaluator.index, data.evaluator.split
         key = made_by(model.config, pretrained_digest(model), evaluator.loader.name, evaluator.runtime, data.config)  # type: ignore[attr-defined]
         loader = StoredFeatures(evaluator.through(data.network.features).loader, index, model.head.pooled, key)
-        found = [replace(evaluator, loader=loader).features(all_rows(own), model.head.pooled) for own in (split.train, split.target)]
-    sources, target = (Images(own.cpu(), torch.from_numpy(split.label[rows]), index.domain[rows]) for rows, own in found)
+        found = [
+            replace(evaluator, loader=loader).features(all_rows(own), model.head.pooled)
+            for own in (split.train, split.target)
+        ]
+    sources, target = (
+        Images(own.cpu(), torch.from_numpy(split.label[rows]), index.domain[rows]) for rows, own in found
+    )
     return sources, target
 
 
@@ -74,7 +79,11 @@ def alarms(model: Model, sources: Images, target: Images, rng: np.random.Generat
 def teaching(model: Model, target: Images, rng: np.random.Generator) -> Figures:
     known, count = torch.from_numpy(known_images(model)[1].features), len(target.labels)
     chosen = choose_to_label(target.features.numpy(), LABELS, LABELS, rng)[0]
-    for name, rows in {"as trained": chosen, "random labels": rng.permutation(count)[:LABELS], "chosen labels": chosen}.items():
+    for name, rows in {
+        "as trained": chosen,
+        "random labels": rng.permutation(count)[:LABELS],
+        "chosen labels": chosen,
+    }.items():
         head, others = (model.head.weight, model.head.bias), np.setdiff1d(np.arange(count), rows)
         if name != "as trained":
             head = corrected(model.head.linear(), known, target.features[rows], target.labels[rows])  # type: ignore[assignment]
@@ -108,7 +117,9 @@ def main() -> None:
     header = ["percent", *next(iter(means.values()))]
     print(TextTable([header, *([name, *map(str, own.values())] for name, own in means.items())]).markdown())
     if arguments.json:
-        arguments.json.write_text(json.dumps({"runs": len(arguments.runs), "draws": arguments.draws} | means, indent=2) + "\n")
+        arguments.json.write_text(
+            json.dumps({"runs": len(arguments.runs), "draws": arguments.draws} | means, indent=2) + "\n"
+        )
 
 
 if __name__ == "__main__":

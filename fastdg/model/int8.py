@@ -21,12 +21,12 @@ from fastdg.data.stratified import in_turns
 from fastdg.data.wilds import VAL
 from fastdg.evaluation.calibration import SOURCE_VALIDATION
 from fastdg.model.labelled import ALL_IMAGES, Labelled, labelled
-from fastdg.model.quantize import Images, as_input, latency, quantize, session_of
+from fastdg.model.quantize import Images, as_input, latencies, quantize, session_of
 from fastdg.recipe.probe_views import WHOLE, ViewLoader
 from fastdg.run.model_file import SavedClassifier
 
 MOST_LOST = 0.01
-MOST_IMAGES, FEWEST_IMAGES = 600, 20
+MOST_IMAGES, FEWEST_IMAGES = 600, 10
 WANTED_VIEWS = 300  # so that one point is three of them
 CALIBRATION_IMAGES = 32  # and a view of each
 BATCH = 8
@@ -76,7 +76,7 @@ def in_8_bits(model: SavedClassifier, content: bytes, given: Settings) -> tuple[
         accuracy={name: (float(exact[name][0]), float(passed[name][0])) for name in sets},
         counts={name: len(own.images) for name, own in sets.items()},
         size=(len(content), len(small)),
-        latency=(latency(content, calibration[:1]), latency(small, calibration[:1])),
+        latency=latencies(content, small, calibration[:1]),
         layers=layers,
     )
 

@@ -28,7 +28,8 @@ KINDS = ("Conv", "MatMul", "Gemm")
 SMALLEST = 1024  # weights. A layer with fewer saves nothing
 # The shares of the layers that compute in floats, and whose weights stay floats too. The last is the fp32 model.
 LADDER = [(0, 0), (0.1, 0), (0.25, 0), (0.5, 0), (1, 0), (1, 0.2), (1, 0.4), (1, 0.6), (1, 0.8), (1, 0.9), (1, 1)]
-RANKING_IMAGES, TIMED_CALLS = 8, 15
+RANKING_IMAGES = 8
+TURNS, TIMED_CALLS, TIMED_SECONDS = 3, 5, 0.3
 
 
 class Layer(NamedTuple):
@@ -78,10 +79,15 @@ def as_input(images: Images) -> dict[str, NDArray[np.float32]]:
     return {"images": np.divide(images, 255, dtype=np.float32)}
 
 
-def latency(content: bytes, image: Images) -> float:
-    """The median, in seconds."""
-    session, seconds = session_of(content), []
-    for _ in range(TIMED_CALLS):
+def latencies(first: bytes, second: bytes, image: Images) -> tuple[float, float]:
+    """In seconds. They take turns, and each has its best median, since a machine's speed comes and goes."""
+    turns = [[_latency(content, image) for content in (first, second)] for _ in range(TURNS)]
+    return min(turn[0] for turn in turns), min(turn[1] for turn in turns)
+
+
+def _latency(content: bytes, image: Images) -> float:
+    session, seconds = session_of(content), list[float]()
+    while len(seconds) < TIMED_CALLS or sum(seconds) < TIMED_SECONDS:
         began = time.perf_counter()
         session.run(None, as_input(image))
         seconds.append(time.perf_counter() - began)

@@ -72,7 +72,7 @@ class Bank:
     def caveats(self) -> list[Caveat]:
         if not (len(self.unlabelled) or self.card.saw_unlabelled):
             return []
-        who = "It has" if len(self.unlabelled) else "Its teacher has"
+        who = "The student has" if len(self.unlabelled) else "The student's teacher has"
         text = f"{who} learnt from images of a new domain. On that domain, its figures do not show generalization."
         return [Caveat("saw_unlabelled", text)]
 

@@ -22,7 +22,11 @@ if TYPE_CHECKING:
     from fastdg.model.export import Export
     from fastdg.model.int8 import Int8
 
-FORMS = {"int8": "compute in 8 bits", "stored_in_int8": "only store their weights so", "float": "stay in floats"}
+FORMS = {
+    "int8": "compute in 8 bits",
+    "stored_in_int8": "compute in floats from 8-bit weights",
+    "float": "stay wholly in floats",
+}
 WANTED_SIZE = 0.4  # of fp32's
 
 
@@ -45,7 +49,9 @@ def render(card: ModelCard, export: "Export") -> str:
         or None,
     )
     shorten = shortener([card.keys.get("data.root"), card.path.parent.absolute()])
-    caveats = [each["text"] for each in result.get("caveats", ())] or list(card.init_caveats.values())
+    caveats = [each["text"] for each in result.get("caveats", ()) if each["kind"] != "saw_unlabelled"] or list(
+        card.init_caveats.values()
+    )
     return template("model_card.md", lambda text: escaped(shorten(text))).render(
         header=_AsItIs(header.to_yaml()),
         card=card,
