@@ -145,7 +145,9 @@ def _computing_in_8_bits(model: onnx.ModelProto, layers: list[Layer], calibratio
     batches = (as_input(image[None]) for image in calibration)
     with TemporaryDirectory(prefix="fastdg-") as folder, ExitStack() as stack:
         stack.callback(logging.disable, logging.root.manager.disable)
-        logging.disable(logging.WARNING)  # it advises on the root logger, and would give that a handler
+        stack.callback(logging.root.removeHandler, silent := logging.NullHandler())
+        logging.disable(logging.WARNING)  # it gives advice on the root logger
+        logging.root.addHandler(silent)  # which would otherwise get a handler for good
         onnx.save(model, source := Path(folder, "fp32.onnx"))
         quantize_static(
             source,

@@ -5,7 +5,7 @@ from timm.layers import LayerNorm2d
 
 import fastdg
 from fastdg.config.schema import ModelConfig
-from fastdg.model.explain import _with_constant_divisor, explain
+from fastdg.model.explain import _default_layer, _with_constant_divisor, explain
 from fastdg.models.classifier import Classifier
 from fastdg.run.model_file import serialize_model
 from tests.support.images import picture
@@ -79,3 +79,10 @@ def test_a_constant_divisor_changes_no_value_and_credits_the_input_with_the_outp
     torch.testing.assert_close(output, norm(x))
     (gradient,) = torch.autograd.grad(output.sum(), x)
     torch.testing.assert_close((gradient * x).sum(), (norm(x) - norm(0 * x)).sum(), atol=1e-3, rtol=0)
+
+
+@pytest.mark.slow
+def test_a_vit_that_pools_its_patches_is_explained_after_its_last_block():
+    """As SigLIP, which has no class token. Before that block, its maps point no better than chance."""
+    model = Classifier(ModelConfig("vit_base_patch16_siglip_224", False), ["a", "b"], 48).eval()
+    assert _default_layer(model).name == "blocks.11"
