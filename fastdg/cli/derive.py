@@ -79,7 +79,7 @@ def _adapt_to_labels(arguments: argparse.Namespace) -> None:
     record = adapt(served(arguments, arguments.precision), arguments.labels, out=arguments.out, force=arguments.force)
     print(f"{arguments.out}: taught with {counted(record['images'], 'labelled image')}")
     if not (measured := record["measured"]):
-        print("No image to measure has a label, so it is not known whether the new model is better.")
+        print("No image could be measured, so it is not known whether the new model is better.")
         return
     print(f"The accuracy on {counted(measured['images'], 'other image')}, with its 95% interval:")
     for name in ("before", "after"):

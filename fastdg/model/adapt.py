@@ -23,13 +23,14 @@ from fastdg.methods.adaptation.adabn import adabn
 from fastdg.methods.adaptation.t3a import t3a
 from fastdg.methods.adaptation.tent import tent
 from fastdg.model.calibrate import fit_anew
-from fastdg.model.labelled import labelled
-from fastdg.model.serving import runtime_of, stream_for
+from fastdg.model.labelled import TRAINED, labelled
+from fastdg.model.serving import prepared, runtime_of, stream_for
 from fastdg.model.trained import Model, load
 from fastdg.models.inference import Plain
 from fastdg.run import Run
 from fastdg.run.derived import DerivedFolder, save_derived
 from fastdg.run.formats import ADAPTATION_FORMAT
+from fastdg.run.result import Result
 
 log = logging.getLogger(__name__)
 
@@ -200,6 +201,10 @@ def on_target(model: Model, out: Path) -> dict[str, Any] | None:
         with labelled(load(out, model.head.weight.device, model.precision), {}, "evaluate") as data:
             target = data.sets[TEST if data.evaluator.split.wilds else "target"]
             found, root = data.evaluator(data.network, target), data.evaluator.index.root
+            if TRAINED in data.sets:  # the original is measured without those too
+                earlier = prepared(load(model.run, model.head.weight.device, model.precision))
+                same_rows = data.evaluator(Plain(earlier, data.evaluator.runtime), target)
+                result = Result({**result, "target_accuracy": same_rows.accuracy})
         # With several labels, accuracy depends on thresholds, which only the original has.
         figure = "mean_average_precision" if model.multilabel else "accuracy"
         before, after = result[f"target_{figure}"], found.figures.get(figure, found.accuracy)

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
+from sklearn.metrics import average_precision_score
 from torch import Tensor
 
 from fastdg.augment.views import Views
@@ -91,7 +92,10 @@ def _scores(model: SavedClassifier, content: bytes, labels: Labels) -> Tensor:
     logits = torch.from_numpy(np.concatenate(parts))
     is_right = model.task.decide(logits - torch.tensor(model.thresholds or 0)) == labels.truth
     likelihood = (-model.task.loss(logits / (model.temperature or 1), labels.truth, "none")).exp()
-    return torch.stack([is_right.view(len(logits), -1).all(dim=1).double().mean(), likelihood.double().mean()])
+    scores = [is_right.view(len(logits), -1).all(dim=1).double().mean(), likelihood.double().mean()]
+    if model.multilabel:  # with many classes, both of those are near 0
+        scores.append(torch.tensor(average_precision_score(labels.truth, logits, average="micro")).double())
+    return torch.stack(scores)
 
 
 def _images(model: SavedClassifier, given: Settings) -> tuple[Images, dict[str, Labels]]:

@@ -105,13 +105,14 @@ def _own_data(card: ModelCard, stored: Settings, given: Settings) -> tuple[Confi
     elif card.retrained:
         log.info("the model was retrained on its validation images, so they are not measured")
         del sets[SOURCE_VALIDATION]
-    if card.training.get("saw_labels") and (memory := memory_of(card, index)):
+    has_learnt_more = card.training.get("saw_labels") or (card.teacher and card.saw_unlabelled)
+    if has_learnt_more and (memory := memory_of(card, index)):
         sets = _with_taught_apart(sets, index, memory, config.data.copies)
     return config, index, split, sets
 
 
 def _with_taught_apart(sets: Sets, index: Index, memory: Memory, copies: str | None) -> Sets:
-    """`adapt --labels` may have taught the model some of the images that its run held out."""
+    """`adapt --labels` or `distill` may have taught the model some of the images that its run held out."""
     held_out = all_rows({name: all_rows(parts) for name, parts in sets.items()})
     taught = held_out[memory.has_trained_on(index, held_out, copies)]
     others = {

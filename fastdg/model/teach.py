@@ -19,12 +19,14 @@ from fastdg.data.label_table import Labels, read_labels
 from fastdg.evaluation.calibration import IMAGES_OF, Calibration, fit_calibration, reference_of
 from fastdg.evaluation.intervals import of_share
 from fastdg.evaluation.novelty import fit_novelty
+from fastdg.evaluation.reference import Features, Reference
 from fastdg.methods.probe import fit_probe
 from fastdg.model.adapt import on_target
 from fastdg.model.calibrate import FEWEST_IMAGES, known_images
 from fastdg.model.serving import stream_for
 from fastdg.model.trained import Model
 from fastdg.models.classifier import Head
+from fastdg.models.task import Task
 from fastdg.run.derived import DerivedFolder, save_derived
 from fastdg.run.formats import ADAPTATION_FORMAT
 from fastdg.run.lineage import memory_of
@@ -55,7 +57,8 @@ def teach(model: Model, table: Path, out: DerivedFolder) -> dict[str, Any]:
     index = _index_of(model, to_teach | to_measure)
     is_taught = np.array([file in to_teach for file in index.files])
     memory, others = _remembered(model, index, is_taught)
-    taught, held_out = _images(model, index, np.flatnonzero(is_taught)), _images(model, index, others)
+    features = model.embed(list(index.files))
+    taught, held_out = _images(features, index, np.flatnonzero(is_taught)), _images(features, index, others)
     if not len(taught.labels):
         raise UserError("none of the images to teach can be read.")
     log.info("learning from %s. The model will have seen their domain", counted(len(taught.labels), "labelled image"))
@@ -71,10 +74,11 @@ def teach(model: Model, table: Path, out: DerivedFolder) -> dict[str, Any]:
 
     has_enough = len(held_out.labels) >= FEWEST_IMAGES
     fitted, fitted_on = (held_out, f"{IMAGES_OF}{table.absolute()}") if has_enough else (known, calibration.fitted_on)
-    calibration = fit_calibration(fitted.features, head(fitted.features), fitted.labels, fitted_on)
-    calibration = _knowing(calibration, head, known, reference.domains, [taught, held_out])
+    refitted = fit_calibration(fitted.features, head(fitted.features), fitted.labels, fitted_on)
+    calibration = _knowing(replace(refitted, novelty=calibration.novelty), head, known, reference, [taught, held_out])
     adapted = {"from": str(model.run.absolute()), "method": "labels", "images": len(taught.labels), "settings": {}}
-    origin = {"adapted": adapted, "saw_unlabelled": True, "saw_labels": True, "memory": memory.as_json()}
+    origin = {"adapted": adapted, "saw_unlabelled": True, "saw_labels": True}
+    origin |= {"memory": memory.as_json()} if memory else {}
     save_derived(model, out, model.card.training | origin, calibration)
     record = {"format": ADAPTATION_FORMAT, **adapted, "paths": [str(table.absolute())]}
     record["measured"] = compared(before, after) if len(before) else None
@@ -107,28 +111,31 @@ def _index_of(model: Model, labels: Labels) -> Index:
     return replace(index, classes=model.classes, label=np.array([labels[file] for file in index.files]))
 
 
-def _remembered(model: Model, index: Index, is_taught: Mask) -> tuple[Memory, Ints]:
-    """What the new model will have been trained on, and the rows to measure that are not among that."""
-    earlier, copies = memory_of(model.card, index) or Memory(), model.card.keys.get("data.copies")
+def _remembered(model: Model, index: Index, is_taught: Mask) -> tuple[Memory | None, Ints]:
+    """What the new model will have been trained on, if that is known, and the rows to measure that are not among it."""
+    stored = memory_of(model.card, index)
+    earlier, copies = stored or Memory(), model.card.keys.get("data.copies")
     others = np.flatnonzero(~is_taught)
     memory = Memory.of(index, np.flatnonzero(is_taught), others[:0], with_signatures=copies == "near").after(earlier)
     if (is_seen := memory.has_trained_on(index, others, copies)).any():
         log.warning("left out %s to measure, as copies of what the model learns from", counted(is_seen.sum(), "image"))
-    return replace(memory, validated=earlier.validated), others[~is_seen]
+    return stored and replace(memory, validated=earlier.validated), others[~is_seen]
 
 
-def _images(model: Model, index: Index, rows: Ints) -> Images:
-    features = model.embed([index.files[row] for row in rows])
-    rows, features = rows[is_read := ~np.isnan(features).any(axis=1)], features[is_read]
-    return Images(torch.from_numpy(features), torch.from_numpy(index.label[rows]), index.headers["content"][rows])
+def _images(features: Features, index: Index, rows: Ints) -> Images:
+    rows = rows[~np.isnan(features[rows]).any(axis=1)]
+    return Images(torch.from_numpy(features[rows]), torch.from_numpy(index.label[rows]), index.headers["content"][rows])
 
 
-def _knowing(calibration: Calibration, head: Head, known: Images, domains: Ints, new: list[Images]) -> Calibration:
+def _knowing(calibration: Calibration, head: Head, known: Images, earlier: Reference, new: list[Images]) -> Calibration:
     """The new domain joins the known ones, so that it is no longer drift, and a later round does not forget it."""
     new = [each.without(known.contents) for each in new]
     features, labels, contents = zip(known, *new, strict=True)
     every, classes = torch.cat(features), torch.cat(labels)
-    domains = np.append(domains, np.full(len(every) - len(domains), domains.max() + 1))
-    reference = reference_of(every, head(every), classes, domains, np.concatenate(contents))
-    novelty = fit_novelty(every, nn.functional.one_hot(classes, head.out_features).float())
+    logits, count = head(every), len(known.labels)
+    domains = np.append(earlier.domains, np.full(len(every) - count, earlier.domains.max() + 1))
+    predicted = (count * earlier.predicted + Task().counts(logits[count:]).numpy()) / len(every)
+    reference = replace(reference_of(every, logits, classes, domains, np.concatenate(contents)), predicted=predicted)
+    members = nn.functional.one_hot(classes, head.out_features).float()
+    novelty = fit_novelty(every, members) if members.sum(dim=0).min() > 1 else calibration.novelty  # or a class is lost
     return replace(calibration, novelty=novelty, reference=reference.as_json())

@@ -23,7 +23,7 @@ from fastdg.common.tracking import tracked, untracked
 from fastdg.config import Config
 from fastdg.config.sizing import with_keys
 from fastdg.data.caveats import Caveat
-from fastdg.data.copies import is_among
+from fastdg.data.copies import distinct_rows, has_copy_among
 from fastdg.data.frame import Frame
 from fastdg.data.index import Index, Ints
 from fastdg.data.layouts.walk import image_paths
@@ -181,14 +181,20 @@ class Bank:
 
 
 def _with_unlabelled(index: Index, config: Config, card: ModelCard) -> Index:
-    """A source's own image is left out, since it may be one that validates."""
+    """A copy of a source's image is left out, since it may be one that validates."""
     if not config.distill.unlabelled:
         return index
     paths = image_paths(list(map(user_path, config.distill.unlabelled)))
     found = Stream(config.data, card.dimmest, torch.device("cpu")).index_of(paths)
-    known = index.headers["content"][index.rows_of(source_domains(index, config.data))]
-    contents, distinct = np.unique(found.headers["content"], return_index=True)
-    if not len(rows := distinct[~is_among(contents, known)]):
+    rows, sources = (
+        distinct_rows(found, np.arange(len(found.files)))[0],
+        index.rows_of(source_domains(index, config.data)),
+    )
+    every = index.with_unlabelled(list(found.files), found.headers)
+    is_source = has_copy_among(
+        every, len(index.files) + rows, sources, "near" if config.data.copies == "near" else "identical"
+    )
+    if not len(rows := rows[~is_source]):
         raise UserError("the unlabelled images are all among the sources, which need not be named. Leave them out.")
     log.info("learning from %s too. The student will have seen their domain", counted(len(rows), "unlabelled image"))
     return index.with_unlabelled([found.files[row] for row in rows], found.headers[rows])

@@ -107,7 +107,9 @@ def test_the_table_goes_back_in(world, tmp_path, capsys):
         sets = evaluated(capsys, tmp_path / "taught", *keys)
         others = sets.get("target") or sets["all images"]
         assert (others["images"], sets["trained"]["images"]) == (100, 20) and others["accuracy"] > 0.85
-    assert record["on_target"]["after"] == others["accuracy"]
+    rest = sorted({*map(str, new.glob("*/*"))} - {row["path"] for row in rows[:20]})
+    before = np.mean(np.array(by_hand(run, rest)[0]) == [Path(path).parent.name for path in rest])
+    assert (record["on_target"]["before"], record["on_target"]["after"]) == (before, others["accuracy"])
     assert evaluated(capsys, tmp_path / "taught", f"data.root={same}")["all images"]["accuracy"] > 0.85
     assert fastdg.audit(tmp_path / "taught", new, out=tmp_path / "again").drift is False
 

@@ -99,6 +99,7 @@ def test_a_student_that_has_seen_the_target_is_kept_apart(teacher, digits, tmp_p
     assert apart and not any("test_vit" in each for each in apart) and any("test_vit" in each for each in tables)
     assert not any(str(digits / "pen") in each or "unlabelled" in each for each in tables if each not in apart)
     assert set(evaluated(capsys, tmp_path / "seen", f"data.root={digits / 'pen'}")) == {"trained"}
+    assert set(evaluated(capsys, tmp_path / "seen")) == {"source validation", "trained"}
     caveats = json.loads(printed(capsys, "evaluate", tmp_path / "seen", "--json"))["caveats"]
     assert "adapted" in [each["kind"] for each in caveats]
 
