@@ -31,7 +31,6 @@ from fastdg.data.loading.batches import Batch
 from fastdg.data.loading.loader import Loader, Source, choose_backend
 from fastdg.data.loading.requests import Request, whole_boxes
 from fastdg.data.loading.sampling import chances, random_boxes
-from fastdg.data.loading.stream import Stream
 from fastdg.data.split import Split, all_rows, source_domains
 from fastdg.data.stratified import in_turns
 from fastdg.evaluation import Evaluator
@@ -184,6 +183,8 @@ def _with_unlabelled(index: Index, config: Config, card: ModelCard) -> Index:
     """A copy of a source's image is left out, since it may be one that validates."""
     if not config.distill.unlabelled:
         return index
+    from fastdg.data.loading.stream import Stream  # which no other run needs
+
     paths = image_paths(list(map(user_path, config.distill.unlabelled)))
     found = Stream(config.data, card.dimmest, torch.device("cpu")).index_of(paths)
     rows, sources = (

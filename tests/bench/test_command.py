@@ -62,7 +62,7 @@ def test_memory_is_measured_for_each_command_at_two_sizes(tmp_path, monkeypatch)
     monkeypatch.setattr(streaming, "TRAIN", [*streaming.TRAIN, "data.image_size=16", "augment.jitter=0"])
     setting = Setting(Runtime(torch.device("cpu"), "fp32", False), replace(SIZES["cpu"], streamed=400), tmp_path)
     rows = list(streaming.measure(setting))
-    assert [row.what.split("`")[1] for row in rows] == ["predict", "evaluate", "adapt"]
+    assert [row.what.split("`")[1] for row in rows] == ["predict", "evaluate", "adapt", "audit"]
     assert all([figure.name for figure in row.figures] == ["40 images", "400 images"] for row in rows)
     assert len((tmp_path / "400 images.csv").read_text().splitlines()) == 401
 

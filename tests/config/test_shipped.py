@@ -147,9 +147,10 @@ def test_no_other_papers_method_gets_sfas_normalised_feature(name):
 
 def test_a_method_sets_its_keys_in_any_config():
     others = "demo auto custom digits_sfa pacs_sfa vlcs_sfa rotated_mnist colored_mnist spawrious"
-    assert set(shipped_names()) == {*DCAUG, *VERSIONS, *others.split()}
+    assert set(shipped_names()) == {*DCAUG, *VERSIONS, *others.split(), "distill"}
+    names = [name for name in shipped_names() if name != "distill"]  # a student's steps have no domains
     for number, method in enumerate(PRESETS):
-        name = shipped_names()[number % len(shipped_names())]
+        name = names[number % len(names)]
         config = load_config(name, [f"method={method}", "probe.enabled=false"])
         assert config.sfa.enabled == ("sfa" in method)
         assert (config.dcaug.reward != "none") == ("dcaug" in method)

@@ -33,7 +33,10 @@ def test_an_adapted_model_is_a_new_run_that_reports_keep_apart(trained, tmp_path
     on_target = json.loads((new / "adaptation.json").read_text())["on_target"]
     assert on_target["before"] == result["target_accuracy"]
     assert on_target["after"] == evaluated(capsys, new)["target"]["accuracy"]
-    assert "caveat: The model was adapted" in printed(capsys, "evaluate", new) and fastdg.load(new).temperature is None
+    assert (
+        "caveat: The model has learnt from images of a new domain" in printed(capsys, "evaluate", new)
+        and fastdg.load(new).temperature is None
+    )
 
     after = printed(capsys, "report", tmp_path)
     assert after.startswith(before) and "not generalization" in after.removeprefix(before)

@@ -85,3 +85,18 @@ def test_the_card(trained, tmp_path, capsys):
     (tmp_path / "own.card.md").write_text("mine")
     assert "does not know it as its own" in refused(capsys, "export", run, "--onnx", tmp_path / "own.onnx")
     assert not (tmp_path / "own.onnx").exists()
+
+
+def test_a_model_with_several_labels_is_audited_distilled_and_quantised(digits, tmp_path):
+    files = sorted(digits.glob("[np][eo]*/[0-3]/*"))
+    labels = [[file.parent.name, *["odd"] * (int(file.parent.name) % 2)] for file in files]
+    data = {"images": files, "labels": labels, "domains": [file.parent.parent.name for file in files]}
+    keys = {"model.name": "test_resnet", "model.pretrained": False, "train.steps": 3, "train.minutes": None}
+    keys |= {"data.image_size": 32, "data.multilabel": True, "data.backend": "torch", "probe.enabled": False}
+    teacher = fastdg.fit("auto", keys, data=data, out=tmp_path / "teacher")
+    found = fastdg.audit(teacher, digits / "collage", out=tmp_path / "audit")
+    assert found.images == 100 and list(found.classes) == ["0", "1", "2", "3", "odd"] and not found.teach
+    student = fastdg.distill(teacher, digits / "collage/0", keys, out=tmp_path / "student")
+    exported = fastdg.export(student, tmp_path / "m.onnx", int8=True)
+    assert list(exported.outputs) == ["logits", "present", "confidences"]
+    assert all(exact - ours <= 0.01 for exact, ours in exported.int8.accuracy.values())

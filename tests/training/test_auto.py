@@ -184,7 +184,7 @@ def test_a_run_says_what_it_chose_writes_it_down_and_keeps_it(small, tmp_path, c
     command = ["train", *small, f"out={tmp_path}/run"]
     assert main(command) == 0
     told, keys = capsys.readouterr().err, Run(tmp_path / "run").keys
-    assert " model.tune=last:2 optim.lr=" in told and f"train.steps={keys['train.steps']} " in told
+    assert " model.tune=last:2 model.head=linear optim.lr=" in told and f"train.steps={keys['train.steps']} " in told
     assert "this should take about" in told
     repeated = load_config(tmp_path / "run/config.yaml")
     assert not repeated.unsized and flatten(asdict(repeated)) == keys
