@@ -22,15 +22,17 @@ from fastdg.data.index import Ints
 from fastdg.data.split import all_rows
 from fastdg.evaluation.drift import find_drift
 from fastdg.evaluation.features import StoredFeatures, made_by
-from fastdg.model.audit import SAMPLED, choose_to_label
+from fastdg.model.audit import SAMPLED
 from fastdg.model.calibrate import known_images
 from fastdg.model.labelled import labelled
 from fastdg.model.teach import corrected
+from fastdg.model.to_label import choose_to_label
 from fastdg.model.trained import Model, load
 from fastdg.model.wrong_labels import LISTED_SHARE, doubts
 from fastdg.run.model_file import pretrained_digest
 
 LABELS = 30  # to teach, and as many to measure
+IN_FOLDER = 0.95
 PLANTED = LISTED_SHARE / 2
 
 Figures = Iterator[tuple[str, float]]
@@ -77,18 +79,20 @@ def alarms(model: Model, sources: Images, target: Images, rng: np.random.Generat
 
 
 def teaching(model: Model, target: Images, rng: np.random.Generator) -> Figures:
-    known, count = torch.from_numpy(known_images(model)[1].features), len(target.labels)
-    chosen = choose_to_label(target.features.numpy(), LABELS, LABELS, rng)[0]
+    """Each draw has its own folder, since one folder always gives the same images to teach."""
+    folder = rng.permutation(len(target.labels))[: min(SAMPLED, round(IN_FOLDER * len(target.labels)))]
+    known, features, labels = known_images(model)[1].features, target.features[folder], target.labels[folder]
     for name, rows in {
-        "as trained": chosen,
-        "random labels": rng.permutation(count)[:LABELS],
-        "chosen labels": chosen,
+        "as trained": folder[:0],
+        "random labels": rng.permutation(len(folder))[:LABELS],
+        "chosen labels": choose_to_label(features.numpy(), LABELS, 0, rng)[0],
+        "chosen beside as many to measure": choose_to_label(features.numpy(), LABELS, LABELS, rng)[0],
     }.items():
-        head, others = (model.head.weight, model.head.bias), np.setdiff1d(np.arange(count), rows)
-        if name != "as trained":
-            head = corrected(model.head.linear(), known, target.features[rows], target.labels[rows])  # type: ignore[assignment]
-        predicted = torch.nn.functional.linear(target.features[others], *head).argmax(dim=1)
-        yield name, float((predicted == target.labels[others]).double().mean())
+        head, others = (model.head.weight, model.head.bias), np.setdiff1d(np.arange(len(folder)), rows)
+        if len(rows):
+            head = corrected(model.head.linear(), torch.from_numpy(known), features[rows], labels[rows])  # type: ignore[assignment]
+        predicted = torch.nn.functional.linear(features[others], *head).argmax(dim=1)
+        yield name, float((predicted == labels[others]).double().mean())
 
 
 def planting(sources: Images, classes: int, rng: np.random.Generator) -> Figures:
@@ -103,15 +107,15 @@ def planting(sources: Images, classes: int, rng: np.random.Generator) -> Figures
 def main() -> None:
     parser = argparse.ArgumentParser("python -m bench.new_domain", description=__doc__)
     parser.add_argument("runs", metavar="RUN", type=Path, nargs="+")
-    parser.add_argument("--draws", type=int, default=20, help="for each run. A fifth as many plant errors")
+    parser.add_argument("--draws", type=int, default=40, help="for each run")
     parser.add_argument("--json", type=Path, metavar="FILE")
     arguments = parser.parse_args()
     found: dict[str, dict[str, list[float]]] = defaultdict(lambda: defaultdict(list))
     for run in arguments.runs:
         sources, target = images_of(model := load(run, "cpu"))
-        for draw, rng in enumerate(np.random.default_rng(0).spawn(arguments.draws)):
-            figures = [*alarms(model, sources, target, rng), *teaching(model, target, rng)]
-            for name, value in figures if draw % 5 else [*figures, *planting(sources, len(model.classes), rng)]:
+        for rng in np.random.default_rng(0).spawn(arguments.draws):
+            planted = planting(sources, len(model.classes), rng)
+            for name, value in [*alarms(model, sources, target, rng), *teaching(model, target, rng), *planted]:
                 found[name][data_name(model.card.keys)].append(value)
     means = {name: {data: round(100 * fmean(own), 1) for data, own in sets.items()} for name, sets in found.items()}
     header = ["percent", *next(iter(means.values()))]

@@ -1,7 +1,6 @@
 """How a folder of unlabelled images differs from what a model knows, and which of them to label."""
 
 import heapq
-import logging
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -21,9 +20,8 @@ from fastdg.evaluation.reference import Features
 from fastdg.model.calibrate import known_images
 from fastdg.model.figures import UNUSUAL
 from fastdg.model.predictions import outputs
+from fastdg.model.to_label import choose_to_label
 from fastdg.run.model_file import SavedClassifier
-
-log = logging.getLogger(__name__)
 
 SAMPLED = 3000  # images, whose features are kept. So memory does not grow with the folder
 SHOWN = 12
@@ -132,19 +130,9 @@ def compare(model: SavedClassifier, paths: Iterable[str], teach: int, measure: i
     )
 
 
-def choose_to_label(features: Features, teach: int, measure: int, rng: np.random.Generator) -> tuple[Ints, Ints]:
-    """Those to measure are drawn first. What the clusters leave over would be no random sample."""
-    if len(features) < teach + measure:
-        log.info("there are only %d images, so fewer are listed to label", len(features))
-        measure = math.floor(len(features) * measure / (teach + measure))
-    drawn, rest = np.split(rng.permutation(len(features)), [measure])
-    return rest[central(features[rest], teach, int(rng.integers(2**31)))], drawn
-
-
 def central(features: Features, count: int, seed: int) -> Ints:
     """The image nearest to the centre of each of that many clusters, with the largest cluster first."""
-    if not (count := min(count, len(np.unique(features, axis=0)))):
-        return np.zeros(0, np.int64)
+    count = min(count, len(np.unique(features, axis=0)))
     units = normalize(features - features.mean(axis=0))
     clusters = KMeans(count, n_init=3, random_state=seed).fit(units)
     distances = np.linalg.norm(units - clusters.cluster_centers_[clusters.labels_], axis=1)

@@ -1,4 +1,4 @@
-"""Labels that the other images contradict. Each image is judged by a probe that was fitted without it."""
+"""Labels that the other images contradict. Each image is judged by a classifier that was fitted without it."""
 
 import math
 from dataclasses import dataclass
@@ -10,18 +10,15 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fastdg.common.errors import UserError
-from fastdg.common.tracking import tracked
 from fastdg.config.presets import Settings
 from fastdg.data.split import UNSEEN, all_rows
-from fastdg.methods.probe import fit_probe
+from fastdg.methods.probe import MOST_VALUES
 from fastdg.model.labelled import labelled
 from fastdg.run.model_file import SavedClassifier
 
-FOLDS = 10
-L2 = 1e-3
-ITERATIONS = 100
+RIDGE = 0.5
 LISTED_SHARE = 0.1
-FEWEST_IMAGES = 2 * FOLDS
+FEWEST_IMAGES = 20
 
 
 class Suspect(NamedTuple):
@@ -39,7 +36,7 @@ class LabelAudit:
         images: How many images were checked.
         contradicted: For how many of them another class is likelier than their label.
         suspects: The most doubtful tenth, each with its `path`, its `label`, the likeliest other class as `suggested`
-            and a `doubt`. That is the probability of the suggested class less that of the label, from -1 to 1.
+            and a `doubt`. That is the suggested class's score less the label's, and is near 1 in a plain case.
     """
 
     images: int
@@ -69,17 +66,26 @@ def find_wrong_labels(model: SavedClassifier, given: Settings) -> LabelAudit:
 
 
 def doubts(features: Tensor, labels: Tensor, classes: int) -> tuple[Tensor, Tensor]:
-    """Each image's doubt, and its likeliest other class. Classes count the same, or a rare one would be doubted."""
-    order = torch.from_numpy(np.random.default_rng(0).permutation(len(labels))).to(labels.device)
-    fold = order[labels[order].argsort(stable=True)].argsort() % FOLDS  # the images of a class take turns
-    doubt, suggested = torch.empty_like(features[:, 0]), torch.empty_like(labels)
-    with tracked("fitting probes", FOLDS, "probes") as advance:
-        for held in (fold == number for number in range(FOLDS)):
-            weights = ~held / labels[~held].bincount(minlength=classes).clamp(min=1)[labels]
-            weights = weights[None] / weights.sum()
-            head = fit_probe(features[None], labels, weights, classes, L2, iterations=ITERATIONS, holds_bias=True)
-            shares, own = F.linear(features[held], *head).softmax(dim=1), labels[held, None]
-            other, suggested[held] = shares.scatter(1, own, -1).max(dim=1)
-            doubt[held] = other - shares.gather(1, own)[:, 0]
-            advance(1)
+    """Each image's doubt, and its likeliest other class.
+
+    The classes' scores are a ridge regression, which one wrong label pulls less than it does a logistic one. Its
+    leverage takes each image out of the fit exactly (Allen, 1974), so one fit serves them all.
+    """
+    weights = 1 / labels.bincount()[labels].double()  # classes count the same, or a rare one would be doubted
+    weights, width = weights / weights.mean(), features.shape[1]
+    centre, rows = weights.to(features) @ features / len(labels), max(1, MOST_VALUES // max(classes, width))
+    parts = list(zip(features.split(rows), labels.split(rows), weights[:, None].split(rows), strict=True))
+    gram, sums = RIDGE * torch.eye(width).to(weights), weights.new_zeros(classes, width)
+    for part, own, shares in parts:
+        units = F.normalize(part - centre).double()
+        gram += units.T @ (shares * units)
+        sums.index_add_(0, own, shares * units)
+    inverse, found = gram.inverse(), []
+    for part, own, shares in parts:
+        units = F.normalize(part - centre).double()
+        leverage = shares * ((solved := units @ inverse) * units).sum(dim=1, keepdim=True)
+        scores = (solved @ sums.T - leverage * F.one_hot(own, classes)) / (1 - leverage)
+        other, suggested = scores.scatter(1, own[:, None], -math.inf).max(dim=1)
+        found.append((other - scores.gather(1, own[:, None])[:, 0], suggested))
+    doubt, suggested = map(torch.cat, zip(*found, strict=True))
     return doubt, suggested

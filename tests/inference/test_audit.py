@@ -10,13 +10,18 @@ import pytest
 import torch
 from PIL import Image
 from scipy.stats import binom, binomtest
+from sklearn.gaussian_process import GaussianProcessRegressor
+from sklearn.gaussian_process.kernels import RBF, ConstantKernel
+from sklearn.linear_model import Ridge
+from sklearn.preprocessing import normalize
 
 import fastdg
 from fastdg.data.label_table import read_labels
 from fastdg.evaluation import drift
-from fastdg.model import audit, teach
+from fastdg.model import audit, teach, wrong_labels
 from fastdg.model.calibrate import known_images
 from fastdg.model.teach import compared, corrected
+from fastdg.model.to_label import choose_to_label, most_telling
 from tests.support.images import picture
 from tests.support.using import NAMES, by_hand, evaluated, printed, refused
 
@@ -149,17 +154,43 @@ def test_every_image_of_a_large_folder_is_as_likely_to_measure(monkeypatch):
         for number in range(40):
             sample.add(number, number)
         assert sample.features[:, 0].tolist() == sample.seen
-        counts += np.bincount(
-            np.array(sample.seen)[audit.choose_to_label(sample.features, 0, 4, rng)[1]] // 10, minlength=4
-        )
+        counts += np.bincount(np.array(sample.seen)[choose_to_label(sample.features, 0, 4, rng)[1]] // 10, minlength=4)
     assert counts == pytest.approx([300] * 4, abs=50)
 
 
-def test_one_image_of_each_cluster_teaches():
+@pytest.mark.parametrize("choose", [most_telling, lambda *given: audit.central(*given, seed=0)])
+def test_one_image_of_each_cluster_teaches_and_is_typical(choose):
     rng = np.random.default_rng(0)
     cluster = np.repeat([0, 1, 2], [5, 60, 20])
-    assert cluster[audit.central(np.eye(3)[cluster] + rng.normal(0, 0.02, (85, 3)), 3, 0)].tolist() == [1, 2, 0]
-    assert len(audit.central(np.ones((9, 3)), 3, 0)) == 1
+    assert cluster[choose(np.eye(3)[cluster] + rng.normal(0, 0.02, (85, 3)), 3)].tolist() == [1, 2, 0]
+    assert len(choose(np.ones((9, 3)), 3)) == 1
+
+
+def test_each_image_to_teach_leaves_the_least_variance():
+    features, chosen = np.random.default_rng(0).normal(size=(20, 5)).astype(np.float32), []
+    units, process = normalize(features - features.mean(axis=0)), ConstantKernel(0.3) + RBF(1)
+
+    def variance_after(row):
+        fitted = GaussianProcessRegressor(process, alpha=0.05, optimizer=None)
+        return fitted.fit(units[[*chosen, row]], np.zeros(len(chosen) + 1)).predict(units, return_cov=True)[1].trace()
+
+    for _ in range(6):
+        chosen.append(min({*range(20)} - {*chosen}, key=variance_after))
+    assert most_telling(features, 6).tolist() == chosen
+
+
+def test_a_doubt_is_that_of_a_fit_without_the_image(monkeypatch):
+    monkeypatch.setattr(wrong_labels, "MOST_VALUES", 50)
+    labels = np.repeat([0, 1, 3], [20, 8, 1])
+    features, weights = np.random.default_rng(0).normal(3, 1, (29, 6)), 29 / 3 / np.bincount(labels)[labels]
+    units = normalize(features - np.average(features, axis=0, weights=weights))
+    doubt, suggested = wrong_labels.doubts(torch.from_numpy(features).float(), torch.from_numpy(labels), 4)
+    for row, label in enumerate(labels):
+        others = np.arange(29) != row
+        ridge = Ridge(0.5, fit_intercept=False).fit(units[others], np.eye(4)[labels[others]], weights[others])
+        scores = ridge.predict(units[[row]])[0]
+        assert suggested[row] == max({0, 1, 2, 3} - {label}, key=scores.__getitem__)
+        assert float(doubt[row]) == pytest.approx(scores[suggested[row]] - scores[label], abs=1e-5)
 
 
 @pytest.mark.parametrize(

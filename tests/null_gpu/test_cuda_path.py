@@ -395,8 +395,15 @@ def test_a_trained_model_is_used_on_the_gpu(digits, tmp_path, keys):
         f"calibrate {run} --out {tmp_path}/calibrated",
         f"explain {run} {images}/0 --class 3 --out {tmp_path}/maps.png",
         f"adapt {run} {images} --method {'bn' if keys else 'tent'} --precision fp16 --out {tmp_path}/adapted",
-        f"predict {run} {images} {digits}/pen --calibrated --novelty",
+        f"predict {run} {images} {digits}/pen --calibrated --novelty --embed {tmp_path}/features.npy",
+        f"audit {run} {images} --out {tmp_path}/audit",
     ]
+    if not keys:
+        rows = [
+            f"{file},0,{purpose}" for file, purpose in zip(images.glob("0/*"), ["teach", "measure"] * 5, strict=True)
+        ]
+        (tmp_path / "labels.csv").write_text("\n".join(["path,label,purpose", *rows]))
+        commands.append(f"adapt {run} --labels {tmp_path}/labels.csv --out {tmp_path}/taught")
     script = """
 import sys, torch
 from fastdg.cli import main
@@ -421,3 +428,10 @@ with torch.no_grad(), torch.cuda.graph(torch.cuda.CUDAGraph()):  # which refuses
     model(images)
 """
     on_null_gpu("-c", script, *commands)
+
+
+def test_a_student_is_captured(measure, digits, tmp_path):
+    train(digits, tmp_path / "teacher", "method=erm data.backend=torch")
+    keys = f"method=trivial_wider distill.teacher={tmp_path}/teacher distill.unlabelled=[{digits}/collage/0]"
+    report = measure({"student": f"{keys} distill.answers=400 data.sampling=images"})["student"]
+    assert report["result"]["cuda_graphs"] and steady(report)["graph_launches"] == 1

@@ -22,6 +22,7 @@ from fastdg.recipe.inputs import find_inputs
 from fastdg.recipe.run import train
 from fastdg.runtime.device import Runtime
 from fastdg.runtime.ranks import ALONE
+from tests.support.runs import python
 from tests.support.using import evaluated, printed, refused
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("cache")]
@@ -114,3 +115,13 @@ def test_a_mistake_is_named(teacher, digits, tmp_path, capsys):
         assert message in refused(
             capsys, "distill", teacher.path, *words, *as_arguments(STUDENT), "--out", tmp_path / "s"
         )
+
+
+def test_two_processes_train_the_same_student(teacher, digits, tmp_path):
+    keys, new = STUDENT | {"optim.name": "sgd", "optim.lr": 0.01, "model.freeze_bn": True}, digits / "pen/0"
+    launcher = ["-m", "torch.distributed.run", "--standalone", "--nproc-per-node", 2, "-m", "fastdg"]
+    done = python(*launcher, "distill", teacher.path, new, *as_arguments(keys), "--out", tmp_path / "two")
+    assert done.returncode == 0, done.stderr
+    fastdg.distill(teacher, new, keys, out=tmp_path / "one")
+    one, two = (load_file(tmp_path / name / "model.safetensors") for name in ("one", "two"))
+    torch.testing.assert_close(two, one, atol=1e-5, rtol=0)
