@@ -6,9 +6,9 @@ from pathlib import Path
 
 from fastdg.common.cells import as_text_cell, csv_line
 from fastdg.common.errors import UserError, counted, suggest
-from fastdg.common.paths import user_path
 from fastdg.config.schema import DataConfig
 from fastdg.data.layouts.labels import whole_number
+from fastdg.data.layouts.locating import file_in
 from fastdg.data.layouts.survey import SPREADSHEETS, Survey
 from fastdg.data.layouts.tables import TextTable
 from fastdg.data.spelling import fold
@@ -46,10 +46,9 @@ def read_labels(path: Path, classes: list[str]) -> tuple[Labels, Labels]:
                 f"{where}: the model has no class '{label}'. {suggest(label, classes)} To leave an image out, leave "
                 "its label empty. To add a class, train with model.init."
             )
-        places = [each for each in (path.parent / user_path(file), user_path(file)) if each.is_file()]
-        if not places:
+        if not (place := file_in([path.parent, Path()], file)):
             raise UserError(f"{where}: there is no file '{file}'.")
-        if found.setdefault(str(places[0].absolute()), (purpose, number)) != (purpose, number):
+        if found.setdefault(str(place.absolute()), (purpose, number)) != (purpose, number):
             raise UserError(f"{where}: {file} has an earlier row with another label or purpose. Keep one.")
     teach, measure = ({file: n for file, (own, n) in found.items() if own == purpose} for purpose in PURPOSES)
     if not teach:

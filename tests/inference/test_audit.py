@@ -225,6 +225,13 @@ def test_the_table_as_a_spreadsheet_saves_it(encoding, style, tmp_path):
     assert read_labels(table, classes) == ({files[0]: 0, files[1]: 1}, {files[2]: 2})
 
 
+def test_a_path_as_macos_or_windows_spells_it(tmp_path):
+    (tmp_path / "new").mkdir()
+    (file := tmp_path / "new/cafe\u0301.png").touch()
+    (tmp_path / "t.csv").write_text("path,label,purpose\nnew\\caf\u00e9.png,cat,teach", encoding="utf-8")
+    assert read_labels(tmp_path / "t.csv", ["cat"]) == ({str(file): 0}, {})
+
+
 @pytest.mark.parametrize(
     ("text", "message"),
     [
@@ -232,6 +239,7 @@ def test_the_table_as_a_spreadsheet_saves_it(encoding, style, tmp_path):
         ("path,label,purpose\na.png,cta,teach", "line 2: the model has no class 'cta'. Did you mean 'cat'"),
         ("path,label,purpose\na.png,cat,train", "line 2: the purpose is 'train'"),
         ("path,label,purpose\nb.png,cat,teach", "line 2: there is no file 'b.png'"),
+        (f"path,label,purpose\n{'b' * 300},cat,teach", "line 2: there is no file 'bbb"),
         ("path,label,purpose\na.png,cat,teach\na.png,cat,measure", "line 3: a.png has an earlier row"),
         ("path,label,purpose\n" + "a.png,,teach\n" * 2001, "more than the limit of 2,000 rows"),
         ("", "one column called 'path'"),

@@ -8,7 +8,7 @@ from functools import cache, partial
 from pathlib import Path
 
 from fastdg.common.errors import UserError
-from fastdg.common.paths import path_from
+from fastdg.common.paths import path_from, user_path
 from fastdg.data.layouts.listing import Place
 from fastdg.data.layouts.parts import SplitPart, part_in
 from fastdg.data.layouts.survey import Survey, stem_of
@@ -96,6 +96,12 @@ def _one_to_one(moved: Move, file: Path) -> Locate:
         return here
 
     return lambda paths, _: [locate(_tidy(path)) for path in paths]
+
+
+def file_in(bases: Iterable[Path], cell: str) -> Path | None:
+    """For a table whose images lie under no one root."""
+    places = (base / user_path(form) for base in bases for path in (cell, _tidy(cell)) for form in _forms(path))
+    return next(filter(_is_file, places), None)
 
 
 def usual_bases(root: Path, *others: Path) -> list[Path]:
