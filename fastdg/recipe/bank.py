@@ -19,6 +19,7 @@ from numpy.typing import NDArray
 from fastdg.augment.views import Views
 from fastdg.common.errors import TrainingError, UserError, counted, listed
 from fastdg.common.paths import user_path
+from fastdg.common.quiet import silenced
 from fastdg.common.tracking import tracked, untracked
 from fastdg.config import Config
 from fastdg.config.sizing import with_keys
@@ -114,7 +115,8 @@ class Bank:
         self, teacher: SavedClassifier, config: Config, split: Split, rows: Ints, wanted: int
     ) -> Generator[tuple[int, Ints, Ints, NDArray[np.float32]]]:
         """For each round: the entries asked so far, and the rows, views and answers of those that can be read."""
-        runtime = choose_runtime(replace(config.train, compile=False, cuda_graphs=False), self._ranks)
+        with silenced():  # the student's trainer gives the same warnings
+            runtime = choose_runtime(replace(config.train, compile=False, cuda_graphs=False), self._ranks)
         config = with_keys(config, {"data.image_size": teacher.image_size, "data.fit": teacher.fit})
         digest, size, step = pretrained_digest(teacher), BATCH[runtime.device.type], ROUND[runtime.device.type]
         teacher.to(runtime.device, memory_format=torch.channels_last)  # type: ignore[call-overload]

@@ -76,7 +76,7 @@ class _AsItIs(str):
 def _figures(card: ModelCard, result: dict[str, Any]) -> Iterator[tuple[str, float]]:
     if result:
         yield "source validation" + " before retraining" * card.retrained, result["val_accuracy"]
-        how = "a domain that it may have seen:" if card.saw_unlabelled else "the held-out domain"
+        how = "the possibly seen domain" if card.saw_unlabelled else "the held-out domain"
         yield from ((f"{how} {name}", own) for name, own in result["target_by_domain"].items())
     with suppress(OSError, ValueError):  # the model's file may have been moved by itself
         if card.adapted and (measured := parse_json(card.path.with_name(ADAPTATION).read_bytes()).get("measured")):
